@@ -23,11 +23,11 @@ from gatefuse.kernels import select
 from gatefuse.models import LanguageModel, ModelConfig
 from gatefuse.recipes import atomic, cli, machine
 from gatefuse.recipes.errors import UserError, reason
+from gatefuse.recipes.graphs import replayed_passes
 from gatefuse.recipes.reporting.tables import Table
 from gatefuse.recipes.reporting.terminal import ABSENT, number, say, show
 from gatefuse.recipes.settings import Settings
 from gatefuse.recipes.step_times import after_warmup
-from gatefuse.recipes.training.graphs import GraphedPasses
 from gatefuse.recipes.training.optimizer import build_optimizers
 from gatefuse.recipes.training.timing import Mark
 
@@ -78,7 +78,7 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
     with device:
         model, loss_of = MODELS[name](settings.model)
-    optimizers = build_optimizers(model, settings.optimizer)
+    optimizers = build_optimizers(model, settings.optimizer, settings.cuda_graphs)
 
     def passes(batch: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16):
@@ -89,7 +89,7 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
     def draw() -> Tensor:
         return torch.randint(VOCAB_SIZE, (2, train.batch_size, train.seq_len), device=device)
 
-    step = GraphedPasses(passes, model, draw()) if settings.cuda_graphs else passes
+    step = replayed_passes(passes, model, draw()) if settings.cuda_graphs else passes
     marks = [Mark(device)]
     for _ in range(settings.ablate.timing_steps):
         loss = step(draw())

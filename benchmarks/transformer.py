@@ -42,13 +42,14 @@ class Transformer(nn.Module):
         nn.init.normal_(self.embedding.weight, std=INIT_STD)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.width)
+        self.stream = torch.float32 if config.residual_in_fp32 else torch.bfloat16
         for block in self.blocks:
             block.compile()
 
     def loss(self, tokens: Tensor, targets: Tensor) -> Tensor:
         rates = 1e4 ** -(torch.arange(0, HEAD_DIM, 2, device=tokens.device) / HEAD_DIM)
         angles = torch.arange(tokens.shape[1], device=tokens.device)[:, None, None] * rates
-        x, cos, sin = self.embedding(tokens), angles.cos(), angles.sin()
+        x, cos, sin = self.embedding(tokens).to(self.stream), angles.cos(), angles.sin()
         # Either flash implementation, whichever torch prefers on this card.
         with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):
             for block in self.blocks:

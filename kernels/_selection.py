@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 
 from torch import Tensor
 
@@ -24,6 +25,15 @@ class Ops:
     segment_mean: Callable[..., Tensor]
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
 
+    def compile_ahead(self, passes: Callable[[], object]) -> None:
+        """Shorten the first real call of `passes`. See `fused.compile_ahead`."""
+        if "fused" in self.backends.values():
+            _fused().compile_ahead(passes)
+
+
+def _fused() -> ModuleType:
+    return importlib.import_module(".fused", __package__)
+
 
 def select(default: str = "eager", **overrides: str) -> Ops:
     """Take every op from `default`, except those named: `select("fused", scan="eager")`."""
@@ -34,10 +44,7 @@ def select(default: str = "eager", **overrides: str) -> Ops:
         if backend not in BACKENDS:
             raise ValueError(f"{name} must be 'fused' or 'eager', got {backend!r}")
     backends = {name: overrides.get(name, default) for name in OP_NAMES}
-    source = {
-        name: importlib.import_module(".fused", __package__) if backend == "fused" else eager
-        for name, backend in backends.items()
-    }
+    source = {name: _fused() if each == "fused" else eager for name, each in backends.items()}
     return Ops(
         backends=backends,
         packed_scan=source["scan"].packed_scan,

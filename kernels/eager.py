@@ -270,8 +270,9 @@ def add_rms_norm(
     """
     contract.check_add_rms_norm(x, residual, weight, eps)
     summed = x if residual is None else x + residual
-    dtype = contract.promoted(summed, weight)
-    normed = F.rms_norm(summed.to(dtype), weight.shape, weight.to(dtype), eps)
+    dtype = torch.promote_types(summed.dtype, contract.autocast_dtype(weight))
+    with torch.autocast(x.device.type, enabled=False):  # which would widen a 16-bit sum in memory
+        normed = F.rms_norm(summed.to(dtype), weight.shape, weight.to(dtype), eps)
     return normed.to(contract.autocast_dtype(x)), summed
 
 
@@ -292,15 +293,22 @@ def swiglu_mlp(x: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
 
 
 def banded_attention(
-    queries: Tensor, memory: Tensor, first: Tensor, stop: Tensor, chunk: int, window: int
+    queries: Tensor,
+    memory: Tensor,
+    first: Tensor,
+    stop: Tensor,
+    chunk: int,
+    window: int,
+    recency: float,
 ) -> Tensor:
     """Token `t` attends to an empty slot, and to the slots from `first[t]` up to `stop[t]`.
 
     `queries` is `[B, T, heads, d]`, and `memory` `[B, window + ⌈T/chunk⌉, 2, heads, d]` holds keys
     and values. Token `t` may only see slots `t // chunk` to `t // chunk + window`: a fixed band,
-    which a block of queries reads as one slice.
+    which a block of queries reads as one slice. In head `h`, a score falls by
+    `recency / 256^(h/heads)` for each visible slot after its own.
     """
-    length, head_dim = queries.shape[1], queries.shape[3]
+    _, length, heads, head_dim = queries.shape
     step = min(max(_QUERY_BLOCK // chunk, 1), memory.shape[1] - window)
     block, band = step * chunk, window + step
     if padding := -length % block:
@@ -320,6 +328,11 @@ def banded_attention(
 
     keys, values = memory.unbind(2)
     scores = queries.unflatten(1, (-1, block)).transpose(2, 3) @ bands(keys * head_dim**-0.5).mT
+    if recency:
+        head = torch.arange(heads, device=place.device, dtype=contract.accumulator(scores.dtype))
+        slopes = (recency * 256 ** (-head / heads)).to(scores.dtype)[:, None, None]
+        ages = ((stop - 1 - slot) * (place < band)).to(scores.dtype)
+        scores = torch.addcmul(scores, slopes, ages[:, :, None], value=-1)
     weights = torch.where(visible[:, :, None], scores, -math.inf).softmax(-1, dtype=scores.dtype)
     y = (weights @ bands(values)).transpose(2, 3).flatten(1, 2)
     return y[:, :length] if padding else y

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..kernels import Ops, select
+from ..kernels._contract import autocast_dtype
 from .config import ModelConfig
 from .layers import INIT_STD, AddRMSNorm, Recurrence, SwiGLUMLP
 from .pooled_heads import PooledHeads, PooledState
@@ -36,6 +37,7 @@ class Block(nn.Module):
                 head_dim=config.pooled_head_dim,
                 chunk=config.pooled_chunk,
                 window=config.pooled_window,
+                recency=config.pooled_recency,
                 ops=ops,
                 out_std=out_std,
             )
@@ -86,6 +88,9 @@ class LanguageModel(nn.Module):
         `resets` `[B, T]` is true where a document starts; nothing crosses such a boundary.
         """
         x, residual = self.embedding(tokens), None
+        # The stream keeps the dtype with which it starts. fp16 has too little range for it.
+        if autocast_dtype(x) == torch.bfloat16 and not self.config.residual_in_fp32:
+            x = x.bfloat16()
         states, recompute = [], self.activation_checkpointing and torch.is_grad_enabled()
         for index, block in enumerate(self.blocks):
             carried = BlockState() if state is None else state[index]

@@ -35,6 +35,7 @@ class PooledHeads(nn.Module):
         head_dim: int = ModelConfig.pooled_head_dim,
         chunk: int = ModelConfig.pooled_chunk,
         window: int = ModelConfig.pooled_window,
+        recency: float = ModelConfig.pooled_recency,
         ops: Ops | None = None,
         out_std: float = INIT_STD,
     ) -> None:
@@ -43,6 +44,7 @@ class PooledHeads(nn.Module):
             raise ValueError(f"head_dim must divide width ({width}), got {head_dim}")
         self.ops = ops or select()
         self.width, self.head_dim, self.chunk, self.window = width, head_dim, chunk, window
+        self.recency = recency
         self.query = linear(width, width)
         self.key_value = linear(width, 2 * width)
         self.out = linear(width, width, out_std)
@@ -78,7 +80,9 @@ class PooledHeads(nn.Module):
         first = stop - (position // self.chunk).clamp(max=self.window)
         queries = self.query(x).unflatten(2, (-1, self.head_dim))
         slots = memory.unflatten(2, (2, -1, self.head_dim))
-        y = self.ops.banded_attention(queries, slots, first, stop, self.chunk, self.window)
+        y = self.ops.banded_attention(
+            queries, slots, first, stop, self.chunk, self.window, self.recency
+        )
         y = self.out(y.flatten(2))
         return y, None if state is None else self._advance(state, x, memory, position[:, -1] + 1)
 

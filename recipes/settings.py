@@ -154,7 +154,7 @@ class Settings:
     experiment: str = MISSING
     kernels: KernelSettings = field(default_factory=KernelSettings)
     compile: bool = False  # torch.compile on each layer and on the loss
-    cuda_graphs: bool = False  # replay a step's passes as one graph; on one GPU only
+    cuda_graphs: bool = False  # replay a step's passes, and Muon, as graphs; on one GPU only
     activation_checkpointing: bool = False  # less memory, more time; turns cuda_graphs off
     profile: bool = False  # trace a few steps, and print their time by kernel
     precision: str | None = None  # bf16, fp16 or fp32; by default bf16 on a GPU, else fp32

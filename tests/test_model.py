@@ -12,7 +12,16 @@ from comparison import DEVICE, assert_close, randn
 from gatefuse.kernels import OP_NAMES, eager, select
 from gatefuse.models import LanguageModel, ModelConfig, PooledHeads
 
-CONFIG = ModelConfig(16, 2, 24, pooled_every=2, pooled_chunk=4, pooled_window=3, pooled_head_dim=8)
+CONFIG = ModelConfig(
+    16,
+    2,
+    24,
+    pooled_every=2,
+    pooled_chunk=4,
+    pooled_window=3,
+    pooled_recency=0.5,
+    pooled_head_dim=8,
+)
 VOCAB = 19
 
 
@@ -89,7 +98,7 @@ def test_any_pieces_give_what_the_whole_gives(cuts, starts):
 
 def test_pooled_heads_match_a_loop_over_tokens(monkeypatch):
     monkeypatch.setattr(eager, "_QUERY_BLOCK", 8)
-    heads = PooledHeads(6, head_dim=3, chunk=4, window=2).to(DEVICE)
+    heads = PooledHeads(6, head_dim=3, chunk=4, window=2, recency=2.0).to(DEVICE)
     x = randn(1, 41, 6, scale=50)
     wanted = []
     for start, end in itertools.pairwise([0, 7, 30, 41]):
@@ -100,6 +109,8 @@ def test_pooled_heads_match_a_loop_over_tokens(monkeypatch):
             )
             keys, values = heads.key_value(means).view(-1, 2, 2, 3).unbind(1)
             scores = (keys * heads.query(x[0, t]).view(2, 3)).sum(-1, keepdim=True) / math.sqrt(3)
+            for age in range(len(firsts)):
+                scores[-1 - age] -= age * scores.new_tensor([[2], [2 / 16]])
             wanted.append(heads.out((scores.softmax(0) * values).sum(0).flatten()))
     assert_close(heads(x, marks(41, 7, 30))[0][0], torch.stack(wanted))
 
@@ -122,6 +133,37 @@ def test_activation_checkpointing_saves_less_and_gives_the_same_bits(backend):
     (got, fewer), (wanted, more) = run(True), run(False)
     assert fewer < more / 2
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("precision", "in_fp32", "stream"),
+    [
+        (torch.bfloat16, False, torch.bfloat16),
+        (torch.bfloat16, True, torch.float32),
+        (torch.float16, False, torch.float32),
+    ],
+)
+def test_residual_stream_is_narrow_only_under_bf16(precision, in_fp32, stream):
+    model, seen = build(config=dataclasses.replace(CONFIG, residual_in_fp32=in_fp32)), []
+    model.norm.register_forward_hook(lambda module, inputs, outputs: seen.append(outputs[1].dtype))
+    with torch.autocast(DEVICE, precision):
+        model(text(1, 8))
+    assert seen == [stream]
+
+
+@pytest.mark.gpu
+def test_compiling_ahead_leaves_no_kernel_to_compile(monkeypatch):
+    import triton
+
+    model, compiled = build("fused", dataclasses.replace(CONFIG, pooled_window=5)), []
+    hook = lambda **facts: compiled.append(facts["repr"])  # noqa: E731
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+    model.ops.compile_ahead(lambda: gradients(model))
+    ahead = len(compiled)
+    got = gradients(model)
+    assert 0 < ahead == len(compiled)
+    for name, wanted in gradients(build(config=model.config)).items():
+        assert_close(got[name], wanted, 2e-5)
 
 
 def test_a_step_uses_every_op():

@@ -2,6 +2,7 @@
 
 from ._attention import banded_attention as banded_attention
 from ._cross_entropy import cross_entropy
+from ._launch import compile_ahead as compile_ahead
 from ._linear_cross_entropy import linear_cross_entropy
 from ._mlp import swiglu_mlp as swiglu_mlp
 from ._norm import add_rms_norm

@@ -1,6 +1,6 @@
 """The pooled heads' masked softmax, with the matmuls on both sides of it.
 
-Forward    p = softmax([0, q·Kᵀ/√d]) over the empty slot and the visible ones,  y = p·V
+Forward    p = softmax([0, q·Kᵀ/√d - slope·age]) over the empty slot and the visible ones,  y = p·V
 Backward   ds = p·(dy·Vᵀ - Σ dy·y)/√d,  dq = ds·K,  dK = dsᵀ·q,  dV = pᵀ·dy
 
 No score reaches memory: it moves 2 tensors of the size of `q` forward, and 6 backward. One
@@ -54,11 +54,22 @@ def _channels(HEAD_DIM: tl.constexpr, CHANNELS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _visible(
-    first: tl.tensor, stop: tl.tensor, at: tl.tensor, inside: tl.tensor, slot: tl.tensor
+def _slope(
+    head: tl.tensor, heads: tl.tensor, RECENCY: tl.constexpr, COMPUTE: tl.constexpr
 ) -> tl.tensor:
+    return tl.exp2(-8 * head.to(COMPUTE) / heads) * RECENCY
+
+
+@triton.jit
+def _scores(
+    products: tl.tensor, limits: tl.tuple, slot: tl.tensor, slope: tl.tensor, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    """Scaled, lowered by age, and `-inf` where a token does not see the slot."""
+    first, stop, at, inside = limits
     begin, end = tl.load(first + at, inside, other=0), tl.load(stop + at, inside, other=0)
-    return (slot.to(tl.int32) >= begin) & (slot.to(tl.int32) < end)
+    slot = slot.to(tl.int32)
+    ages = (end - 1).to(slope.dtype) - slot.to(slope.dtype)
+    return tl.where((slot >= begin) & (slot < end), products * HEAD_DIM**-0.5 - slope * ages, -INF)
 
 
 @triton.jit(do_not_specialize=["length", "slots"])
@@ -78,6 +89,7 @@ def attend_kernel(
     heads: tl.tensor,
     CHUNK: tl.constexpr,
     WINDOW: tl.constexpr,
+    RECENCY: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     COMPUTE: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -97,14 +109,15 @@ def attend_kernel(
         tl.store(overlaps + per_head, overlap, time < length)
 
     result, blank = tl.full((TOKENS, CHANNELS), 0, COMPUTE), tl.full((TOKENS, SLOTS), 0, COMPUTE)
+    slope = _slope(track[1], heads, RECENCY, COMPUTE)
     for left in range(top // CHUNK, (top + TOKENS - 1) // CHUNK + WINDOW + 1, SLOTS):
         slot = left + tl.arange(0, SLOTS)
         k, v = (
             _load(keys, track, slot, slots, channels),
             _load(values, track, slot, slots, channels),
         )
-        seen = _visible(first, stop, at[:, None], (time < length)[:, None], slot[None, :])
-        scores = tl.where(seen, dot(q, k.T, blank) * HEAD_DIM**-0.5, -INF)
+        limits = (first, stop, at[:, None], (time < length)[:, None])
+        scores = _scores(dot(q, k.T, blank), limits, slot[None, :], slope, HEAD_DIM)
         if d_y is None:
             new_peak = tl.maximum(peak, tl.max(scores, axis=1))
             p, shrink = exp(scores - new_peak[:, None]), exp(peak - new_peak)
@@ -141,6 +154,7 @@ def memory_backward_kernel(
     heads: tl.tensor,
     CHUNK: tl.constexpr,
     WINDOW: tl.constexpr,
+    RECENCY: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     COMPUTE: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -152,6 +166,7 @@ def memory_backward_kernel(
     k, v = _load(keys, track, slot, slots, channels), _load(values, track, slot, slots, channels)
     d_k, d_v = tl.full((SLOTS, CHANNELS), 0, COMPUTE), tl.full((SLOTS, CHANNELS), 0, COMPUTE)
     blank = tl.full((SLOTS, TOKENS), 0, COMPUTE)
+    slope = _slope(track[1], heads, RECENCY, COMPUTE)
     end = tl.minimum((left + SLOTS) * CHUNK, length)
     for top in range(tl.maximum(left - WINDOW, 0) * CHUNK, end, TOKENS):
         time = top + tl.arange(0, TOKENS)
@@ -159,10 +174,9 @@ def memory_backward_kernel(
         upstream = _load(d_y, track, time, length, channels)
         inside, at = (time < length)[None, :], track[0] * length + time[None, :]
         per_head = (track[0] * heads + track[1]) * length + time[None, :]
-        scores = dot(k, q.T, blank) * HEAD_DIM**-0.5 - tl.load(
-            log_totals + per_head, inside, other=0.0
-        )
-        p = tl.where(_visible(first, stop, at, inside, slot[:, None]), exp(scores), 0.0)
+        limits = (first, stop, at, inside)
+        scores = _scores(dot(k, q.T, blank), limits, slot[:, None], slope, HEAD_DIM)
+        p = exp(scores - tl.load(log_totals + per_head, inside, other=0.0))
         d_scores = p * (dot(v, upstream.T, blank) - tl.load(overlaps + per_head, inside, other=0.0))
         d_v = dot(narrow(p, v.dtype), upstream, d_v)
         d_k = dot(narrow(d_scores, k.dtype), q, d_k)
@@ -174,10 +188,10 @@ def memory_backward_kernel(
 def _run(
     kernel: Any,
     tile: tuple[int, int, int, int],
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor, int, int],
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor, int, int, float],
     **arguments: Any,
 ) -> None:
-    queries, memory, first, stop, chunk, window = inputs
+    queries, memory, first, stop, chunk, window, recency = inputs
     (batch, length, heads, head_dim), slots = queries.shape, memory.shape[1]
     token_block, slot_block, warps, stages = (
         tile if queries.itemsize == 2 and head_dim <= 64 else WIDE_TILE
@@ -198,6 +212,7 @@ def _run(
         heads=heads,
         CHUNK=chunk,
         WINDOW=window,
+        RECENCY=recency,
         HEAD_DIM=head_dim,
         COMPUTE=compute_type(queries.dtype),
         TOKENS=token_block,
@@ -220,10 +235,16 @@ def _gradients(queries: Tensor, memory: Tensor, *_: Any) -> tuple[Tensor, Tensor
 
 @custom_op
 def _attend(
-    queries: Tensor, memory: Tensor, first: Tensor, stop: Tensor, chunk: int, window: int
+    queries: Tensor,
+    memory: Tensor,
+    first: Tensor,
+    stop: Tensor,
+    chunk: int,
+    window: int,
+    recency: float,
 ) -> tuple[Tensor, Tensor]:
     y, log_totals = _outputs(queries)
-    inputs = (queries, memory, first, stop, chunk, window)
+    inputs = (queries, memory, first, stop, chunk, window, recency)
     unused = dict.fromkeys(("d_y", "d_queries", "overlaps"))
     _run(attend_kernel, FORWARD_TILE, inputs, y=strided(y), log_totals=log_totals, **unused)
     return y, log_totals
@@ -239,10 +260,11 @@ def _attend_backward(
     log_totals: Tensor,
     chunk: int,
     window: int,
+    recency: float,
     d_y: Tensor,
 ) -> tuple[Tensor, Tensor]:
     d_queries, d_memory = _gradients(queries, memory)
-    inputs = (queries, memory, first, stop, chunk, window)
+    inputs = (queries, memory, first, stop, chunk, window, recency)
     shared = {
         "log_totals": log_totals,
         "overlaps": torch.empty_like(log_totals),
@@ -255,14 +277,14 @@ def _attend_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.chunk, ctx.window = inputs
+    *tensors, ctx.chunk, ctx.window, ctx.recency = inputs
     ctx.save_for_backward(*tensors, *output)
     ctx.mark_non_differentiable(output[1])
 
 
 def _differentiate(ctx: Any, d_y: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _attend_backward(*ctx.saved_tensors, ctx.chunk, ctx.window, d_y)
-    return *gradients, None, None, None, None
+    gradients = _attend_backward(*ctx.saved_tensors, ctx.chunk, ctx.window, ctx.recency, d_y)
+    return *gradients, None, None, None, None, None
 
 
 _attend.register_fake(_outputs)
@@ -271,10 +293,17 @@ _attend.register_autograd(_differentiate, setup_context=_save)
 
 
 def banded_attention(
-    queries: Tensor, memory: Tensor, first: Tensor, stop: Tensor, chunk: int, window: int
+    queries: Tensor,
+    memory: Tensor,
+    first: Tensor,
+    stop: Tensor,
+    chunk: int,
+    window: int,
+    recency: float,
 ) -> Tensor:
     """See `eager.banded_attention`."""
     if queries.shape[3] > MAX_HEAD_DIM:
         raise ValueError(f"head_dim must be at most {MAX_HEAD_DIM}, got {queries.shape[3]}")
     dtype = contract.autocast_dtype(queries)
-    return _attend(queries.to(dtype), memory.to(dtype), first.int(), stop.int(), chunk, window)[0]
+    tensors = (queries.to(dtype), memory.to(dtype), first.int(), stop.int())
+    return _attend(*tensors, chunk, window, recency)[0]

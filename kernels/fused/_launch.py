@@ -3,7 +3,9 @@
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch.library import CustomOpDef
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+_builds: ContextVar[set[Any] | None] = ContextVar("builds", default=None)  # see compile_ahead
 
 
 def custom_op(function: Callable[..., Any]) -> CustomOpDef:
@@ -33,10 +36,33 @@ def launch(kernel: Any, programs: int, device: torch.device, /, **arguments: Any
     if INTERPRETED:
         with _interpreting():
             kernel[(programs,)](**arguments)
-    else:
-        with torch.cuda.device(device):
-            # Triton 3.9 warns unless this is given, and 3.10 is to turn it off by default.
-            kernel[(programs,)](**arguments, enable_fp_fusion=True)
+        return
+    arguments["enable_fp_fusion"] = True  # Triton 3.9 warns without it; 3.10 is to default to False
+    with torch.cuda.device(device):
+        if (builds := _builds.get()) is None:
+            kernel[(programs,)](**arguments)
+        else:
+            builds.add(kernel.warmup(**arguments, grid=(programs,)))
+
+
+def compile_ahead(passes: Callable[[], object]) -> None:
+    """Compile the kernels that `passes` would launch on the current GPU, side by side.
+
+    `passes` is called with no kernel running, so it must keep nothing that it computes.
+    """
+    if INTERPRETED:
+        return
+    builds: set[Any] = set()
+    device, token = torch.cuda.current_device(), _builds.set(builds)
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
+        try:
+            # Autograd's own threads would see neither Triton's mode nor ours.
+            with triton.AsyncCompileMode(pool), torch.autograd.set_multithreading_enabled(False):
+                passes()
+        finally:
+            _builds.reset(token)
+        kernels = [each.result() if hasattr(each, "result") else each for each in builds]
+        list(pool.map(lambda kernel: kernel.run, kernels))  # has a C compiler build the launcher
 
 
 def _interpreting() -> AbstractContextManager[Any]:

@@ -22,7 +22,8 @@ from ._blocks import INF, exp, finite_or_zero, narrow, span, update_softmax_sums
 from ._launch import block_rows, cdiv, compute_type, custom_op, launch, power_of_two
 
 BLOCK, ELEMENTS_PER_WARP = 2048, 512
-MAX_COLUMNS, LONG_COLUMNS, LONG_WARPS = 16384, 4096, 8
+MAX_COLUMNS, LONG_COLUMNS, LONG_WARPS, LONG_STAGES = 16384, 4096, 8, 1
+KEEP, DROP, WRITE = "evict_last", "evict_first", "evict_first"
 
 
 @triton.jit
@@ -42,12 +43,13 @@ def _pointers(tensor: tl.tuple, sizes: tl.tuple, row: tl.tensor, column: tl.tens
 
 @triton.jit
 def _load_scores(
-    source: tl.tuple, row: tl.tensor, column: tl.tensor, COMPUTE: tl.constexpr
+    source: tl.tuple, row: tl.tensor, column: tl.tensor, COMPUTE: tl.constexpr, CACHE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The masked scores, the places kept, and the places inside the tensor."""
     x, mask, causal, sizes, rows, width = source
     inside = (row < rows)[:, None] & (column < width)[None, :]
-    scores = widen(tl.load(_pointers(x, sizes, row, column), inside, other=0.0), COMPUTE)
+    pointers = _pointers(x, sizes, row, column)
+    scores = widen(tl.load(pointers, inside, other=0.0, eviction_policy=CACHE), COMPUTE)
     keep = inside
     if mask is not None:
         entries = tl.load(_pointers(mask, sizes, row, column), inside, other=0)
@@ -77,30 +79,39 @@ def softmax_forward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LONG: tl.constexpr,
+    STAGES: tl.constexpr,
+    KEEP: tl.constexpr,
+    DROP: tl.constexpr,
+    WRITE: tl.constexpr,
 ) -> None:
     row = span(tl.program_id(0), ROWS)
     source = (x, mask, causal, sizes, rows, width)
     peak, total = tl.full((ROWS,), -INF, COMPUTE), tl.full((ROWS,), 0, COMPUTE)
     last = (width - 1) // COLUMNS if LONG else 0
     if LONG:
-        for block in range(last):
-            earlier = _load_scores(source, row, span(block, COLUMNS), COMPUTE)[0]
+        for block in tl.range(last, num_stages=STAGES):
+            earlier = _load_scores(source, row, span(block, COLUMNS), COMPUTE, KEEP)[0]
             peak, total = update_softmax_sums(peak, total, earlier)
     column = span(last, COLUMNS)
-    scores, keep, inside = _load_scores(source, row, column, COMPUTE)
+    scores, keep, inside = _load_scores(source, row, column, COMPUTE, DROP)
     peak, total = update_softmax_sums(peak, total, scores)
     peak, log_total = finite_or_zero(peak), tl.log(total)
     tl.store(statistics + 2 * row, peak, row < rows)
     tl.store(statistics + 2 * row + 1, log_total, row < rows)
 
     result = _normalise(scores, keep, peak, log_total, LOG)
-    tl.store(_pointers(y, sizes, row, column), narrow(result, y[0].dtype.element_ty), inside)
+    tl.store(
+        _pointers(y, sizes, row, column),
+        narrow(result, y[0].dtype.element_ty),
+        inside,
+        eviction_policy=WRITE,
+    )
     if LONG:
-        for done in range(last):
+        for done in tl.range(last, num_stages=STAGES):
             column = span(last - 1 - done, COLUMNS)
-            scores, keep, inside = _load_scores(source, row, column, COMPUTE)
+            scores, keep, inside = _load_scores(source, row, column, COMPUTE, DROP)
             rounded = narrow(_normalise(scores, keep, peak, log_total, LOG), y[0].dtype.element_ty)
-            tl.store(_pointers(y, sizes, row, column), rounded, inside)
+            tl.store(_pointers(y, sizes, row, column), rounded, inside, eviction_policy=WRITE)
 
 
 @triton.jit
@@ -122,10 +133,14 @@ def _load_backward(
     column: tl.tensor,
     peak: tl.tensor,
     log_total: tl.tensor,
+    CACHE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The probabilities and the upstream gradient, zero where masked, and the places inside."""
-    scores, keep, inside = _load_scores(source, row, column, peak.dtype)
-    upstream = widen(tl.load(_pointers(d_y, source[3], row, column), inside, other=0.0), peak.dtype)
+    scores, keep, inside = _load_scores(source, row, column, peak.dtype, CACHE)
+    upstream = widen(
+        tl.load(_pointers(d_y, source[3], row, column), inside, other=0.0, eviction_policy=CACHE),
+        peak.dtype,
+    )
     return _normalise(scores, keep, peak, log_total, False), tl.where(keep, upstream, 0.0), inside
 
 
@@ -145,6 +160,10 @@ def softmax_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LONG: tl.constexpr,
+    STAGES: tl.constexpr,
+    KEEP: tl.constexpr,
+    DROP: tl.constexpr,
+    WRITE: tl.constexpr,
 ) -> None:
     row = span(tl.program_id(0), ROWS)
     source = (x, mask, causal, sizes, rows, width)
@@ -153,22 +172,29 @@ def softmax_backward_kernel(
     total = tl.full((ROWS, 1), 0, COMPUTE)
     last = (width - 1) // COLUMNS if LONG else 0
     if LONG:
-        for block in range(last):
-            p, upstream, _ = _load_backward(source, d_y, row, span(block, COLUMNS), peak, log_total)
+        for block in tl.range(last, num_stages=STAGES):
+            p, upstream, _ = _load_backward(
+                source, d_y, row, span(block, COLUMNS), peak, log_total, KEEP
+            )
             total += tl.sum(upstream if LOG else upstream * p, axis=1, keep_dims=True)
     column = span(last, COLUMNS)
-    p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total)
+    p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total, DROP)
     total += tl.sum(upstream if LOG else upstream * p, axis=1, keep_dims=True)
 
     result = upstream - p * total if LOG else p * (upstream - total)
-    tl.store(_pointers(d_x, sizes, row, column), narrow(result, d_x[0].dtype.element_ty), inside)
+    tl.store(
+        _pointers(d_x, sizes, row, column),
+        narrow(result, d_x[0].dtype.element_ty),
+        inside,
+        eviction_policy=WRITE,
+    )
     if LONG:
-        for done in range(last):
+        for done in tl.range(last, num_stages=STAGES):
             column = span(last - 1 - done, COLUMNS)
-            p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total)
+            p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total, DROP)
             result = upstream - p * total if LOG else p * (upstream - total)
             rounded = narrow(result, d_x[0].dtype.element_ty)
-            tl.store(_pointers(d_x, sizes, row, column), rounded, inside)
+            tl.store(_pointers(d_x, sizes, row, column), rounded, inside, eviction_policy=WRITE)
 
 
 def _merge_rows(
@@ -229,6 +255,10 @@ def _run(
         ROWS=height,
         COLUMNS=columns,
         LONG=long,
+        STAGES=LONG_STAGES,
+        KEEP=KEEP,
+        DROP=DROP,
+        WRITE=WRITE,
         num_warps=LONG_WARPS if long else min(height * columns // ELEMENTS_PER_WARP, 16),
     )
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...models.language_model import BlockState
+from ..graphs import Replayed
 from ..training.objective import Objective
 
 PIECE = 8192  # tokens a pass, over all rows, so that memory does not grow with a text's length
@@ -65,9 +67,21 @@ def continuations(
     rows = np.full((len(prompts), 1 + max(map(len, prompts))), objective.end_of_text)
     for row, prompt in zip(rows, prompts, strict=True):
         row[len(row) - len(prompt) :] = prompt
-    tokens, state = torch.from_numpy(rows), None
+    ((hidden, state),) = deque(read(objective, torch.from_numpy(rows)), maxlen=1)
+    state = tree_map_only(Tensor, torch.clone, state)  # which `step` then updates in place
+
+    def step(tokens: Tensor) -> Tensor:
+        ((hidden, after),) = read(objective, tokens, state)
+        for old, new in zip(tree_leaves(state), tree_leaves(after), strict=True):
+            if old is not None:
+                old.copy_(new)
+        return objective.model.logits(hidden[:, -1].float())
+
+    advance = Replayed(step) if objective.device.type == "cuda" else step
     generator = torch.Generator(objective.device).manual_seed(seed)
+    logits = objective.model.logits(hidden[:, -1].float())
+    del hidden
     while True:
-        ((hidden, state),) = deque(read(objective, tokens, state), maxlen=1)
-        tokens = sampling.choose(objective.model.logits(hidden[:, -1].float()), generator)
+        tokens = sampling.choose(logits, generator)
         yield tokens[:, 0].tolist()
+        logits = advance(tokens)

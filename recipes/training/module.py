@@ -15,8 +15,8 @@ from lightning import LightningModule
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
 
+from ..graphs import Replayed, replayed_passes
 from ..job import Job
-from .graphs import GraphedPasses
 from .objective import DTYPES, Objective, initial_model
 from .optimizer import build_optimizers, learning_rate
 
@@ -35,11 +35,12 @@ class Learner(LightningModule):
         self.scaler = torch.GradScaler(
             "cuda" if self.on_gpu_run else "cpu", enabled=dtype == torch.float16
         )
-        self.graphed: GraphedPasses | None = None
+        self.graphed: Replayed[Tensor] | None = None
+        self.warm = False
         self.step = 0  # optimiser steps done
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        return build_optimizers(self.model, self.settings.optimizer)
+        return build_optimizers(self.model, self.settings.optimizer, self.settings.cuda_graphs)
 
     def train_dataloader(self) -> Iterator[Tensor]:
         """Endless, from the restored step. Every rank gets the whole batch, and takes its slice."""
@@ -69,10 +70,13 @@ class Learner(LightningModule):
         return {"loss": loss, "grad_norm": norm, "lr": rate}
 
     def _gradients(self, batch: Tensor) -> Tensor:
+        if not self.warm:
+            self.objective.compile_kernels(batch[: self.job.micro_batch_size])
+            self.warm = True
         if not self.settings.cuda_graphs:
             return self._passes(batch)
         if self.graphed is None:
-            self.graphed = GraphedPasses(self._passes, self.model, batch)
+            self.graphed = replayed_passes(self._passes, self.model, batch)
         self._seed_dropout(0)
         return self.graphed(batch)
 

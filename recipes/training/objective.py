@@ -48,13 +48,19 @@ class Objective:
         return self.model.embedding.weight.device
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype.itemsize == 2)
+        """With no cache: a pass casts each weight once, and a graph must hold its own casts."""
+        narrow = self.dtype.itemsize == 2
+        return torch.autocast(self.device.type, self.dtype, enabled=narrow, cache_enabled=False)
 
     def losses(self, rows: Tensor, reduction: str) -> Tensor:
         """`rows` is `[B, 2, T]`: tokens and targets."""
         tokens, targets = rows[:, 0].contiguous(), rows[:, 1].contiguous()
         with self.autocast():
             return self.model.loss(tokens, targets, tokens == self.end_of_text, reduction)
+
+    def compile_kernels(self, rows: Tensor) -> None:
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.model.ops.compile_ahead(lambda: torch.autograd.grad(self.losses(rows, "sum"), weights))
 
     def share(self, rows: Tensor, batch: Tensor) -> Tensor:
         """What `rows` add to the mean loss of `batch`, so that every token weighs the same."""

@@ -7,9 +7,12 @@ import torch
 from torch import nn
 
 from ..settings import OptimizerSettings
+from .muon import GraphedMuon
 
 
-def build_optimizers(model: nn.Module, settings: OptimizerSettings) -> list[torch.optim.Optimizer]:
+def build_optimizers(
+    model: nn.Module, settings: OptimizerSettings, graphs: bool
+) -> list[torch.optim.Optimizer]:
     """AdamW; or Muon for the blocks' matrices, scaled so that AdamW's learning rate suits it."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     for_muon = [
@@ -29,7 +32,7 @@ def build_optimizers(model: nn.Module, settings: OptimizerSettings) -> list[torc
     if not for_muon:
         return [adamw]
     shared |= {"momentum": settings.momentum, "adjust_lr_fn": "match_rms_adamw"}
-    return [adamw, torch.optim.Muon(for_muon, **shared)]
+    return [adamw, (GraphedMuon if graphs else torch.optim.Muon)(for_muon, **shared)]
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:

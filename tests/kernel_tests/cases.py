@@ -43,7 +43,7 @@ def _sliced_scan(dtype):
     return {"gate": gate, "value": value, "out_gate": out_gate, "logits": True, **arguments}
 
 
-def _attention(dtype, length, heads, head_dim, chunk, window):
+def _attention(dtype, length, heads, head_dim, chunk, window, recency):
     """Any range within each token's band, empty ones too."""
     shape = (2, window + math.ceil(length / chunk), 2, heads, head_dim)
     bounds = torch.randint(window + 2, (2, 2, length)).sort(0).values
@@ -55,6 +55,7 @@ def _attention(dtype, length, heads, head_dim, chunk, window):
         "stop": stop,
         "chunk": chunk,
         "window": window,
+        "recency": recency,
     }
 
 
@@ -102,8 +103,8 @@ CASES = {
         "mask": _float_mask(d),
     },
     "log_softmax-long": lambda d: {"x": randn(2, 40003, dtype=d, scale=3)},
-    "banded_attention": lambda d: _attention(d, 141, 2, 16, chunk=4, window=37),
-    "banded_attention-odd": lambda d: _attention(d, 29, 3, 5, chunk=3, window=2),
+    "banded_attention": lambda d: _attention(d, 141, 2, 16, chunk=4, window=37, recency=0.3),
+    "banded_attention-odd": lambda d: _attention(d, 29, 3, 5, chunk=3, window=2, recency=0.0),
     "cross_entropy": lambda d: {
         "logits": randn(2, 39, 300, dtype=d, scale=3),
         "target": targets(300, 2, 39),

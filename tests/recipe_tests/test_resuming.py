@@ -84,13 +84,24 @@ def test_killed_run_resumes_bit_for_bit(arguments, unbroken, moment):
     assert metric(unbroken, "train/epochs")[-1] > 1
 
 
-def test_muon_learns_and_resumes_bit_for_bit(arguments, unbroken):
-    arguments = (*arguments, "optimizer=muon")
+@pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_muon_learns_and_resumes_bit_for_bit(arguments, unbroken, graphs):
+    arguments = (*arguments, "optimizer=muon", f"cuda_graphs={graphs}")
     whole = train(*arguments, "run_dir=whole")
     assert metric(whole) != metric(unbroken)
     assert metric(whole)[-1] < metric(whole)[0] - 0.2
     saved(shutil.copytree(whole, Path("run")))[-1].unlink()
     assert_same_run(train(*arguments, "run_dir=run"), whole)
+
+
+@pytest.mark.gpu
+def test_muon_takes_the_same_steps_under_cuda_graphs(small):
+    plain, graphed = (
+        train(*small, "optimizer=muon", "optimizer.lr=0.01", f"cuda_graphs={on}", f"run_dir={on}")
+        for on in (False, True)
+    )
+    assert metric(graphed) == pytest.approx(metric(plain), abs=1e-3)
+    torch.testing.assert_close(weights(graphed), weights(plain), rtol=0, atol=1e-3)
 
 
 @pytest.mark.gpu
