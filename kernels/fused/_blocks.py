@@ -59,6 +59,16 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def column_parts(block: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """`block` cut into COUNT blocks from left to right, which moves no data between threads."""
+    if COUNT == 1:
+        return (block,)
+    else:
+        halves = block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
+        return column_parts(halves[0], COUNT // 2) + column_parts(halves[1], COUNT // 2)
+
+
+@triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     """Unlike `tl.exp`, this flushes subnormal results, which saves three instructions of five."""
     return tl.exp2(x * LOG2_E)

@@ -9,31 +9,60 @@ backward pass recomputes it from one state per tile. Where rows and channels are
 the GPU, time is cut into spans, and a first pass folds each span, reading the inputs once more.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from .. import _contract as contract
-from ._launch import cdiv, compute_type, custom_op, launch, multiprocessors, strided
+from ._launch import INTERPRETED, cdiv, compute_type, custom_op, launch, multiprocessors, strided
 from ._scan_kernels import backward_kernel, forward_kernel, summary_kernel
 
-SEGMENTS, STEPS, CHANNELS = 8, 8, 32
-WARPS, STAGES = 2, 3
-MIN_SPAN_TILES = 4  # a shorter span costs more to start than to walk
-PROGRAMS_PER_SM = 4
+STEPS, STAGES = 8, 3
+MIN_SPAN = 256  # steps; a shorter span costs more to start than to walk
+PROGRAMS_PER_SM = 3
 
 
-def _plan(gate: Tensor, dtype: torch.dtype, form: str) -> tuple[int, dict[str, Any]]:
+class Tile(NamedTuple):
+    segments: int
+    channels: int
+    forward_warps: int
+    backward_warps: int
+
+
+# The fastest on an H100 for each case of `_tile`. Wide tiles suit the memory, and tall or narrow
+# ones give more threads to the output gate's arithmetic.
+TILES = {
+    "split": Tile(2, 128, 2, 2),
+    "plain": Tile(4, 32, 1, 1),
+    "few": Tile(8, 16, 2, 2),
+    "some": Tile(8, 32, 4, 2),
+    "many": Tile(8, 32, 4, 4),
+}
+
+
+def _tile(gate: Tensor, out_gate: Tensor | None) -> Tile:
+    if INTERPRETED:  # which pays for each tile, whatever its size
+        return TILES["many"]
+    tracks, units = gate.shape[0] * cdiv(gate.shape[2], 32), multiprocessors(gate.device)
+    if tracks < units:
+        return TILES["split"]
+    if out_gate is None:
+        return TILES["plain"]
+    return TILES["few" if tracks < 2 * units else "some" if tracks < 3 * units else "many"]
+
+
+def _plan(gate: Tensor, tile: Tile, dtype: torch.dtype, form: str) -> tuple[int, dict[str, Any]]:
     """The number of programs, and the arguments that the three kernels share."""
     batch, length, width = gate.shape
-    tiles = max(cdiv(length, SEGMENTS * STEPS), 1)
-    tracks = batch * cdiv(width, CHANNELS)
+    steps = tile.segments * STEPS
+    tiles = max(cdiv(length, steps), 1)
+    tracks = batch * cdiv(width, tile.channels)
     units = multiprocessors(gate.device)
     span_tiles = tiles
     if 0 < tracks < units:
-        span_tiles = max(cdiv(tiles, PROGRAMS_PER_SM * units // tracks), MIN_SPAN_TILES)
+        span_tiles = max(cdiv(tiles, PROGRAMS_PER_SM * units // tracks), MIN_SPAN // steps)
     spans = cdiv(tiles, span_tiles)
     return tracks * spans, {
         "length": length,
@@ -42,11 +71,10 @@ def _plan(gate: Tensor, dtype: torch.dtype, form: str) -> tuple[int, dict[str, A
         "span_tiles": span_tiles,
         "FORM": form,
         "COMPUTE": compute_type(dtype),
-        "SEGMENTS": SEGMENTS,
+        "SEGMENTS": tile.segments,
         "STEPS": STEPS,
-        "CHANNELS": CHANNELS,
+        "CHANNELS": tile.channels,
         "STAGES": STAGES if dtype.itemsize == 2 else 1,  # wider tiles outgrow shared memory
-        "num_warps": WARPS,
     }
 
 
@@ -78,8 +106,9 @@ def _prepare(
 ) -> tuple[int, dict[str, Any]]:
     """The launch of the forward pass, or given `d_y` of the backward pass, with spans folded."""
     gate, value, out_gate = _unpack(sequences)
-    dtype = contract.promoted(*sequences)
-    programs, shared = _plan(gate, dtype, form)
+    dtype, tile = contract.promoted(*sequences), _tile(gate, out_gate)
+    programs, shared = _plan(gate, tile, dtype, form)
+    shared["num_warps"] = tile.forward_warps if d_y is None else tile.backward_warps
     shared["gate"], shared["out_gate"] = _sequence(gate), _sequence(out_gate)
     shared["gate_bias"] = _dense(gate_bias)
     shared["resets"] = None if resets is None else strided(resets.view(torch.int8))
@@ -94,11 +123,12 @@ def _prepare(
 
 
 def _outputs(sequences: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    gate = _unpack(sequences)[0]
+    gate, _value, out_gate = _unpack(sequences)
     batch, length, width = gate.shape
     dtype = contract.promoted(*sequences)
     wide = contract.accumulator(dtype)
-    tiles = (length + SEGMENTS * STEPS - 1) // (SEGMENTS * STEPS)
+    steps = _tile(gate, out_gate).segments * STEPS
+    tiles = (length + steps - 1) // steps
     return (
         gate.new_empty(gate.shape, dtype=dtype),
         gate.new_empty((batch, width), dtype=wide),

@@ -5,7 +5,8 @@ Backward   dx = p·(dy - Σ dy·p),  or for the logarithm dx = dy - p·Σ dy
 
 It moves 2 tensors forward and 3 backward. The backward pass recomputes `p` from `x` and two
 numbers per row, because the exponential of a rounded log-probability is off by percents. A row
-too long for one block is read twice, the second time from its end, which is still in the cache.
+too long for one block is read twice, the second time from its end, which is still in the cache:
+large blocks keep few rows in flight, and all that is not read again is marked to leave first.
 """
 
 import math
@@ -22,8 +23,7 @@ from ._blocks import INF, exp, finite_or_zero, narrow, span, update_softmax_sums
 from ._launch import block_rows, cdiv, compute_type, custom_op, launch, power_of_two
 
 BLOCK, ELEMENTS_PER_WARP = 2048, 512
-MAX_COLUMNS, LONG_COLUMNS, LONG_WARPS, LONG_STAGES = 16384, 4096, 8, 1
-KEEP, DROP, WRITE = "evict_last", "evict_first", "evict_first"
+MAX_COLUMNS = 16384
 
 
 @triton.jit
@@ -37,8 +37,30 @@ def _offsets(strides: tl.tuple, sizes: tl.tuple, row: tl.tensor, column: tl.tens
 
 
 @triton.jit
-def _pointers(tensor: tl.tuple, sizes: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return tensor[0] + _offsets(tensor[1], sizes, row, column)
+def _load(
+    tensor: tl.tuple,
+    sizes: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    CACHE: tl.constexpr,
+) -> tl.tensor:
+    pointer = tensor[0] + _offsets(tensor[1], sizes, row, column)
+    return tl.load(pointer, inside, other=0, eviction_policy=CACHE)
+
+
+@triton.jit
+def _store(
+    tensor: tl.tuple,
+    sizes: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    block: tl.tensor,
+    CACHE: tl.constexpr,
+) -> None:
+    pointer = tensor[0] + _offsets(tensor[1], sizes, row, column)
+    tl.store(pointer, narrow(block, tensor[0].dtype.element_ty), inside, eviction_policy=CACHE)
 
 
 @triton.jit
@@ -48,11 +70,10 @@ def _load_scores(
     """The masked scores, the places kept, and the places inside the tensor."""
     x, mask, causal, sizes, rows, width = source
     inside = (row < rows)[:, None] & (column < width)[None, :]
-    pointers = _pointers(x, sizes, row, column)
-    scores = widen(tl.load(pointers, inside, other=0.0, eviction_policy=CACHE), COMPUTE)
+    scores = widen(_load(x, sizes, row, column, inside, CACHE), COMPUTE)
     keep = inside
     if mask is not None:
-        entries = tl.load(_pointers(mask, sizes, row, column), inside, other=0)
+        entries = _load(mask, sizes, row, column, inside, "")
         if entries.dtype == tl.int8:
             keep &= entries != 0
         else:
@@ -79,39 +100,31 @@ def softmax_forward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LONG: tl.constexpr,
-    STAGES: tl.constexpr,
-    KEEP: tl.constexpr,
-    DROP: tl.constexpr,
-    WRITE: tl.constexpr,
 ) -> None:
+    CACHE: tl.constexpr = "evict_first" if LONG else ""
     row = span(tl.program_id(0), ROWS)
     source = (x, mask, causal, sizes, rows, width)
     peak, total = tl.full((ROWS,), -INF, COMPUTE), tl.full((ROWS,), 0, COMPUTE)
     last = (width - 1) // COLUMNS if LONG else 0
     if LONG:
-        for block in tl.range(last, num_stages=STAGES):
-            earlier = _load_scores(source, row, span(block, COLUMNS), COMPUTE, KEEP)[0]
+        for block in range(last):
+            earlier = _load_scores(source, row, span(block, COLUMNS), COMPUTE, "")[0]
             peak, total = update_softmax_sums(peak, total, earlier)
     column = span(last, COLUMNS)
-    scores, keep, inside = _load_scores(source, row, column, COMPUTE, DROP)
+    scores, keep, inside = _load_scores(source, row, column, COMPUTE, CACHE)
     peak, total = update_softmax_sums(peak, total, scores)
     peak, log_total = finite_or_zero(peak), tl.log(total)
     tl.store(statistics + 2 * row, peak, row < rows)
     tl.store(statistics + 2 * row + 1, log_total, row < rows)
 
     result = _normalise(scores, keep, peak, log_total, LOG)
-    tl.store(
-        _pointers(y, sizes, row, column),
-        narrow(result, y[0].dtype.element_ty),
-        inside,
-        eviction_policy=WRITE,
-    )
+    _store(y, sizes, row, column, inside, result, CACHE)
     if LONG:
-        for done in tl.range(last, num_stages=STAGES):
+        for done in range(last):
             column = span(last - 1 - done, COLUMNS)
-            scores, keep, inside = _load_scores(source, row, column, COMPUTE, DROP)
-            rounded = narrow(_normalise(scores, keep, peak, log_total, LOG), y[0].dtype.element_ty)
-            tl.store(_pointers(y, sizes, row, column), rounded, inside, eviction_policy=WRITE)
+            scores, keep, inside = _load_scores(source, row, column, COMPUTE, CACHE)
+            result = _normalise(scores, keep, peak, log_total, LOG)
+            _store(y, sizes, row, column, inside, result, CACHE)
 
 
 @triton.jit
@@ -137,10 +150,7 @@ def _load_backward(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The probabilities and the upstream gradient, zero where masked, and the places inside."""
     scores, keep, inside = _load_scores(source, row, column, peak.dtype, CACHE)
-    upstream = widen(
-        tl.load(_pointers(d_y, source[3], row, column), inside, other=0.0, eviction_policy=CACHE),
-        peak.dtype,
-    )
+    upstream = widen(_load(d_y, source[3], row, column, inside, CACHE), peak.dtype)
     return _normalise(scores, keep, peak, log_total, False), tl.where(keep, upstream, 0.0), inside
 
 
@@ -160,11 +170,8 @@ def softmax_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LONG: tl.constexpr,
-    STAGES: tl.constexpr,
-    KEEP: tl.constexpr,
-    DROP: tl.constexpr,
-    WRITE: tl.constexpr,
 ) -> None:
+    CACHE: tl.constexpr = "evict_first" if LONG else ""
     row = span(tl.program_id(0), ROWS)
     source = (x, mask, causal, sizes, rows, width)
     peak = tl.load(statistics + 2 * row, row < rows, other=0.0)
@@ -172,29 +179,22 @@ def softmax_backward_kernel(
     total = tl.full((ROWS, 1), 0, COMPUTE)
     last = (width - 1) // COLUMNS if LONG else 0
     if LONG:
-        for block in tl.range(last, num_stages=STAGES):
-            p, upstream, _ = _load_backward(
-                source, d_y, row, span(block, COLUMNS), peak, log_total, KEEP
-            )
+        for block in range(last):
+            earlier = span(block, COLUMNS)
+            p, upstream, _ = _load_backward(source, d_y, row, earlier, peak, log_total, "")
             total += tl.sum(upstream if LOG else upstream * p, axis=1, keep_dims=True)
     column = span(last, COLUMNS)
-    p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total, DROP)
+    p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total, CACHE)
     total += tl.sum(upstream if LOG else upstream * p, axis=1, keep_dims=True)
 
     result = upstream - p * total if LOG else p * (upstream - total)
-    tl.store(
-        _pointers(d_x, sizes, row, column),
-        narrow(result, d_x[0].dtype.element_ty),
-        inside,
-        eviction_policy=WRITE,
-    )
+    _store(d_x, sizes, row, column, inside, result, CACHE)
     if LONG:
-        for done in tl.range(last, num_stages=STAGES):
+        for done in range(last):
             column = span(last - 1 - done, COLUMNS)
-            p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total, DROP)
+            p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total, CACHE)
             result = upstream - p * total if LOG else p * (upstream - total)
-            rounded = narrow(result, d_x[0].dtype.element_ty)
-            tl.store(_pointers(d_x, sizes, row, column), rounded, inside, eviction_policy=WRITE)
+            _store(d_x, sizes, row, column, inside, result, CACHE)
 
 
 def _merge_rows(
@@ -239,8 +239,12 @@ def _run(
 
     rows, width = len(statistics), x.shape[dim]
     long = width > MAX_COLUMNS
-    columns = LONG_COLUMNS if long else power_of_two(width, 16, MAX_COLUMNS)
+    # Where its rows fit the cache, the logarithm is 12% faster in blocks of half the size.
+    columns = power_of_two(
+        width, 16, MAX_COLUMNS // 2 if long and log and width < 2**17 else MAX_COLUMNS
+    )
     height = block_rows(BLOCK, columns)
+    most_warps = 32 if long and torch.version.hip is None else 16  # AMD's are twice as wide
     launch(
         kernel,
         cdiv(rows, height) if width else 0,
@@ -255,11 +259,7 @@ def _run(
         ROWS=height,
         COLUMNS=columns,
         LONG=long,
-        STAGES=LONG_STAGES,
-        KEEP=KEEP,
-        DROP=DROP,
-        WRITE=WRITE,
-        num_warps=LONG_WARPS if long else min(height * columns // ELEMENTS_PER_WARP, 16),
+        num_warps=min(height * columns // ELEMENTS_PER_WARP, most_warps),
     )
 
 

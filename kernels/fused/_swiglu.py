@@ -24,7 +24,7 @@ BLOCK, MAX_COLUMNS, WARPS = 2048, 1024, 4
 def swiglu_kernel(
     packed: tl.tuple,  # [rows, 2 * width]
     d_y: tl.tuple,  # None in the forward pass
-    y: tl.tuple,  # out, unless None
+    y: tl.tuple,  # out, in the forward pass
     d_packed: tl.tuple,  # out, given d_y
     rows: tl.tensor,
     width: tl.tensor,
@@ -42,14 +42,18 @@ def swiglu_kernel(
         upstream = load(d_y, row, column, inside, COMPUTE)
         store(d_packed, row, column, inside, upstream * up * slope)
         store(d_packed, row, width + column, inside, upstream * silu)
-    if y is not None:
+    else:
         store(y, row, column, inside, silu * up)
 
 
 def run_swiglu(
-    packed: Tensor, *, y: Tensor | None, d_y: Tensor | None = None, d_packed: Tensor | None = None
+    packed: Tensor,
+    *,
+    y: Tensor | None = None,
+    d_y: Tensor | None = None,
+    d_packed: Tensor | None = None,
 ) -> None:
-    """Fill `y`, `d_packed` or both in one pass."""
+    """Fill `y`, or given `d_y` fill `d_packed`."""
     matrices = {"packed": packed, "y": y, "d_y": d_y, "d_packed": d_packed}
     rows, width = packed.shape[:-1].numel(), packed.shape[-1] // 2
     columns = power_of_two(width, 16, MAX_COLUMNS)
@@ -85,7 +89,7 @@ def _swiglu(packed: Tensor) -> Tensor:
 @custom_op
 def _swiglu_backward(packed: Tensor, d_y: Tensor) -> Tensor:
     d_packed = _gradient(packed)
-    run_swiglu(packed, y=None, d_y=d_y, d_packed=d_packed)
+    run_swiglu(packed, d_y=d_y, d_packed=d_packed)
     return d_packed
 
 

@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}  # 99: as on sm_86
-HOPPER_ONLY = {"exp_matmul_kernel", "up_kernel"}
+HOPPER_ONLY = {"exp_matmul_kernel", "up_kernel", "down_backward_kernel"}
 
 
 def python(*arguments, cwd=None, as_here=False):

@@ -1,12 +1,13 @@
 import pytest
 import reference
 import torch
-from cases import chance
+from cases import CASES, chance
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from comparison import DEVICE, assert_as_accurate, assert_close, evaluate, randn
 from gatefuse.kernels import eager, fused
+from gatefuse.kernels.fused import _scan
 
 
 def test_small_bf16_gate_tends_to_the_value(backend):
@@ -27,6 +28,15 @@ def test_slow_gates_carry_the_last_gradient_through_every_tile(backend, shape):
     exact = evaluate(lambda **a: reference.gated_scan(**a)[0][:, -1], arguments, torch.float64)
     for name, wanted in exact.items():
         assert_close(got[name], wanted, 1e-4)
+
+
+@pytest.mark.parametrize("tile", _scan.TILES)
+def test_every_tile_matches_the_loop(tile, monkeypatch):
+    monkeypatch.setattr(_scan, "_tile", lambda *_: _scan.TILES[tile])
+    arguments = CASES["packed_scan-split-time"](torch.bfloat16)
+    arguments |= {name: arguments[name][:, :290] for name in ("packed", "resets")}
+    functions = (fused.packed_scan, eager.packed_scan, reference.packed_scan)
+    assert_as_accurate(*functions, arguments, torch.bfloat16)
 
 
 def test_final_state_alone_has_gradients(backend):
