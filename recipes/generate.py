@@ -1,5 +1,6 @@
 """`recipe=generate`: continue one prompt in the terminal, or a file of them into a file."""
 
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from .data.files import read_texts
 from .errors import UserError
 from .formats import VERSIONS
 from .model_folder import ModelFolder
+from .reporting.omissions import note_skipped
 from .reporting.terminal import counter, say
 from .settings import Settings
 
@@ -15,9 +17,10 @@ from .settings import Settings
 def run(settings: Settings) -> None:
     folder, prompts = ModelFolder.open(str(settings.checkpoint)), [settings.prompt or ""]
     if settings.prompt_file:
-        prompts = [
-            text for *_, text in read_texts(settings.prompt_file, "prompt_file", settings.data)
-        ]
+        skipped = Counter[str]()
+        records = read_texts(settings.prompt_file, "prompt_file", settings.data, skipped)
+        prompts = [text for *_, text in records]
+        note_skipped(skipped)
     if not prompts:
         raise UserError(f"prompt_file: {settings.prompt_file} holds no prompt")
 

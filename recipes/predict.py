@@ -1,6 +1,7 @@
 """`recipe=predict`: a label with probabilities, or an embedding, for every text of some files."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from .data.files import read_texts
 from .errors import UserError
 from .formats import VERSIONS
 from .model_folder import ModelFolder
+from .reporting.omissions import note_skipped
 from .reporting.terminal import counter, say
 from .settings import Settings
 
@@ -24,13 +26,16 @@ def run(settings: Settings) -> None:
             f"predict.output=labels, but {folder.path} has no classifier: see recipe=finetune"
         )
     # A first reading finds a fault in the last line before the model has spent time on the others.
-    count = sum(1 for _ in read_texts(given, "predict.input", settings.data))
+    skipped = Counter[str]()
+    count = sum(1 for _ in read_texts(given, "predict.input", settings.data, skipped))
+    note_skipped(skipped)
     if not count:
         raise UserError(f"predict.input: {given} holds no text")
 
     from .inference.loading import load_for
 
-    model, records = load_for(settings, folder), read_texts(given, "predict.input", settings.data)
+    model = load_for(settings, folder)
+    records = read_texts(given, "predict.input", settings.data, Counter())
 
     def rows() -> Iterator[dict[str, Any]]:
         with counter("Predicting", "texts") as advance:

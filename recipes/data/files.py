@@ -69,10 +69,11 @@ def folder_name(path: Path) -> str:
     return path.absolute().parent.name
 
 
-def read_texts(given: Any, key: str, data: DataSettings) -> Iterator[tuple[Path, int, str]]:
+def read_texts(
+    given: Any, key: str, data: DataSettings, notes: Counter[str]
+) -> Iterator[tuple[Path, int, str]]:
     """Every text of the files, empty ones too, with its file and its number there."""
-    unlabelled, notes = replace(data, label_column=None), Counter[str]()
-    paths = find_files(given, key, notes)
+    unlabelled, paths = replace(data, label_column=None), find_files(given, key, notes)
     return (
         (path, number, unix_line_ends("".join(document.blocks)))
         for path in paths

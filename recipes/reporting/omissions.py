@@ -1,5 +1,7 @@
 """Says what of the user's data is not used as it stands."""
 
+from collections.abc import Mapping
+
 from ..data.corpus import Corpus
 from ..data.labelled import LabelledBatches, LabelledRows
 from .terminal import say, warn
@@ -7,10 +9,14 @@ from .terminal import say, warn
 NAMED = 20
 
 
+def note_skipped(skipped: Mapping[str, int]) -> None:
+    if skipped:
+        say("Skipped " + ", ".join(f"{kind}: {count:,}" for kind, count in skipped.items()))
+
+
 def note_omissions(corpus: Corpus, *rows: object) -> None:
     """`rows` are the batches and the validation rows made of `corpus`."""
-    if corpus.skipped:
-        say("Skipped " + ", ".join(f"{kind}: {count:,}" for kind, count in corpus.skipped.items()))
+    note_skipped(corpus.skipped)
     labelled = [each for each in rows if isinstance(each, LabelledBatches | LabelledRows)]
     if cut := sum(each.cut for each in labelled):
         say(f"Cut to their first {labelled[0].seq_len:,} tokens (train.seq_len): {cut:,} documents")

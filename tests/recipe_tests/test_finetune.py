@@ -189,11 +189,12 @@ def test_misuse_is_named(trained):
         gatefuse.load(trained).embed("a")
 
 
-def test_predict_writes_a_row_for_every_record(tuned):
-    Path("new.csv").write_text("id,text\n1,gate scan\n2,\n3,holds\n")
+def test_predict_writes_a_row_for_every_record_and_names_what_it_skips(tuned, capsys):
+    Path("new.csv").write_text("Inbox\nid,text\n1,gate scan\n2,\n3,holds\n")
     given = ("recipe=predict", f"checkpoint={tuned}", "predict.input=new.csv", "precision=fp32")
     rows = json_lines(train(*given, "run_dir=a") / "predictions.jsonl")
     assert [(row["record"], row["label"]) for row in rows[::2]] == [(1, "007"), (3, "NA")]
+    assert "Skipped title rows above a header: 1" in capsys.readouterr().out
     assert sum(rows[1]["probabilities"].values()) == pytest.approx(1)
     rows = json_lines(train(*given, "predict.output=embeddings", "run_dir=b") / "predictions.jsonl")
     assert_close(torch.tensor(rows[2]["embedding"]), gatefuse.load(tuned).embed(["holds"])[0])
