@@ -152,16 +152,18 @@ def test_residual_stream_is_narrow_only_under_bf16(precision, in_fp32, stream):
 
 
 @pytest.mark.gpu
-def test_compiling_ahead_leaves_no_kernel_to_compile(monkeypatch):
-    import triton
+def test_compiling_ahead_compiles_every_kernel_and_loads_none(monkeypatch):
+    from triton.knobs import runtime
 
-    model, compiled = build("fused", dataclasses.replace(CONFIG, pooled_window=5)), []
-    hook = lambda **facts: compiled.append(facts["repr"])  # noqa: E731
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+    model, compiled, loaded = build("fused", dataclasses.replace(CONFIG, pooled_window=5)), [], []
+    monkeypatch.setattr(runtime, "jit_post_compile_hook", lambda **facts: compiled.append(facts))
+    monkeypatch.setattr(runtime, "kernel_load_start_hook", lambda *facts: loaded.append(facts))
     model.ops.compile_ahead(lambda: gradients(model))
     ahead = len(compiled)
+    assert not loaded
     got = gradients(model)
     assert 0 < ahead == len(compiled)
+    assert loaded
     for name, wanted in gradients(build(config=model.config)).items():
         assert_close(got[name], wanted, 2e-5)
 

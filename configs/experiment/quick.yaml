@@ -3,6 +3,7 @@
 defaults:
   - override /model: mini
   - override /tokenizer: bpe
+  - override /optimizer: muon
 
 experiment: quick
 cuda_graphs: true # at this size, launches would take longer than the kernels

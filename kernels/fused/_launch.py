@@ -62,7 +62,10 @@ def compile_ahead(passes: Callable[[], object]) -> None:
         finally:
             _builds.reset(token)
         kernels = [each.result() if hasattr(each, "result") else each for each in builds]
-        list(pool.map(lambda kernel: kernel.run, kernels))  # has a C compiler build the launcher
+        # Triton 3.6 has a C compiler build each launcher. These only fill its cache on disk: they
+        # share a module name, so threads that load them at once can get each other's.
+        launcher = triton.runtime.driver.active.launcher_cls
+        list(pool.map(lambda kernel: launcher(kernel.src, kernel.metadata), kernels))
 
 
 def _interpreting() -> AbstractContextManager[Any]:
