@@ -68,7 +68,7 @@ def arms_table(results: Record) -> Table:
     for repeat in results["repeats"]:
         verdict = "within" if repeat["agrees"] else "so these timings are unsteady: outside"
         notes.append(
-            f"{repeat['name']} differs from its first run by {repeat['difference']:+.1%}, "
+            f"{repeat['name']} differs from its first run by {repeat['difference']:+z.1%}, "
             f"{verdict} {AGREEMENT:.0%}."
         )
     if any(arm.get("execution") == "interpreter" for arm in results["arms"]):

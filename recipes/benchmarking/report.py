@@ -80,4 +80,5 @@ def write_report(results: Record, folder: Path) -> None:
         figures.insert(0, overview)
     table = bench_table(results)
     atomic.write_text(folder / "bench.md", table.markdown())
-    write_page(folder / "bench.html", "Kernels against their floors", [table, *figures])
+    overview_first = [*figures[:1], table, *figures[1:]]
+    write_page(folder / "bench.html", "Kernels against their floors", overview_first)

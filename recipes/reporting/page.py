@@ -13,11 +13,11 @@ from .tables import Table
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: white;
-       max-width: 76rem; margin: 2rem auto; padding: 0 1rem }
+       max-width: 78rem; margin: 2rem auto; padding: 0 1rem }
 h2 { font-size: 1.15rem; margin-top: 2rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums;
         display: block; overflow-x: auto }
-th, td { padding: .25rem .8rem; text-align: right; border-bottom: 1px solid #ddd;
+th, td { padding: .25rem .45rem; text-align: right; border-bottom: 1px solid #ddd;
          white-space: nowrap }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 p { color: #444; margin: .4rem 0 }

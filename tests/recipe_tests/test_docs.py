@@ -44,8 +44,8 @@ def test_commands_are_accepted_and_links_lead_somewhere(page, monkeypatch):
     for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
     shell = "".join(blocks(page, "sh")).replace("\\\n", " ")
-    commands, accepted = re.findall(r"^[^#\n]* train\.py (.*)", shell, re.M), []
-    for command in commands:
+    for command in re.findall(r"^[^#\n]* train\.py (.*)", shell, re.M):
         monkeypatch.setattr("sys.argv", ["train.py", *shlex.split(command, comments=True)])
+        accepted = []
         cli.main(accepted.append)
-    assert len(accepted) == len(commands)
+        assert accepted, command
