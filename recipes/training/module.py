@@ -60,7 +60,9 @@ class Learner(LightningModule):
         if settings.clip is not None:
             torch.nn.utils.clip_grads_with_norm_(weights, settings.clip, norm)
         rate = learning_rate(settings, self.step, self.settings.train.steps)
-        for optimizer in optimizers:
+        # The scaler looks for an overflow in each optimiser's own gradients, before clipping.
+        overflowed = self.scaler.is_enabled() and len(optimizers) > 1 and not norm.isfinite()
+        for optimizer in [] if overflowed else optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate
             self.scaler.step(optimizer)

@@ -17,7 +17,7 @@ from gatefuse.models import LanguageModel, ModelConfig
 from gatefuse.recipes.reporting.tracking import wandb_mode
 from gatefuse.recipes.settings import OptimizerSettings, WandbSettings
 from gatefuse.recipes.training import hardware, metrics
-from gatefuse.recipes.training.objective import Objective
+from gatefuse.recipes.training.objective import Objective, initial_model
 from gatefuse.recipes.training.optimizer import learning_rate
 from running import (
     ROOT,
@@ -143,6 +143,21 @@ def test_half_precision_follows_fp32(small, finished, precision):
     got = metric(train(*small, f"precision={precision}", f"kernels={kernels}", "run_dir=run"))
     assert got == pytest.approx(metric(finished), abs=0.02)
     assert got != metric(finished)
+
+
+@pytest.mark.parametrize("overflowing", ["embedding.weight", "blocks.0.mlp.up.weight"])
+def test_fp16_overflow_under_one_optimiser_stops_both(small, monkeypatch, overflowing):
+    initial = {}
+
+    def planted(job):
+        model = initial_model(job)
+        initial.update({name: each.clone() for name, each in model.state_dict().items()})
+        model.get_parameter(overflowing).register_hook(lambda gradient: gradient * math.nan)
+        return model
+
+    monkeypatch.setattr("gatefuse.recipes.training.module.initial_model", planted)
+    run_dir = train(*small, "precision=fp16", "optimizer=muon", "train.steps=2", "run_dir=run")
+    torch.testing.assert_close(weights(run_dir), initial, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
