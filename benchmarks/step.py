@@ -112,6 +112,8 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
 def run(settings: Settings) -> None:
     if settings.trainer.accelerator != "gpu":
         raise UserError("this comparison needs a GPU")
+    if settings.optimizer.name != "adamw":  # Muon would not find the peers' matrices
+        raise UserError("this comparison trains with AdamW: give experiment=gpt2")
     device, results = torch.cuda.get_device_name(), dict[str, Any]()
     facts = {"format_version": 1, "device": device, "versions": machine.versions()}
     folder = atomic.make_folder(Path(str(settings.run_dir)), "run_dir")

@@ -80,5 +80,5 @@ def write_report(results: Record, folder: Path) -> None:
         figures.insert(0, overview)
     table = bench_table(results)
     atomic.write_text(folder / "bench.md", table.markdown())
-    overview_first = [*figures[:1], table, *figures[1:]]
-    write_page(folder / "bench.html", "Kernels against their floors", overview_first)
+    title = "Kernels against their floors"
+    write_page(folder / "bench.html", title, [*figures[:1], table, *figures[1:]])
