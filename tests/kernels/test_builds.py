@@ -16,7 +16,7 @@ HOPPER_ONLY = {"exp_matmul_kernel", "up_kernel", "down_backward_kernel"}
 
 def python(*arguments, cwd=None, as_here=False):
     """Unless `as_here`, the process has neither a GPU nor the interpreter."""
-    path = [str(ROOT / "src"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+    path = [str(ROOT / "src"), str(ROOT / "tests/support"), os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
     if not as_here:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
@@ -27,7 +27,7 @@ def python(*arguments, cwd=None, as_here=False):
 
 
 def build(target, what):
-    return json.loads(python(Path(__file__).with_name("build_kernels.py"), target, what))
+    return json.loads(python(ROOT / "tests/support/build_kernels.py", target, what))
 
 
 @pytest.mark.parametrize("target", SHARED_MEMORY)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from gatefuse.recipes import cli
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def train(*arguments):
