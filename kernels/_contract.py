@@ -36,22 +36,22 @@ def check_tensor(
     *,
     dtypes: Sequence[torch.dtype] = FLOATS,
     shape: Sequence[int] | None = None,
-    beside: Tensor | None = None,
+    device_of: Tensor | None = None,
 ) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
-        wanted = " or ".join(str(dtype) for dtype in dtypes)
-        raise TypeError(f"{name} must have dtype {wanted}, got {tensor.dtype}")
+        expected = " or ".join(str(dtype) for dtype in dtypes)
+        raise TypeError(f"{name} must have dtype {expected}, got {tensor.dtype}")
     if shape is not None and tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
-    if beside is not None and tensor.device != beside.device:
-        raise ValueError(f"{name} must be on device {beside.device}, got {tensor.device}")
+    if device_of is not None and tensor.device != device_of.device:
+        raise ValueError(f"{name} must be on device {device_of.device}, got {tensor.device}")
 
 
-def _require_shape(holds: bool, name: str, tensor: Tensor, wanted: str) -> None:
-    if not holds:
-        raise ValueError(f"{name} must have shape {wanted}, got {list(tensor.shape)}")
+def _require_shape(condition: bool, name: str, tensor: Tensor, expected: str) -> None:
+    if not condition:
+        raise ValueError(f"{name} must have shape {expected}, got {list(tensor.shape)}")
 
 
 def check_scan(state: Tensor | None, resets: Tensor | None, **sequences: Tensor) -> None:
@@ -59,22 +59,22 @@ def check_scan(state: Tensor | None, resets: Tensor | None, **sequences: Tensor)
     check_tensor(name, first)
     _require_shape(first.ndim == 3, name, first, "[batch, time, channels]")
     for name, other in others:
-        check_tensor(name, other, shape=first.shape, beside=first)
+        check_tensor(name, other, shape=first.shape, device_of=first)
     if state is not None:
-        check_tensor("state", state, shape=(first.shape[0], first.shape[2]), beside=first)
+        check_tensor("state", state, shape=(first.shape[0], first.shape[2]), device_of=first)
     if resets is not None:
-        check_tensor("resets", resets, dtypes=[torch.bool], shape=first.shape[:2], beside=first)
+        check_tensor("resets", resets, dtypes=[torch.bool], shape=first.shape[:2], device_of=first)
 
 
 def check_gates(
     gate: Tensor, logits: bool, gate_bias: Tensor | None, out_gate: Tensor | None
 ) -> None:
     if out_gate is not None:
-        check_tensor("out_gate", out_gate, shape=gate.shape, beside=gate)
+        check_tensor("out_gate", out_gate, shape=gate.shape, device_of=gate)
     if gate_bias is not None:
         if not logits:
             raise ValueError("gate_bias is added to logits: it needs logits=True, got False")
-        check_tensor("gate_bias", gate_bias, shape=gate.shape[2:], beside=gate)
+        check_tensor("gate_bias", gate_bias, shape=gate.shape[2:], device_of=gate)
 
 
 def check_swiglu(packed: Tensor) -> None:
@@ -93,9 +93,9 @@ def check_softmax(
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype must be one of {FLOATS}, got {dtype}")
     if mask is not None:
-        check_tensor("mask", mask, dtypes=(torch.bool, *FLOATS), beside=x)
+        check_tensor("mask", mask, dtypes=(torch.bool, *FLOATS), device_of=x)
         sizes = zip(mask.shape[::-1], x.shape[::-1], strict=False)
-        if mask.ndim > x.ndim or any(got != 1 and got != wanted for got, wanted in sizes):
+        if mask.ndim > x.ndim or any(got != 1 and got != expected for got, expected in sizes):
             raise ValueError(f"mask must broadcast to {list(x.shape)}, got {list(mask.shape)}")
 
 
@@ -114,7 +114,7 @@ def check_cross_entropy(
     check_tensor("logits", logits)
     has_classes = logits.ndim > 0 and logits.shape[-1] > 0
     _require_shape(has_classes, "logits", logits, "[..., classes], with at least one class")
-    check_tensor("target", target, dtypes=INDICES, shape=logits.shape[:-1], beside=logits)
+    check_tensor("target", target, dtypes=INDICES, shape=logits.shape[:-1], device_of=logits)
     _check_loss_options(reduction, label_smoothing, z_loss)
 
 
@@ -123,13 +123,13 @@ def check_linear_cross_entropy(
 ) -> None:
     check_tensor("x", x)
     _require_shape(x.ndim > 0, "x", x, "[..., width]")
-    check_tensor("weight", weight, beside=x)
+    check_tensor("weight", weight, device_of=x)
     has_classes = weight.ndim == 2 and weight.shape[0] > 0
     _require_shape(has_classes, "weight", weight, "[classes, width], with at least one class")
     check_tensor("weight", weight, shape=(weight.shape[0], x.shape[-1]))
     if autocast_dtype(weight) != autocast_dtype(x):
         raise TypeError(f"weight must have the dtype of x, {x.dtype}, got {weight.dtype}")
-    check_tensor("target", target, dtypes=INDICES, shape=x.shape[:-1], beside=x)
+    check_tensor("target", target, dtypes=INDICES, shape=x.shape[:-1], device_of=x)
     _check_loss_options(reduction, label_smoothing, z_loss)
 
 
@@ -140,24 +140,24 @@ def check_mean_pool(x: Tensor, chunk_size: int | None, cu_seqlens: Tensor | None
         raise ValueError(f"chunk_size must be a positive integer or None, got {chunk_size!r}")
     if cu_seqlens is not None:
         _require_shape(x.shape[0] == 1, "x", x, "[1, time, ...] with cu_seqlens")
-        check_tensor("cu_seqlens", cu_seqlens, dtypes=INDICES, beside=x)
+        check_tensor("cu_seqlens", cu_seqlens, dtypes=INDICES, device_of=x)
         is_offsets = cu_seqlens.ndim == 1 and cu_seqlens.shape[0] > 0
         _require_shape(is_offsets, "cu_seqlens", cu_seqlens, "[sequences + 1]")
 
 
 def check_segment_mean(x: Tensor, starts: Tensor, lengths: Tensor) -> None:
     check_mean_pool(x, None, None)
-    check_tensor("starts", starts, dtypes=INDICES, beside=x)
+    check_tensor("starts", starts, dtypes=INDICES, device_of=x)
     per_row = starts.ndim == 2 and starts.shape[0] == x.shape[0]
     _require_shape(per_row, "starts", starts, "[batch, segments], with the batch of x")
-    check_tensor("lengths", lengths, dtypes=INDICES, shape=starts.shape, beside=x)
+    check_tensor("lengths", lengths, dtypes=INDICES, shape=starts.shape, device_of=x)
 
 
 def check_add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> None:
     check_tensor("x", x)
     _require_shape(x.ndim > 0, "x", x, "[..., width]")
     if residual is not None:
-        check_tensor("residual", residual, shape=x.shape, beside=x)
-    check_tensor("weight", weight, shape=x.shape[-1:], beside=x)
+        check_tensor("residual", residual, shape=x.shape, device_of=x)
+    check_tensor("weight", weight, shape=x.shape[-1:], device_of=x)
     if not eps >= 0.0:
         raise ValueError(f"eps must be 0 or more, got {eps}")

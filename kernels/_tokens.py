@@ -1,4 +1,4 @@
-"""Bookkeeping on token indices that both backends share."""
+"""Index arithmetic and loss reductions that both backends share."""
 
 import torch
 from torch import Tensor
@@ -23,12 +23,11 @@ def sequence_segments(
     first_chunk = counts.cumsum(0) - counts
     chunk = torch.arange(len(sequence), device=sequence.device) - first_chunk[sequence]
     offset = chunk * chunk_size
-    return (starts[sequence] + offset)[None], (lengths[sequence] - offset).clamp(max=chunk_size)[
-        None
-    ]
+    starts, lengths = starts[sequence] + offset, (lengths[sequence] - offset).clamp(max=chunk_size)
+    return starts[None], lengths[None]
 
 
-def counted(target: Tensor, ignore_index: int) -> Tensor:
+def count_valid(target: Tensor, ignore_index: int) -> Tensor:
     """The divisor of a mean loss: the tokens not ignored, or 1 where there are none."""
     return (target != ignore_index).sum().clamp(min=1)
 
@@ -36,4 +35,4 @@ def counted(target: Tensor, ignore_index: int) -> Tensor:
 def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
-    return losses.sum() / counted(target, ignore_index) if reduction == "mean" else losses.sum()
+    return losses.sum() / count_valid(target, ignore_index) if reduction == "mean" else losses.sum()

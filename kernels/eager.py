@@ -36,8 +36,8 @@ def linear_scan(
     """
     contract.check_scan(state, resets, a=a, b=b)
     dtype = contract.promoted(a, b)
-    wide = contract.accumulator(dtype)
-    c, final_state = _scan(a.to(wide), b.to(wide), state, resets)
+    acc_dtype = contract.accumulator(dtype)
+    c, final_state = _scan(a.to(acc_dtype), b.to(acc_dtype), state, resets)
     return c.to(dtype), final_state
 
 
@@ -80,7 +80,7 @@ def _scan(
 
 
 def _parallel_scan(a: Tensor, b: Tensor, state: Tensor) -> Tensor:
-    """Fold every chunk into one step, scan those steps, and replay the chunks side by side."""
+    """Reduce each chunk to one step, scan those steps, then scan all chunks in parallel."""
     length = b.shape[1]
     size = min(_SCAN_CHUNK, length)
     if padding := -length % size:
@@ -118,7 +118,7 @@ def softmax(
     causal: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Softmax along `dim`. Masked places, and rows masked whole, give 0 and no gradient.
+    """Softmax along `dim`. Masked elements and fully masked rows give 0 and no gradient.
 
     `mask` broadcasts to `x`: floats are added, booleans mark what is kept. `causal` acts on the
     last two axes `[Q, K]` and keeps key `j` for query `i` when `j <= i + K - Q`.
@@ -134,7 +134,7 @@ def log_softmax(
     causal: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The logarithm of `softmax`. Masked places give `-inf` and no gradient."""
+    """The logarithm of `softmax`. Masked elements give `-inf` and no gradient."""
     return _softmax(x, dim, mask, causal, dtype, log=True)
 
 
@@ -152,11 +152,11 @@ def _softmax(
         keep = past if keep is None else keep & past
 
     normalise = torch.log_softmax if log else torch.softmax
-    wide = torch.promote_types(x.dtype, dtype)
+    acc_dtype = torch.promote_types(x.dtype, dtype)
     if keep is None:
-        return normalise(x, dim, dtype=wide).to(dtype)
-    # A row masked whole is NaN between the two `where`s, which keep it out of both passes.
-    y = normalise(torch.where(keep, x, -math.inf), dim, dtype=wide).to(dtype)
+        return normalise(x, dim, dtype=acc_dtype).to(dtype)
+    # A fully masked row is NaN between the two `where`s, which keep it out of both passes.
+    y = normalise(torch.where(keep, x, -math.inf), dim, dtype=acc_dtype).to(dtype)
     return torch.where(keep, y, -math.inf if log else 0.0)
 
 
@@ -205,15 +205,15 @@ def _token_losses(
     logits: Tensor, target: Tensor, classes: int, ignore_index: int, smoothing: float, z_loss: float
 ) -> Tensor:
     logits = logits.reshape(-1, logits.shape[-1]).to(contract.accumulator(logits.dtype))
-    wanted = target.reshape(-1).long()
+    label = target.reshape(-1).long()
     log_probs = torch.log_softmax(logits, dim=-1)
-    losses = F.nll_loss(log_probs, wanted.clamp(0, classes - 1), reduction="none")
+    losses = F.nll_loss(log_probs, label.clamp(0, classes - 1), reduction="none")
     if smoothing:
         losses = (1 - smoothing) * losses - smoothing * log_probs[:, :classes].mean(-1)
     if z_loss:
         losses = losses + z_loss * logits.logsumexp(-1).square()
-    losses = torch.where((wanted >= 0) & (wanted < classes), losses, math.nan)
-    return torch.where(wanted == ignore_index, 0.0, losses).view(target.shape)
+    losses = torch.where((label >= 0) & (label < classes), losses, math.nan)
+    return torch.where(label == ignore_index, 0.0, losses).view(target.shape)
 
 
 def mean_pool(
@@ -247,16 +247,22 @@ def segment_mean(x: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
     ends = (starts.long() + lengths.clamp(min=0)).clamp(0, length)
     starts = starts.long().clamp(0, length)
 
-    # A running sum gives each token the number of its segment, from 1; 0 collects the others.
+    # A cumsum gives each token its segment's number, from 1. Tokens in no segment get 0.
     number = torch.arange(1, segments + 1, device=x.device).expand(batch, segments)
     edges = starts.new_zeros(batch, length + 1).scatter_add(1, starts, number)
-    owner = edges.scatter_add(1, ends, -number).cumsum(1)[:, :length]
-    owner = (owner + (segments + 1) * torch.arange(batch, device=x.device)[:, None]).flatten()
+    segment_id = edges.scatter_add(1, ends, -number).cumsum(1)[:, :length]
+    segment_id = (
+        segment_id + (segments + 1) * torch.arange(batch, device=x.device)[:, None]
+    ).flatten()
 
     tokens = x.flatten(0, 1).to(contract.accumulator(x.dtype))
     sums = tokens.new_zeros(batch * (segments + 1), *features)
-    # Each device has one way to accumulate that gives the same bits on every run.
-    sums = sums.index_put([owner], tokens, True) if x.is_cuda else sums.index_add(0, owner, tokens)
+    # index_put is the deterministic scatter-add on CUDA, and index_add on a CPU.
+    sums = (
+        sums.index_put([segment_id], tokens, True)
+        if x.is_cuda
+        else sums.index_add(0, segment_id, tokens)
+    )
     counts = (ends - starts).clamp(min=1).view(batch, segments, *[1] * len(features))
     return (sums.view(batch, segments + 1, *features)[:, 1:] / counts).to(x.dtype)
 
@@ -271,7 +277,7 @@ def add_rms_norm(
     contract.check_add_rms_norm(x, residual, weight, eps)
     summed = x if residual is None else x + residual
     dtype = torch.promote_types(summed.dtype, contract.autocast_dtype(weight))
-    with torch.autocast(x.device.type, enabled=False):  # which would widen a 16-bit sum in memory
+    with torch.autocast(x.device.type, enabled=False):  # autocast would upcast a 16-bit sum
         normed = F.rms_norm(summed.to(dtype), weight.shape, weight.to(dtype), eps)
     return normed.to(contract.autocast_dtype(x)), summed
 
@@ -318,10 +324,12 @@ def banded_attention(
 
     # Zero slots round the band up for the matmuls. The first of them is the empty slot.
     extra = 16 - band % 16
-    place = torch.arange(band + extra, device=queries.device)
-    slot = place + step * torch.arange(first.shape[1] // block, device=place.device)[:, None, None]
+    offset = torch.arange(band + extra, device=queries.device)
+    slot = (
+        offset + step * torch.arange(first.shape[1] // block, device=offset.device)[:, None, None]
+    )
     first, stop = first.unflatten(1, (-1, block, 1)), stop.unflatten(1, (-1, block, 1))
-    visible = (slot >= first) & (slot < stop) | (place == band)
+    visible = (slot >= first) & (slot < stop) | (offset == band)
 
     def bands(slots: Tensor) -> Tensor:  # to [B, blocks, heads, band + extra, d]
         return F.pad(slots.unfold(1, band, step).mT, (0, 0, 0, extra))
@@ -329,9 +337,9 @@ def banded_attention(
     keys, values = memory.unbind(2)
     scores = queries.unflatten(1, (-1, block)).transpose(2, 3) @ bands(keys * head_dim**-0.5).mT
     if recency:
-        head = torch.arange(heads, device=place.device, dtype=contract.accumulator(scores.dtype))
+        head = torch.arange(heads, device=offset.device, dtype=contract.accumulator(scores.dtype))
         slopes = (recency * 256 ** (-head / heads)).to(scores.dtype)[:, None, None]
-        ages = ((stop - 1 - slot) * (place < band)).to(scores.dtype)
+        ages = ((stop - 1 - slot) * (offset < band)).to(scores.dtype)
         scores = torch.addcmul(scores, slopes, ages[:, :, None], value=-1)
     weights = torch.where(visible[:, :, None], scores, -math.inf).softmax(-1, dtype=scores.dtype)
     y = (weights @ bands(values)).transpose(2, 3).flatten(1, 2)

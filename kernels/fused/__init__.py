@@ -1,12 +1,12 @@
 """Every op as Triton kernels, forward and backward. `eager.py` says what each computes."""
 
-from ._attention import banded_attention as banded_attention
+from ._banded_attention import banded_attention as banded_attention
 from ._cross_entropy import cross_entropy
 from ._launch import compile_ahead as compile_ahead
 from ._linear_cross_entropy import linear_cross_entropy
+from ._mean_pool import mean_pool, segment_mean
 from ._mlp import swiglu_mlp as swiglu_mlp
-from ._norm import add_rms_norm
-from ._pool import mean_pool, segment_mean
+from ._rms_norm import add_rms_norm
 from ._scan import gated_scan, linear_scan
 from ._scan import packed_scan as packed_scan
 from ._softmax import log_softmax, softmax

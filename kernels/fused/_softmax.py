@@ -1,4 +1,4 @@
-"""Softmax and log-softmax along any axis, with a mask and a causal cut.
+"""Softmax and log-softmax along any axis, with an optional mask and causal mask.
 
 Forward    p = exp(s - max s) / Σ exp(s - max s),  where s = x + mask
 Backward   dx = p·(dy - Σ dy·p),  or for the logarithm dx = dy - p·Σ dy
@@ -6,7 +6,7 @@ Backward   dx = p·(dy - Σ dy·p),  or for the logarithm dx = dy - p·Σ dy
 It moves 2 tensors forward and 3 backward. The backward pass recomputes `p` from `x` and two
 numbers per row, because the exponential of a rounded log-probability is off by percents. A row
 too long for one block is read twice, the second time from its end, which is still in the cache:
-large blocks keep few rows in flight, and all that is not read again is marked to leave first.
+large blocks keep few rows in flight, and data that is not read again is marked `evict_first`.
 """
 
 import math
@@ -19,16 +19,24 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import _contract as contract
-from ._blocks import INF, exp, finite_or_zero, narrow, span, update_softmax_sums, widen
-from ._launch import block_rows, cdiv, compute_type, custom_op, launch, power_of_two
+from ._device_functions import (
+    INF,
+    block_offsets,
+    downcast,
+    exp,
+    finite_or_zero,
+    online_softmax_update,
+    upcast,
+)
+from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, rows_per_block
 
-BLOCK, ELEMENTS_PER_WARP = 2048, 512
-MAX_COLUMNS = 16384
+BLOCK_SIZE, ELEMENTS_PER_WARP = 2048, 512
+MAX_BLOCK_N = 16384
 
 
 @triton.jit
 def _offsets(strides: tl.tuple, sizes: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """`row` counts through the axes `sizes`; the last of the `strides` is the column's."""
+    """`row` is a flat index into the axes `sizes`. The last stride is the column's."""
     offset = 0
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
         offset += row % sizes[axis] * strides[axis]
@@ -42,11 +50,11 @@ def _load(
     sizes: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
-    inside: tl.tensor,
-    CACHE: tl.constexpr,
+    in_bounds: tl.tensor,
+    EVICTION: tl.constexpr,
 ) -> tl.tensor:
     pointer = tensor[0] + _offsets(tensor[1], sizes, row, column)
-    return tl.load(pointer, inside, other=0, eviction_policy=CACHE)
+    return tl.load(pointer, in_bounds, other=0, eviction_policy=EVICTION)
 
 
 @triton.jit
@@ -55,87 +63,92 @@ def _store(
     sizes: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
-    inside: tl.tensor,
+    in_bounds: tl.tensor,
     block: tl.tensor,
-    CACHE: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> None:
     pointer = tensor[0] + _offsets(tensor[1], sizes, row, column)
-    tl.store(pointer, narrow(block, tensor[0].dtype.element_ty), inside, eviction_policy=CACHE)
+    block = downcast(block, tensor[0].dtype.element_ty)
+    tl.store(pointer, block, in_bounds, eviction_policy=EVICTION)
 
 
 @triton.jit
 def _load_scores(
-    source: tl.tuple, row: tl.tensor, column: tl.tensor, COMPUTE: tl.constexpr, CACHE: tl.constexpr
+    source: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    ACC_DTYPE: tl.constexpr,
+    EVICTION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The masked scores, the places kept, and the places inside the tensor."""
+    """The masked scores, the mask of kept elements, and the bounds mask."""
     x, mask, causal, sizes, rows, width = source
-    inside = (row < rows)[:, None] & (column < width)[None, :]
-    scores = widen(_load(x, sizes, row, column, inside, CACHE), COMPUTE)
-    keep = inside
+    in_bounds = (row < rows)[:, None] & (column < width)[None, :]
+    scores = upcast(_load(x, sizes, row, column, in_bounds, EVICTION), ACC_DTYPE)
+    keep = in_bounds
     if mask is not None:
-        entries = _load(mask, sizes, row, column, inside, "")
+        entries = _load(mask, sizes, row, column, in_bounds, "")
         if entries.dtype == tl.int8:
             keep &= entries != 0
         else:
-            entries = widen(entries, COMPUTE)
+            entries = upcast(entries, ACC_DTYPE)
             keep &= entries != -INF
             scores += entries
     if causal is not None:
         keep &= _offsets(causal[1], sizes, row, column) <= causal[0]
-    return tl.where(keep, scores, -INF), keep, inside
+    return tl.where(keep, scores, -INF), keep, in_bounds
 
 
 @triton.jit(do_not_specialize=["rows"])
 def softmax_forward_kernel(
     x: tl.tuple,  # (pointer, strides), like mask and y
     mask: tl.tuple,
-    causal: tl.tuple,  # (K - Q, strides under which a place's offset is j - i)
+    causal: tl.tuple,  # (K - Q, strides under which an element's offset is j - i)
     y: tl.tuple,  # out
-    statistics: tl.tensor,  # out: [rows, 2], the maximum and the log of the shifted sum
+    stats: tl.tensor,  # out: [rows, 2], the maximum and the log of the shifted sum
     sizes: tl.tuple,
     rows: tl.tensor,
     width: tl.tensor,
     LOG: tl.constexpr,
-    COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    LONG: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    MULTI_BLOCK: tl.constexpr,
 ) -> None:
-    CACHE: tl.constexpr = "evict_first" if LONG else ""
-    row = span(tl.program_id(0), ROWS)
+    EVICTION: tl.constexpr = "evict_first" if MULTI_BLOCK else ""
+    row = block_offsets(tl.program_id(0), BLOCK_M)
     source = (x, mask, causal, sizes, rows, width)
-    peak, total = tl.full((ROWS,), -INF, COMPUTE), tl.full((ROWS,), 0, COMPUTE)
-    last = (width - 1) // COLUMNS if LONG else 0
-    if LONG:
+    row_max, row_sum = tl.full((BLOCK_M,), -INF, ACC_DTYPE), tl.full((BLOCK_M,), 0, ACC_DTYPE)
+    last = (width - 1) // BLOCK_N if MULTI_BLOCK else 0
+    if MULTI_BLOCK:
         for block in range(last):
-            earlier = _load_scores(source, row, span(block, COLUMNS), COMPUTE, "")[0]
-            peak, total = update_softmax_sums(peak, total, earlier)
-    column = span(last, COLUMNS)
-    scores, keep, inside = _load_scores(source, row, column, COMPUTE, CACHE)
-    peak, total = update_softmax_sums(peak, total, scores)
-    peak, log_total = finite_or_zero(peak), tl.log(total)
-    tl.store(statistics + 2 * row, peak, row < rows)
-    tl.store(statistics + 2 * row + 1, log_total, row < rows)
+            earlier = _load_scores(source, row, block_offsets(block, BLOCK_N), ACC_DTYPE, "")[0]
+            row_max, row_sum = online_softmax_update(row_max, row_sum, earlier)
+    column = block_offsets(last, BLOCK_N)
+    scores, keep, in_bounds = _load_scores(source, row, column, ACC_DTYPE, EVICTION)
+    row_max, row_sum = online_softmax_update(row_max, row_sum, scores)
+    row_max, log_sum = finite_or_zero(row_max), tl.log(row_sum)
+    tl.store(stats + 2 * row, row_max, row < rows)
+    tl.store(stats + 2 * row + 1, log_sum, row < rows)
 
-    result = _normalise(scores, keep, peak, log_total, LOG)
-    _store(y, sizes, row, column, inside, result, CACHE)
-    if LONG:
-        for done in range(last):
-            column = span(last - 1 - done, COLUMNS)
-            scores, keep, inside = _load_scores(source, row, column, COMPUTE, CACHE)
-            result = _normalise(scores, keep, peak, log_total, LOG)
-            _store(y, sizes, row, column, inside, result, CACHE)
+    result = _normalise(scores, keep, row_max, log_sum, LOG)
+    _store(y, sizes, row, column, in_bounds, result, EVICTION)
+    if MULTI_BLOCK:
+        for step in range(last):
+            column = block_offsets(last - 1 - step, BLOCK_N)
+            scores, keep, in_bounds = _load_scores(source, row, column, ACC_DTYPE, EVICTION)
+            result = _normalise(scores, keep, row_max, log_sum, LOG)
+            _store(y, sizes, row, column, in_bounds, result, EVICTION)
 
 
 @triton.jit
 def _normalise(
-    scores: tl.tensor, keep: tl.tensor, peak: tl.tensor, log_total: tl.tensor, LOG: tl.constexpr
+    scores: tl.tensor, keep: tl.tensor, row_max: tl.tensor, log_sum: tl.tensor, LOG: tl.constexpr
 ) -> tl.tensor:
-    shifted = scores - peak[:, None]
+    shifted = scores - row_max[:, None]
     if LOG:
-        return tl.where(keep, shifted - log_total[:, None], -INF)
+        return tl.where(keep, shifted - log_sum[:, None], -INF)
     else:
-        return tl.where(keep, exp(shifted) * exp(-log_total)[:, None], 0.0)
+        return tl.where(keep, exp(shifted) * exp(-log_sum)[:, None], 0.0)
 
 
 @triton.jit
@@ -144,14 +157,18 @@ def _load_backward(
     d_y: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
-    peak: tl.tensor,
-    log_total: tl.tensor,
-    CACHE: tl.constexpr,
+    row_max: tl.tensor,
+    log_sum: tl.tensor,
+    EVICTION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The probabilities and the upstream gradient, zero where masked, and the places inside."""
-    scores, keep, inside = _load_scores(source, row, column, peak.dtype, CACHE)
-    upstream = widen(_load(d_y, source[3], row, column, inside, CACHE), peak.dtype)
-    return _normalise(scores, keep, peak, log_total, False), tl.where(keep, upstream, 0.0), inside
+    """The probabilities and `grad_out`, both zero where masked, and the bounds mask."""
+    scores, keep, in_bounds = _load_scores(source, row, column, row_max.dtype, EVICTION)
+    grad_out = upcast(_load(d_y, source[3], row, column, in_bounds, EVICTION), row_max.dtype)
+    return (
+        _normalise(scores, keep, row_max, log_sum, False),
+        tl.where(keep, grad_out, 0.0),
+        in_bounds,
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -161,46 +178,48 @@ def softmax_backward_kernel(
     causal: tl.tuple,
     d_y: tl.tuple,
     d_x: tl.tuple,  # out
-    statistics: tl.tensor,
+    stats: tl.tensor,
     sizes: tl.tuple,
     rows: tl.tensor,
     width: tl.tensor,
     LOG: tl.constexpr,
-    COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    LONG: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    MULTI_BLOCK: tl.constexpr,
 ) -> None:
-    CACHE: tl.constexpr = "evict_first" if LONG else ""
-    row = span(tl.program_id(0), ROWS)
+    EVICTION: tl.constexpr = "evict_first" if MULTI_BLOCK else ""
+    row = block_offsets(tl.program_id(0), BLOCK_M)
     source = (x, mask, causal, sizes, rows, width)
-    peak = tl.load(statistics + 2 * row, row < rows, other=0.0)
-    log_total = tl.load(statistics + 2 * row + 1, row < rows, other=0.0)
-    total = tl.full((ROWS, 1), 0, COMPUTE)
-    last = (width - 1) // COLUMNS if LONG else 0
-    if LONG:
+    row_max = tl.load(stats + 2 * row, row < rows, other=0.0)
+    log_sum = tl.load(stats + 2 * row + 1, row < rows, other=0.0)
+    row_sum = tl.full((BLOCK_M, 1), 0, ACC_DTYPE)
+    last = (width - 1) // BLOCK_N if MULTI_BLOCK else 0
+    if MULTI_BLOCK:
         for block in range(last):
-            earlier = span(block, COLUMNS)
-            p, upstream, _ = _load_backward(source, d_y, row, earlier, peak, log_total, "")
-            total += tl.sum(upstream if LOG else upstream * p, axis=1, keep_dims=True)
-    column = span(last, COLUMNS)
-    p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total, CACHE)
-    total += tl.sum(upstream if LOG else upstream * p, axis=1, keep_dims=True)
+            earlier = block_offsets(block, BLOCK_N)
+            p, grad_out, _ = _load_backward(source, d_y, row, earlier, row_max, log_sum, "")
+            row_sum += tl.sum(grad_out if LOG else grad_out * p, axis=1, keep_dims=True)
+    column = block_offsets(last, BLOCK_N)
+    p, grad_out, in_bounds = _load_backward(source, d_y, row, column, row_max, log_sum, EVICTION)
+    row_sum += tl.sum(grad_out if LOG else grad_out * p, axis=1, keep_dims=True)
 
-    result = upstream - p * total if LOG else p * (upstream - total)
-    _store(d_x, sizes, row, column, inside, result, CACHE)
-    if LONG:
-        for done in range(last):
-            column = span(last - 1 - done, COLUMNS)
-            p, upstream, inside = _load_backward(source, d_y, row, column, peak, log_total, CACHE)
-            result = upstream - p * total if LOG else p * (upstream - total)
-            _store(d_x, sizes, row, column, inside, result, CACHE)
+    result = grad_out - p * row_sum if LOG else p * (grad_out - row_sum)
+    _store(d_x, sizes, row, column, in_bounds, result, EVICTION)
+    if MULTI_BLOCK:
+        for step in range(last):
+            column = block_offsets(last - 1 - step, BLOCK_N)
+            p, grad_out, in_bounds = _load_backward(
+                source, d_y, row, column, row_max, log_sum, EVICTION
+            )
+            result = grad_out - p * row_sum if LOG else p * (grad_out - row_sum)
+            _store(d_x, sizes, row, column, in_bounds, result, EVICTION)
 
 
-def _merge_rows(
+def _coalesce_axes(
     shape: Sequence[int], dim: int, strides: dict[str, Sequence[int]]
 ) -> tuple[tuple[int, ...], dict[str, tuple[int, ...]]]:
-    """The fewest axes that walk the rows of every tensor, and their strides, then `dim`'s."""
+    """Merge the axes other than `dim` where all strides allow. `dim`'s stride comes last."""
     sizes: list[int] = []
     axes: list[int] = []
     for axis, size in enumerate(shape):
@@ -217,7 +236,7 @@ def _merge_rows(
 
 def _run(
     kernel: Any,
-    statistics: Tensor,
+    stats: Tensor,
     dim: int,
     mask: Tensor | None,
     causal: bool,
@@ -227,46 +246,44 @@ def _run(
     x = tensors["x"]
     if mask is not None:
         tensors["mask"] = (mask.view(torch.int8) if mask.dtype == torch.bool else mask).expand_as(x)
-    origins: dict[str, Any] = dict(tensors)
+    bases: dict[str, Any] = dict(tensors)
     strides: dict[str, Sequence[int]] = {name: each.stride() for name, each in tensors.items()}
     if causal:
-        origins["causal"] = x.shape[-1] - x.shape[-2]
+        bases["causal"] = x.shape[-1] - x.shape[-2]
         strides["causal"] = [0] * (x.ndim - 2) + [-1, 1]
-    sizes, merged = _merge_rows(x.shape, dim, strides)
-    views = {"mask": None, "causal": None} | {
-        name: (origins[name], merged[name]) for name in merged
-    }
+    sizes, merged = _coalesce_axes(x.shape, dim, strides)
+    views = {"mask": None, "causal": None} | {name: (bases[name], merged[name]) for name in merged}
 
-    rows, width = len(statistics), x.shape[dim]
-    long = width > MAX_COLUMNS
-    # Where its rows fit the cache, the logarithm is 12% faster in blocks of half the size.
-    columns = power_of_two(
-        width, 16, MAX_COLUMNS // 2 if long and log and width < 2**17 else MAX_COLUMNS
+    rows, width = len(stats), x.shape[dim]
+    multi_block = width > MAX_BLOCK_N
+    # Where its rows fit the cache, log-softmax is 12% faster in blocks of half the size.
+    block_n = next_power_of_2(
+        width, 16, MAX_BLOCK_N // 2 if multi_block and log and width < 2**17 else MAX_BLOCK_N
     )
-    height = block_rows(BLOCK, columns)
-    most_warps = 32 if long and torch.version.hip is None else 16  # AMD's are twice as wide
+    block_m = rows_per_block(BLOCK_SIZE, block_n)
+    max_warps = 32 if multi_block and torch.version.hip is None else 16  # AMD's have 64 threads
     launch(
         kernel,
-        cdiv(rows, height) if width else 0,
+        cdiv(rows, block_m) if width else 0,
         x.device,
         **views,
-        statistics=statistics,
+        stats=stats,
         sizes=sizes,
         rows=rows,
         width=width,
         LOG=log,
-        COMPUTE=compute_type(statistics.dtype),
-        ROWS=height,
-        COLUMNS=columns,
-        LONG=long,
-        num_warps=min(height * columns // ELEMENTS_PER_WARP, most_warps),
+        ACC_DTYPE=acc_dtype_of(stats.dtype),
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        MULTI_BLOCK=multi_block,
+        num_warps=min(block_m * block_n // ELEMENTS_PER_WARP, max_warps),
     )
 
 
 def _outputs(x: Tensor, dim: int, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
     rows = math.prod(x.shape[:dim]) * math.prod(x.shape[dim + 1 :])
-    wide = contract.accumulator(torch.promote_types(x.dtype, dtype))
-    return x.new_empty(x.shape, dtype=dtype), x.new_empty((rows, 2), dtype=wide)
+    acc_dtype = contract.accumulator(torch.promote_types(x.dtype, dtype))
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty((rows, 2), dtype=acc_dtype)
 
 
 def _gradient(x: Tensor, dim: int, dtype: torch.dtype, *_: Any) -> Tensor:
@@ -277,11 +294,11 @@ def _gradient(x: Tensor, dim: int, dtype: torch.dtype, *_: Any) -> Tensor:
 def _softmax(
     x: Tensor, dim: int, dtype: torch.dtype, mask: Tensor | None, causal: bool, log: bool
 ) -> tuple[Tensor, Tensor]:
-    y, statistics = _outputs(x, dim, dtype)
+    y, stats = _outputs(x, dim, dtype)
     if y.numel() == 0:
-        statistics.zero_()
-    _run(softmax_forward_kernel, statistics, dim, mask, causal, log, x=x, y=y)
-    return y, statistics
+        stats.zero_()
+    _run(softmax_forward_kernel, stats, dim, mask, causal, log, x=x, y=y)
+    return y, stats
 
 
 @custom_op
@@ -292,36 +309,35 @@ def _softmax_backward(
     mask: Tensor | None,
     causal: bool,
     log: bool,
-    statistics: Tensor,
+    stats: Tensor,
     d_y: Tensor,
 ) -> Tensor:
     d_x = _gradient(x, dim, dtype)
-    _run(softmax_backward_kernel, statistics, dim, mask, causal, log, x=x, d_y=d_y, d_x=d_x)
+    _run(softmax_backward_kernel, stats, dim, mask, causal, log, x=x, d_y=d_y, d_x=d_x)
     return d_x
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, ctx.dim, _, mask, ctx.causal, ctx.log = inputs
     ctx.save_for_backward(x, mask, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, d_y: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, d_y: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if d_y is None:
         return (None,) * 6
-    x, mask, statistics = ctx.saved_tensors
-    mask_wanted = mask is not None and ctx.needs_input_grad[3]
-    dtype = (
-        statistics.dtype if mask_wanted else x.dtype
-    )  # the mask's is summed before it is rounded
-    d_x = _softmax_backward(x, ctx.dim, dtype, mask, ctx.causal, ctx.log, statistics, d_y)
-    return d_x, None, None, d_x.sum_to_size(mask.shape) if mask_wanted else None, None, None
+    x, mask, stats = ctx.saved_tensors
+    mask_needs_grad = mask is not None and ctx.needs_input_grad[3]
+    # The mask's gradient is a sum over d_x, so d_x must not be rounded first.
+    dtype = stats.dtype if mask_needs_grad else x.dtype
+    d_x = _softmax_backward(x, ctx.dim, dtype, mask, ctx.causal, ctx.log, stats, d_y)
+    return d_x, None, None, d_x.sum_to_size(mask.shape) if mask_needs_grad else None, None, None
 
 
 _softmax.register_fake(_outputs)
 _softmax_backward.register_fake(_gradient)
-_softmax.register_autograd(_differentiate, setup_context=_save)
+_softmax.register_autograd(_backward, setup_context=_setup_context)
 
 
 def softmax(
@@ -332,7 +348,7 @@ def softmax(
     causal: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Softmax along `dim`; masked places give 0. See `eager.softmax`."""
+    """Softmax along `dim`; masked elements give 0. See `eager.softmax`."""
     contract.check_softmax(x, dim, mask, causal, dtype)
     return _softmax(x, dim % x.ndim, dtype or x.dtype, mask, causal, False)[0]
 
@@ -345,6 +361,6 @@ def log_softmax(
     causal: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Log-softmax along `dim`; masked places give `-inf`. See `eager.log_softmax`."""
+    """Log-softmax along `dim`; masked elements give `-inf`. See `eager.log_softmax`."""
     contract.check_softmax(x, dim, mask, causal, dtype)
     return _softmax(x, dim % x.ndim, dtype or x.dtype, mask, causal, True)[0]

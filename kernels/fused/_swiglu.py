@@ -14,10 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import _contract as contract
-from ._blocks import load, silu_and_slope, span, store
-from ._launch import as_rows, cdiv, compute_type, custom_op, launch, power_of_two, strided
+from ._device_functions import block_offsets, load, silu_and_grad, store
+from ._launch import acc_dtype_of, as_rows, cdiv, custom_op, launch, next_power_of_2, strided
 
-BLOCK, MAX_COLUMNS, WARPS = 2048, 1024, 4
+BLOCK_SIZE, MAX_BLOCK_N, NUM_WARPS = 2048, 1024, 4
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -25,25 +25,26 @@ def swiglu_kernel(
     packed: tl.tuple,  # [rows, 2 * width]
     d_y: tl.tuple,  # None in the forward pass
     y: tl.tuple,  # out, in the forward pass
-    d_packed: tl.tuple,  # out, given d_y
+    d_packed: tl.tuple,  # out, in the backward pass
     rows: tl.tensor,
     width: tl.tensor,
-    COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    blocks = (width + COLUMNS - 1) // COLUMNS
-    row, column = span(tl.program_id(0) // blocks, ROWS), span(tl.program_id(0) % blocks, COLUMNS)
-    inside = (row < rows)[:, None] & (column < width)[None, :]
-    gate = load(packed, row, column, inside, COMPUTE)
-    up = load(packed, row, width + column, inside, COMPUTE)
-    silu, slope = silu_and_slope(gate)
+    blocks = (width + BLOCK_N - 1) // BLOCK_N
+    row = block_offsets(tl.program_id(0) // blocks, BLOCK_M)
+    column = block_offsets(tl.program_id(0) % blocks, BLOCK_N)
+    mask = (row < rows)[:, None] & (column < width)[None, :]
+    gate = load(packed, row, column, mask, ACC_DTYPE)
+    up = load(packed, row, width + column, mask, ACC_DTYPE)
+    silu, silu_grad = silu_and_grad(gate)
     if d_y is not None:
-        upstream = load(d_y, row, column, inside, COMPUTE)
-        store(d_packed, row, column, inside, upstream * up * slope)
-        store(d_packed, row, width + column, inside, upstream * silu)
+        grad_out = load(d_y, row, column, mask, ACC_DTYPE)
+        store(d_packed, row, column, mask, grad_out * up * silu_grad)
+        store(d_packed, row, width + column, mask, grad_out * silu)
     else:
-        store(y, row, column, inside, silu * up)
+        store(y, row, column, mask, silu * up)
 
 
 def run_swiglu(
@@ -56,18 +57,18 @@ def run_swiglu(
     """Fill `y`, or given `d_y` fill `d_packed`."""
     matrices = {"packed": packed, "y": y, "d_y": d_y, "d_packed": d_packed}
     rows, width = packed.shape[:-1].numel(), packed.shape[-1] // 2
-    columns = power_of_two(width, 16, MAX_COLUMNS)
+    block_n = next_power_of_2(width, 16, MAX_BLOCK_N)
     launch(
         swiglu_kernel,
-        cdiv(rows, BLOCK // columns) * cdiv(width, columns),
+        cdiv(rows, BLOCK_SIZE // block_n) * cdiv(width, block_n),
         packed.device,
         **{name: None if x is None else strided(as_rows(x)) for name, x in matrices.items()},
         rows=rows,
         width=width,
-        COMPUTE=compute_type(packed.dtype),
-        ROWS=BLOCK // columns,
-        COLUMNS=columns,
-        num_warps=WARPS,
+        ACC_DTYPE=acc_dtype_of(packed.dtype),
+        BLOCK_M=BLOCK_SIZE // block_n,
+        BLOCK_N=block_n,
+        num_warps=NUM_WARPS,
     )
 
 
@@ -93,17 +94,17 @@ def _swiglu_backward(packed: Tensor, d_y: Tensor) -> Tensor:
     return d_packed
 
 
-def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _differentiate(ctx: Any, d_y: Tensor) -> Tensor:
+def _backward(ctx: Any, d_y: Tensor) -> Tensor:
     return _swiglu_backward(*ctx.saved_tensors, d_y)
 
 
 _swiglu.register_fake(_output)
 _swiglu_backward.register_fake(_gradient)
-_swiglu.register_autograd(_differentiate, setup_context=_save)
+_swiglu.register_autograd(_backward, setup_context=_setup_context)
 
 
 def swiglu(packed: Tensor) -> Tensor:

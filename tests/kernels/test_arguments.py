@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from cases import indices
 
+from cases import indices
 from comparison import DEVICE, evaluate, randn
 from gatefuse import kernels
 from gatefuse.kernels import eager, fused

@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}  # 99: as on sm_86
-HOPPER_ONLY = {"exp_matmul_kernel", "up_kernel", "down_backward_kernel"}
+HOPPER_ONLY = {"exp_matmul_kernel", "mlp_up_kernel", "mlp_down_backward_kernel"}
 
 
 def python(*arguments, cwd=None, as_here=False):
@@ -42,7 +42,7 @@ def test_every_kernel_builds_and_fits_in_shared_memory(target):
 
 def test_fifty_lengths_need_few_compilations():
     counts = {name: len(each) for name, each in build("sm_90", "lengths").items()}
-    assert counts["forward_kernel"] == counts["backward_kernel"] == 1
+    assert counts["scan_forward_kernel"] == counts["scan_backward_kernel"] == 1
     assert max(counts.values()) <= 4, counts
 
 

@@ -3,12 +3,12 @@
 import inspect
 
 import pytest
-import reference
 import torch
-from cases import CASES, SYNCS_WITH_HOST, function
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+import reference
+from cases import CASES, SYNCS_WITH_HOST, function
 from comparison import DEVICE, as_tuple, assert_as_accurate, assert_close, evaluate, leaves
 from gatefuse.kernels import eager, fused
 
@@ -102,21 +102,21 @@ def test_repeats_its_bits_and_leaves_inputs_and_gradients_untouched(case):
     inputs = list(float_inputs(arguments).values())
     before = [x.detach().clone() for x in inputs]
     outputs = as_tuple(function(fused, case)(**arguments))
-    upstream = [torch.randn_like(y) for y in outputs]
-    before += [g.clone() for g in upstream]
+    grad_out = [torch.randn_like(y) for y in outputs]
+    before += [g.clone() for g in grad_out]
 
-    first = torch.autograd.grad(outputs, inputs, upstream, retain_graph=True)
+    first = torch.autograd.grad(outputs, inputs, grad_out, retain_graph=True)
     first = [g.clone() for g in first]
-    second = torch.autograd.grad(outputs, inputs, upstream)
+    second = torch.autograd.grad(outputs, inputs, grad_out)
     again = as_tuple(function(fused, case)(**arguments))
     for got, wanted in zip(
-        [*second, *again, *inputs, *upstream], [*first, *outputs, *before], strict=True
+        [*second, *again, *inputs, *grad_out], [*first, *outputs, *before], strict=True
     ):
         assert torch.equal(got, wanted)
 
 
 @quick_cases
-def test_takes_broadcast_and_sliced_upstream_gradients(case):
+def test_takes_broadcast_and_sliced_grad_out(case):
     arguments = leaves(CASES[case](torch.float32))
     inputs = list(float_inputs(arguments).values())
     outputs = as_tuple(function(fused, case)(**arguments))
@@ -125,8 +125,8 @@ def test_takes_broadcast_and_sliced_upstream_gradients(case):
     dense = torch.autograd.grad(
         outputs, inputs, [g.contiguous() for g in sliced], retain_graph=True
     )
-    for upstream in (broadcast, sliced):
-        gradients = torch.autograd.grad(outputs, inputs, upstream, retain_graph=True)
+    for grad_out in (broadcast, sliced):
+        gradients = torch.autograd.grad(outputs, inputs, grad_out, retain_graph=True)
         for got, wanted in zip(gradients, dense, strict=True):
             torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-5)
 

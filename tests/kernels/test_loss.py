@@ -2,12 +2,12 @@ import functools
 import math
 
 import pytest
-import reference
 import torch
-from cases import targets
 from hypothesis import given
 from hypothesis import strategies as st
 
+import reference
+from cases import targets
 from comparison import DEVICE, assert_as_accurate, assert_close, error, evaluate, randn
 from gatefuse.kernels import eager, fused
 from gatefuse.kernels.fused import _linear_cross_entropy as chunked
@@ -136,8 +136,8 @@ def test_weight_gradient_stays_fp32_however_many_chunks(monkeypatch):
     [(True, True, True, 2), (True, False, True, 1), (False, True, True, 1), (True, True, False, 0)],
 )
 def test_only_wanted_gradients_are_computed(monkeypatch, x_wanted, weight_wanted, enabled, matmuls):
-    calls, real = [], chunked.wide_matmul
-    monkeypatch.setattr(chunked, "wide_matmul", lambda *a, **k: calls.append(real(*a, **k)))
+    calls, real = [], chunked.matmul_accumulate
+    monkeypatch.setattr(chunked, "matmul_accumulate", lambda *a, **k: calls.append(real(*a, **k)))
     x, weight = randn(6, 16).requires_grad_(x_wanted), randn(11, 16).requires_grad_(weight_wanted)
     with torch.set_grad_enabled(enabled):
         fused.linear_cross_entropy(x, weight, targets(11, 6))
@@ -145,7 +145,7 @@ def test_only_wanted_gradients_are_computed(monkeypatch, x_wanted, weight_wanted
 
 
 def test_row_kernels_serve_bf16_on_other_gpus(monkeypatch):
-    monkeypatch.setattr(chunked, "has_hopper_matmul", lambda device: False)
+    monkeypatch.setattr(chunked, "use_tma_matmul", lambda device: False)
     monkeypatch.setattr(chunked, "exp_logits", None)
     x, weight = (
         randn(150, 16, dtype=torch.bfloat16),

@@ -1,11 +1,11 @@
 import itertools
 
-import reference
 import torch
-from cases import indices
 from hypothesis import given
 from hypothesis import strategies as st
 
+import reference
+from cases import indices
 from comparison import assert_close, evaluate, randn
 from gatefuse.kernels import eager, fused
 

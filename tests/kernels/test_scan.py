@@ -1,13 +1,13 @@
 import pytest
-import reference
 import torch
-from cases import CASES, chance
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import reference
+from cases import CASES, chance
 from comparison import DEVICE, assert_as_accurate, assert_close, evaluate, randn
 from gatefuse.kernels import eager, fused
-from gatefuse.kernels.fused import _scan
+from gatefuse.kernels.fused._scan import ops
 
 
 def test_small_bf16_gate_tends_to_the_value(backend):
@@ -30,9 +30,9 @@ def test_slow_gates_carry_the_last_gradient_through_every_tile(backend, shape):
         assert_close(got[name], wanted, 1e-4)
 
 
-@pytest.mark.parametrize("tile", _scan.TILES)
+@pytest.mark.parametrize("tile", ops.CONFIGS)
 def test_every_tile_matches_the_loop(tile, monkeypatch):
-    monkeypatch.setattr(_scan, "_tile", lambda *_: _scan.TILES[tile])
+    monkeypatch.setattr(ops, "_pick_config", lambda *_: ops.CONFIGS[tile])
     arguments = CASES["packed_scan-split-time"](torch.bfloat16)
     arguments |= {name: arguments[name][:, :290] for name in ("packed", "resets")}
     functions = (fused.packed_scan, eager.packed_scan, reference.packed_scan)

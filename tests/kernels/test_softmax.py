@@ -1,12 +1,12 @@
 import math
 
 import pytest
-import reference
 import torch
-from cases import chance
 from hypothesis import given
 from hypothesis import strategies as st
 
+import reference
+from cases import chance
 from comparison import DEVICE, assert_close, evaluate, randn
 from gatefuse.kernels import fused
 

@@ -12,9 +12,9 @@ import sys
 
 import torch
 import triton
-from cases import CASES, function, targets
 from triton.backends.compiler import GPUTarget
 
+from cases import CASES, function, targets
 from comparison import evaluate, randn
 from gatefuse.kernels import fused
 
@@ -43,9 +43,9 @@ def build_instead_of_launching(target):
         builds[kernel.__name__][compiled.hash] = compiled
 
     triton.runtime.driver.set_active(AbsentGpu(TARGETS[target]))
-    for found in pkgutil.iter_modules(fused.__path__):
-        module = importlib.import_module(f"{fused.__name__}.{found.name}")
-        module.launch, module.has_hopper_matmul = build, lambda device: True
+    for found in pkgutil.walk_packages(fused.__path__, f"{fused.__name__}."):
+        module = importlib.import_module(found.name)
+        module.launch, module.use_tma_matmul = build, lambda device: True
         builds.update({name: {} for name in vars(module) if name.endswith("_kernel")})
     return builds
 

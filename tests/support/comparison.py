@@ -39,16 +39,16 @@ def leaves(arguments, dtype=None):
 
 
 def evaluate(function, arguments, dtype=None):
-    """The outputs and input gradients by name, for an upstream gradient exact in every dtype."""
+    """The outputs and input gradients by name, for a grad_out exact in every dtype."""
     arguments = leaves(arguments, dtype)
     outputs = as_tuple(function(**arguments))
     generator = torch.Generator().manual_seed(1)
-    upstream = [
+    grad_out = [
         (torch.randint(1, 33, y.shape, generator=generator) / 16 - 0.78125).to(y) for y in outputs
     ]
     inputs = {name: x for name, x in arguments.items() if getattr(x, "requires_grad", False)}
     gradients = torch.autograd.grad(
-        outputs, list(inputs.values()), upstream, materialize_grads=True
+        outputs, list(inputs.values()), grad_out, materialize_grads=True
     )
     results = {f"output {index}": y.detach() for index, y in enumerate(outputs)}
     return results | {f"d_{name}": g for name, g in zip(inputs, gradients, strict=True)}

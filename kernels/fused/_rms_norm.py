@@ -14,27 +14,27 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import _contract as contract
-from ._blocks import load, narrow, span, store, widen
+from ._device_functions import block_offsets, downcast, load, store, upcast
 from ._launch import (
+    acc_dtype_of,
     as_rows,
-    block_rows,
     cdiv,
-    compute_type,
     custom_op,
     launch,
-    multiprocessors,
-    power_of_two,
+    next_power_of_2,
+    num_sms,
+    rows_per_block,
     strided,
 )
 
 MAX_WIDTH = 65536  # a program holds whole rows
-BLOCK = 1024
-# The backward pass loops over rows, and needs this much prefetched to keep the memory busy.
-ELEMENTS_PER_SM, STAGES, MAX_STAGE_BYTES = 8192, 3, 2**13
+BLOCK_SIZE = 1024
+# The backward pass loops over rows, and must prefetch this much to saturate memory bandwidth.
+ELEMENTS_PER_SM, NUM_STAGES, MAX_STAGE_BYTES = 8192, 3, 2**13
 
 
 @triton.jit(do_not_specialize=["rows"])
-def norm_forward_kernel(
+def rms_norm_forward_kernel(
     x: tl.tuple,
     residual: tl.tuple,
     weight: tl.tensor,
@@ -43,76 +43,79 @@ def norm_forward_kernel(
     rows: tl.tensor,
     width: tl.tensor,
     EPS: tl.constexpr,
-    COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    row, column = span(tl.program_id(0), ROWS), span(0, COLUMNS)
-    inside = (row < rows)[:, None] & (column < width)[None, :]
-    w = widen(tl.load(weight + column[None, :], column[None, :] < width, other=0.0), COMPUTE)
-    s = load(x, row, column, inside, COMPUTE)
+    row, column = block_offsets(tl.program_id(0), BLOCK_M), block_offsets(0, BLOCK_N)
+    mask = (row < rows)[:, None] & (column < width)[None, :]
+    w = upcast(tl.load(weight + column[None, :], column[None, :] < width, other=0.0), ACC_DTYPE)
+    s = load(x, row, column, mask, ACC_DTYPE)
     if residual is not None:
-        s += load(residual, row, column, inside, COMPUTE)
-        store(summed, row, column, inside, s)
-        s = widen(narrow(s, summed[0].dtype.element_ty), COMPUTE)  # as the backward pass reads it
-    r = tl.rsqrt(tl.sum(s * s, axis=1, keep_dims=True) / width + EPS)
-    store(normed, row, column, inside, s * r * w)
+        s += load(residual, row, column, mask, ACC_DTYPE)
+        store(summed, row, column, mask, s)
+        # Normalise the rounded sum, which is what the backward pass reads.
+        s = upcast(downcast(s, summed[0].dtype.element_ty), ACC_DTYPE)
+    rstd = tl.rsqrt(tl.sum(s * s, axis=1, keep_dims=True) / width + EPS)
+    store(normed, row, column, mask, s * rstd * w)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def norm_backward_kernel(
+def rms_norm_backward_kernel(
     summed: tl.tuple,
     weight: tl.tensor,
     d_normed: tl.tuple,
     d_summed: tl.tuple,
-    d_x: tl.tuple,  # out, like the two below; each is None where it is not wanted
+    d_x: tl.tuple,  # out, like the two below; each is None where it is not needed
     d_residual: tl.tuple,
     d_weight: tl.tensor,  # [programs, width], to be summed
     rows: tl.tensor,
     width: tl.tensor,
     EPS: tl.constexpr,
-    COMPUTE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> None:
-    column = span(0, COLUMNS)
-    w = widen(tl.load(weight + column[None, :], column[None, :] < width, other=0.0), COMPUTE)
-    weight_total = tl.full((ROWS, COLUMNS), 0, COMPUTE)
-    blocks = (rows + ROWS - 1) // ROWS
-    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=STAGES):
-        row = span(block, ROWS)
-        inside = (row < rows)[:, None] & (column < width)[None, :]
-        s = load(summed, row, column, inside, COMPUTE)
-        upstream = load(d_normed, row, column, inside, COMPUTE)
-        d_s = 0.0 if d_summed is None else load(d_summed, row, column, inside, COMPUTE)
-        r = tl.rsqrt(tl.sum(s * s, axis=1, keep_dims=True) / width + EPS)
-        unit = s * tl.where((row < rows)[:, None], r, 0.0)
-        weight_total += upstream * unit
-        d_unit = upstream * w
-        d_s += r * (d_unit - unit * (tl.sum(d_unit * unit, axis=1, keep_dims=True) / width))
+    column = block_offsets(0, BLOCK_N)
+    w = upcast(tl.load(weight + column[None, :], column[None, :] < width, other=0.0), ACC_DTYPE)
+    d_weight_acc = tl.full((BLOCK_M, BLOCK_N), 0, ACC_DTYPE)
+    blocks = (rows + BLOCK_M - 1) // BLOCK_M
+    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=NUM_STAGES):
+        row = block_offsets(block, BLOCK_M)
+        mask = (row < rows)[:, None] & (column < width)[None, :]
+        s = load(summed, row, column, mask, ACC_DTYPE)
+        grad_out = load(d_normed, row, column, mask, ACC_DTYPE)
+        d_s = 0.0 if d_summed is None else load(d_summed, row, column, mask, ACC_DTYPE)
+        rstd = tl.rsqrt(tl.sum(s * s, axis=1, keep_dims=True) / width + EPS)
+        x_hat = s * tl.where((row < rows)[:, None], rstd, 0.0)
+        d_weight_acc += grad_out * x_hat
+        d_x_hat = grad_out * w
+        d_s += rstd * (d_x_hat - x_hat * (tl.sum(d_x_hat * x_hat, axis=1, keep_dims=True) / width))
         if d_x is not None:
-            store(d_x, row, column, inside, d_s)
+            store(d_x, row, column, mask, d_s)
         if d_residual is not None:
-            store(d_residual, row, column, inside, d_s)
+            store(d_residual, row, column, mask, d_s)
     if d_weight is not None:
         pointer = d_weight + tl.program_id(0).to(tl.int64) * width + column
-        tl.store(pointer, tl.sum(weight_total, axis=0), column < width)
+        tl.store(pointer, tl.sum(d_weight_acc, axis=0), column < width)
 
 
-def _plan(summed: Tensor, eps: float, **matrices: Tensor | None) -> tuple[int, dict[str, Any]]:
+def _launch_arguments(
+    summed: Tensor, eps: float, **matrices: Tensor | None
+) -> tuple[int, dict[str, Any]]:
     """The number of row blocks, and the arguments that both kernels share."""
     rows, width = summed.shape[:-1].numel(), summed.shape[-1]
-    columns = power_of_two(width, 16, MAX_WIDTH)
-    height = block_rows(BLOCK, columns)
-    return cdiv(rows, height) if width else 0, {
+    block_n = next_power_of_2(width, 16, MAX_WIDTH)
+    block_m = rows_per_block(BLOCK_SIZE, block_n)
+    return cdiv(rows, block_m) if width else 0, {
         **{name: None if x is None else strided(as_rows(x)) for name, x in matrices.items()},
         "rows": rows,
         "width": width,
         "EPS": eps,
-        "COMPUTE": compute_type(summed.dtype),
-        "ROWS": height,
-        "COLUMNS": columns,
+        "ACC_DTYPE": acc_dtype_of(summed.dtype),
+        "BLOCK_M": block_m,
+        "BLOCK_N": block_n,
     }
 
 
@@ -131,10 +134,10 @@ def _add_rms_norm(
     normed, summed = _outputs(x, residual, weight, eps, dtype)
     written = None if residual is None else summed
     like = x if residual is None else summed
-    blocks, shared = _plan(like, eps, x=x, residual=residual, normed=normed)
+    blocks, shared = _launch_arguments(like, eps, x=x, residual=residual, normed=normed)
     shared["summed"] = None if written is None else strided(as_rows(written))
-    shared["num_warps"] = power_of_two(shared["COLUMNS"] // 512, 4, 16)
-    launch(norm_forward_kernel, blocks, x.device, weight=weight.contiguous(), **shared)
+    shared["num_warps"] = next_power_of_2(shared["BLOCK_N"] // 512, 4, 16)
+    launch(rms_norm_forward_kernel, blocks, x.device, weight=weight.contiguous(), **shared)
     return normed, summed
 
 
@@ -143,15 +146,15 @@ def _gradients(
     weight: Tensor,
     x_dtype: torch.dtype | None,
     residual_dtype: torch.dtype | None,
-    weight_wanted: bool,
+    weight_needs_grad: bool,
     *_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A dtype of None marks a gradient that is not wanted, whose buffer is empty."""
+    """A dtype of None marks a gradient that is not needed, whose buffer is empty."""
     return (
         summed.new_empty(summed.shape if x_dtype else 0, dtype=x_dtype),
         summed.new_empty(summed.shape if residual_dtype else 0, dtype=residual_dtype),
         weight.new_empty(
-            weight.shape if weight_wanted else 0, dtype=contract.accumulator(summed.dtype)
+            weight.shape if weight_needs_grad else 0, dtype=contract.accumulator(summed.dtype)
         ),
     )
 
@@ -162,13 +165,15 @@ def _add_rms_norm_backward(
     weight: Tensor,
     x_dtype: torch.dtype | None,
     residual_dtype: torch.dtype | None,
-    weight_wanted: bool,
+    weight_needs_grad: bool,
     d_normed: Tensor,
     d_summed: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    d_x, d_residual, d_weight = _gradients(summed, weight, x_dtype, residual_dtype, weight_wanted)
-    blocks, shared = _plan(
+    d_x, d_residual, d_weight = _gradients(
+        summed, weight, x_dtype, residual_dtype, weight_needs_grad
+    )
+    blocks, shared = _launch_arguments(
         summed,
         eps,
         d_normed=d_normed,
@@ -176,26 +181,26 @@ def _add_rms_norm_backward(
         d_x=d_x if x_dtype else None,
         d_residual=d_residual if residual_dtype else None,
     )
-    size = max(shared["COLUMNS"], BLOCK)
-    programs = min(blocks, cdiv(ELEMENTS_PER_SM, size) * multiprocessors(summed.device))
-    parts = d_weight.new_empty(programs, len(weight)) if weight_wanted else None
+    size = max(shared["BLOCK_N"], BLOCK_SIZE)
+    programs = min(blocks, cdiv(ELEMENTS_PER_SM, size) * num_sms(summed.device))
+    partials = d_weight.new_empty(programs, len(weight)) if weight_needs_grad else None
     launch(
-        norm_backward_kernel,
+        rms_norm_backward_kernel,
         programs,
         summed.device,
         summed=strided(as_rows(summed)),
         weight=weight.contiguous(),
-        d_weight=parts,
-        STAGES=STAGES if size * summed.itemsize <= MAX_STAGE_BYTES else 1,
-        num_warps=1 if size == BLOCK else min(size // 512, 16),  # one warp needs no barrier
+        d_weight=partials,
+        NUM_STAGES=NUM_STAGES if size * summed.itemsize <= MAX_STAGE_BYTES else 1,
+        num_warps=1 if size == BLOCK_SIZE else min(size // 512, 16),  # one warp needs no barrier
         **shared,
     )
-    if parts is not None:
-        torch.sum(parts, dim=0, out=d_weight)
+    if partials is not None:
+        torch.sum(partials, dim=0, out=d_weight)
     return d_x, d_residual, d_weight
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, residual, weight, ctx.eps, _ = inputs
     ctx.dtypes = [t.dtype if t is not None and t.requires_grad else None for t in (x, residual)]
     ctx.save_for_backward(x if residual is None else output[1], weight)
@@ -205,17 +210,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.has_residual = residual is not None
 
 
-def _differentiate(ctx: Any, d_normed: Tensor | None, d_summed: Tensor | None) -> tuple[Any, ...]:
+def _backward(ctx: Any, d_normed: Tensor | None, d_summed: Tensor | None) -> tuple[Any, ...]:
     summed, weight = ctx.saved_tensors
     x_dtype, residual_dtype = ctx.dtypes
-    weight_wanted = ctx.needs_input_grad[2]
+    weight_needs_grad = ctx.needs_input_grad[2]
     shared = x_dtype == residual_dtype  # then one buffer serves both
     d_x, d_residual, d_weight = _add_rms_norm_backward(
         summed,
         weight,
         x_dtype,
         None if shared else residual_dtype,
-        weight_wanted,
+        weight_needs_grad,
         torch.zeros_like(summed) if d_normed is None else d_normed,
         d_summed if ctx.has_residual else None,
         ctx.eps,
@@ -223,7 +228,7 @@ def _differentiate(ctx: Any, d_normed: Tensor | None, d_summed: Tensor | None) -
     return (
         d_x if x_dtype else None,
         (d_x if shared else d_residual) if residual_dtype else None,
-        d_weight if weight_wanted else None,
+        d_weight if weight_needs_grad else None,
         None,
         None,
     )
@@ -231,7 +236,7 @@ def _differentiate(ctx: Any, d_normed: Tensor | None, d_summed: Tensor | None) -
 
 _add_rms_norm.register_fake(_outputs)
 _add_rms_norm_backward.register_fake(_gradients)
-_add_rms_norm.register_autograd(_differentiate, setup_context=_save)
+_add_rms_norm.register_autograd(_backward, setup_context=_setup_context)
 
 
 def add_rms_norm(

@@ -6,7 +6,7 @@ Gated      a = 1 - g,  b = g·v,  so dg = h·(v - c[t-1]) and dv = h·g
 
 It moves 3 tensors forward and 5 backward, or 4 and 7 with the output gate. `c` is not saved: the
 backward pass recomputes it from one state per tile. Where rows and channels are too few to fill
-the GPU, time is cut into spans, and a first pass folds each span, reading the inputs once more.
+the GPU, time is split across programs, and a first pass reduces each split (reduce-then-scan).
 """
 
 from typing import Any, NamedTuple
@@ -15,66 +15,68 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .. import _contract as contract
-from ._launch import INTERPRETED, cdiv, compute_type, custom_op, launch, multiprocessors, strided
-from ._scan_kernels import backward_kernel, forward_kernel, summary_kernel
+from ... import _contract as contract
+from .._launch import INTERPRETED, acc_dtype_of, cdiv, custom_op, launch, num_sms, strided
+from .kernels import scan_backward_kernel, scan_forward_kernel, scan_reduce_kernel
 
-STEPS, STAGES = 8, 3
-MIN_SPAN = 256  # steps; a shorter span costs more to start than to walk
+STEPS, NUM_STAGES = 8, 3
+MIN_SPLIT = 256  # time steps; a shorter split costs more to start than to run
 PROGRAMS_PER_SM = 3
 
 
-class Tile(NamedTuple):
+class Config(NamedTuple):
     segments: int
-    channels: int
+    block_d: int
     forward_warps: int
     backward_warps: int
 
 
-# The fastest on an H100 for each case of `_tile`. Wide tiles suit the memory, and tall or narrow
-# ones give more threads to the output gate's arithmetic.
-TILES = {
-    "split": Tile(2, 128, 2, 2),
-    "plain": Tile(4, 32, 1, 1),
-    "few": Tile(8, 16, 2, 2),
-    "some": Tile(8, 32, 4, 2),
-    "many": Tile(8, 32, 4, 4),
+# The fastest on an H100 for each case of `_pick_config`. Wide tiles coalesce better, and tall or
+# narrow ones give more threads to the output gate's arithmetic.
+CONFIGS = {
+    "split": Config(2, 128, 2, 2),
+    "plain": Config(4, 32, 1, 1),
+    "few": Config(8, 16, 2, 2),
+    "some": Config(8, 32, 4, 2),
+    "many": Config(8, 32, 4, 4),
 }
 
 
-def _tile(gate: Tensor, out_gate: Tensor | None) -> Tile:
-    if INTERPRETED:  # which pays for each tile, whatever its size
-        return TILES["many"]
-    tracks, units = gate.shape[0] * cdiv(gate.shape[2], 32), multiprocessors(gate.device)
-    if tracks < units:
-        return TILES["split"]
+def _pick_config(gate: Tensor, out_gate: Tensor | None) -> Config:
+    if INTERPRETED:  # the interpreter's cost is per tile, whatever its size
+        return CONFIGS["many"]
+    programs, sms = gate.shape[0] * cdiv(gate.shape[2], 32), num_sms(gate.device)
+    if programs < sms:
+        return CONFIGS["split"]
     if out_gate is None:
-        return TILES["plain"]
-    return TILES["few" if tracks < 2 * units else "some" if tracks < 3 * units else "many"]
+        return CONFIGS["plain"]
+    return CONFIGS["few" if programs < 2 * sms else "some" if programs < 3 * sms else "many"]
 
 
-def _plan(gate: Tensor, tile: Tile, dtype: torch.dtype, form: str) -> tuple[int, dict[str, Any]]:
+def _launch_arguments(
+    gate: Tensor, config: Config, dtype: torch.dtype, form: str
+) -> tuple[int, dict[str, Any]]:
     """The number of programs, and the arguments that the three kernels share."""
     batch, length, width = gate.shape
-    steps = tile.segments * STEPS
-    tiles = max(cdiv(length, steps), 1)
-    tracks = batch * cdiv(width, tile.channels)
-    units = multiprocessors(gate.device)
-    span_tiles = tiles
-    if 0 < tracks < units:
-        span_tiles = max(cdiv(tiles, PROGRAMS_PER_SM * units // tracks), MIN_SPAN // steps)
-    spans = cdiv(tiles, span_tiles)
-    return tracks * spans, {
+    block_t = config.segments * STEPS
+    tiles = max(cdiv(length, block_t), 1)
+    programs = batch * cdiv(width, config.block_d)
+    sms = num_sms(gate.device)
+    tiles_per_split = tiles
+    if 0 < programs < sms:
+        tiles_per_split = max(cdiv(tiles, PROGRAMS_PER_SM * sms // programs), MIN_SPLIT // block_t)
+    splits = cdiv(tiles, tiles_per_split)
+    return programs * splits, {
         "length": length,
         "width": width,
-        "spans": spans,
-        "span_tiles": span_tiles,
+        "splits": splits,
+        "tiles_per_split": tiles_per_split,
         "FORM": form,
-        "COMPUTE": compute_type(dtype),
-        "SEGMENTS": tile.segments,
+        "ACC_DTYPE": acc_dtype_of(dtype),
+        "SEGMENTS": config.segments,
         "STEPS": STEPS,
-        "CHANNELS": tile.channels,
-        "STAGES": STAGES if dtype.itemsize == 2 else 1,  # wider tiles outgrow shared memory
+        "BLOCK_D": config.block_d,
+        "NUM_STAGES": NUM_STAGES if dtype.itemsize == 2 else 1,  # wider tiles outgrow shared memory
     }
 
 
@@ -93,7 +95,7 @@ def _sequence(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return tensor, row, tl.constexpr(time), channel
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
@@ -104,21 +106,21 @@ def _prepare(
     form: str,
     d_y: Tensor | None = None,
 ) -> tuple[int, dict[str, Any]]:
-    """The launch of the forward pass, or given `d_y` of the backward pass, with spans folded."""
+    """Run the reduce pass if needed. Returns the forward launch, or given `d_y` the backward."""
     gate, value, out_gate = _unpack(sequences)
-    dtype, tile = contract.promoted(*sequences), _tile(gate, out_gate)
-    programs, shared = _plan(gate, tile, dtype, form)
-    shared["num_warps"] = tile.forward_warps if d_y is None else tile.backward_warps
+    dtype, config = contract.promoted(*sequences), _pick_config(gate, out_gate)
+    programs, shared = _launch_arguments(gate, config, dtype, form)
+    shared["num_warps"] = config.forward_warps if d_y is None else config.backward_warps
     shared["gate"], shared["out_gate"] = _sequence(gate), _sequence(out_gate)
-    shared["gate_bias"] = _dense(gate_bias)
+    shared["gate_bias"] = _contiguous(gate_bias)
     shared["resets"] = None if resets is None else strided(resets.view(torch.int8))
-    shared["summaries"] = None
-    if shared["spans"] > 1:
-        shape = (gate.shape[0], shared["spans"], 2, gate.shape[2])
-        shared["summaries"] = gate.new_empty(shape, dtype=contract.accumulator(dtype))
+    shared["aggregates"] = None
+    if shared["splits"] > 1:
+        shape = (gate.shape[0], shared["splits"], 2, gate.shape[2])
+        shared["aggregates"] = gate.new_empty(shape, dtype=contract.accumulator(dtype))
         source = _sequence(value if d_y is None else d_y)
         reverse = d_y is not None
-        launch(summary_kernel, programs, gate.device, source=source, REVERSE=reverse, **shared)
+        launch(scan_reduce_kernel, programs, gate.device, source=source, REVERSE=reverse, **shared)
     return programs, shared | {"value": _sequence(value)}
 
 
@@ -126,13 +128,13 @@ def _outputs(sequences: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     gate, _value, out_gate = _unpack(sequences)
     batch, length, width = gate.shape
     dtype = contract.promoted(*sequences)
-    wide = contract.accumulator(dtype)
-    steps = _tile(gate, out_gate).segments * STEPS
-    tiles = (length + steps - 1) // steps
+    acc_dtype = contract.accumulator(dtype)
+    block_t = _pick_config(gate, out_gate).segments * STEPS
+    tiles = (length + block_t - 1) // block_t
     return (
         gate.new_empty(gate.shape, dtype=dtype),
-        gate.new_empty((batch, width), dtype=wide),
-        gate.new_empty((batch, tiles, width), dtype=wide),
+        gate.new_empty((batch, width), dtype=acc_dtype),
+        gate.new_empty((batch, tiles, width), dtype=acc_dtype),
     )
 
 
@@ -147,10 +149,10 @@ def _scan(
     y, final_state, checkpoints = _outputs(sequences)
     programs, shared = _prepare(sequences, gate_bias, resets, form)
     launch(
-        forward_kernel,
+        scan_forward_kernel,
         programs,
         y.device,
-        state=_dense(state),
+        state=_contiguous(state),
         y=_sequence(y),
         final_state=final_state,
         checkpoints=checkpoints,
@@ -160,15 +162,15 @@ def _scan(
 
 
 def _gradients(
-    sequences: list[Tensor], checkpoints: Tensor, wanted: list[bool], *_: Any
+    sequences: list[Tensor], checkpoints: Tensor, needs_grad: list[bool], *_: Any
 ) -> list[Tensor]:
-    """Buffers for the gradients of the sequences, bias and state; empty where not wanted."""
+    """Buffers for the gradients of the sequences, bias and state; empty where not needed."""
     batch, _tiles, width = checkpoints.shape
     shapes = [*(sequence.shape for sequence in sequences), (width,), (batch, width)]
     likes = [*sequences, checkpoints, checkpoints]
     return [
-        like.new_empty(shape if want else (0,))
-        for like, shape, want in zip(likes, shapes, wanted, strict=True)
+        like.new_empty(shape if needed else (0,))
+        for like, shape, needed in zip(likes, shapes, needs_grad, strict=True)
     ]
 
 
@@ -176,66 +178,68 @@ def _gradients(
 def _scan_backward(
     sequences: list[Tensor],
     checkpoints: Tensor,
-    wanted: list[bool],
+    needs_grad: list[bool],
     gate_bias: Tensor | None,
     resets: Tensor | None,
     form: str,
     d_y: Tensor,
     d_final_state: Tensor | None,
 ) -> list[Tensor]:
-    gradients = _gradients(sequences, checkpoints, wanted)
-    *d_sequences, d_bias, d_state = _keep(gradients, wanted)
+    gradients = _gradients(sequences, checkpoints, needs_grad)
+    *d_sequences, d_bias, d_state = _keep(gradients, needs_grad)
     d_gate, d_value, d_out_gate = _unpack(d_sequences)
     programs, shared = _prepare(sequences, gate_bias, resets, form, d_y)
     batch, _, width = d_y.shape
-    bias_parts = None if d_bias is None else d_bias.new_empty(batch * shared["spans"], width)
+    bias_partials = None if d_bias is None else d_bias.new_empty(batch * shared["splits"], width)
     launch(
-        backward_kernel,
+        scan_backward_kernel,
         programs,
         d_y.device,
         checkpoints=checkpoints,
         d_y=_sequence(d_y),
-        d_final_state=_dense(d_final_state),
+        d_final_state=_contiguous(d_final_state),
         d_gate=_sequence(d_gate),
         d_value=_sequence(d_value),
         d_out_gate=_sequence(d_out_gate),
-        d_bias=bias_parts,
+        d_bias=bias_partials,
         d_state=d_state,
         **shared,
     )
-    if bias_parts is not None:
-        torch.sum(bias_parts, dim=0, out=d_bias)
+    if bias_partials is not None:
+        torch.sum(bias_partials, dim=0, out=d_bias)
     return gradients
 
 
-def _keep(gradients: list[Tensor], wanted: list[bool]) -> list[Tensor | None]:
-    return [gradient if want else None for gradient, want in zip(gradients, wanted, strict=True)]
+def _keep(gradients: list[Tensor], needs_grad: list[bool]) -> list[Tensor | None]:
+    return [
+        gradient if needed else None for gradient, needed in zip(gradients, needs_grad, strict=True)
+    ]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     sequences, gate_bias, state, resets, ctx.form = inputs
-    ctx.wanted = [x is not None and x.requires_grad for x in (*sequences, gate_bias, state)]
+    ctx.needs_grad = [x is not None and x.requires_grad for x in (*sequences, gate_bias, state)]
     ctx.save_for_backward(output[2], gate_bias, resets, *sequences)
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(
+def _backward(
     ctx: Any, d_y: Tensor | None, d_final_state: Tensor | None, _: None
 ) -> tuple[Any, ...]:
     checkpoints, gate_bias, resets, *sequences = ctx.saved_tensors
     if d_y is None:
         d_y = torch.zeros_like(_unpack(sequences)[0])
     gradients = _scan_backward(
-        sequences, checkpoints, ctx.wanted, gate_bias, resets, ctx.form, d_y, d_final_state
+        sequences, checkpoints, ctx.needs_grad, gate_bias, resets, ctx.form, d_y, d_final_state
     )
-    *d_sequences, d_bias, d_state = _keep(gradients, ctx.wanted)
+    *d_sequences, d_bias, d_state = _keep(gradients, ctx.needs_grad)
     return d_sequences, d_bias, d_state, None, None
 
 
 _scan.register_fake(_outputs)
 _scan_backward.register_fake(_gradients)
-_scan.register_autograd(_differentiate, setup_context=_save)
+_scan.register_autograd(_backward, setup_context=_setup_context)
 
 
 def linear_scan(

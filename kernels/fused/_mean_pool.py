@@ -4,7 +4,7 @@ Forward    y[s] = Σ x[t] / length[s], over the tokens t of segment s
 Backward   dx[t] = dy[s] / length[s]
 
 It reads `x` once and writes `dx` once. Segments given as tensors may leave gaps, so there `dx` is
-zeroed first; regular chunks cover the row, and the kernel works out their bounds itself.
+zeroed first; regular chunks cover the row, and the kernel computes their bounds.
 """
 
 import math
@@ -16,15 +16,15 @@ from torch import Tensor
 
 from .. import _contract as contract
 from .._tokens import sequence_segments
-from ._blocks import load, narrow, span, store, widen
-from ._launch import cdiv, compute_type, custom_op, launch, multiprocessors, power_of_two, strided
+from ._device_functions import block_offsets, downcast, load, store, upcast
+from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, num_sms, strided
 
-# steps, columns, warps. In a wide block each thread sums its own columns, and needs no other.
-WIDE_BLOCK, TALL_BLOCK = (16, 256, 1), (64, 64, 4)
+# BLOCK_T, BLOCK_D, num_warps. A wide block needs no reduction across threads.
+WIDE_CONFIG, TALL_CONFIG = (16, 256, 1), (64, 64, 4)
 
 
 @triton.jit(do_not_specialize=["length", "segments", "chunk_size"])
-def pool_kernel(
+def mean_pool_kernel(
     tokens: tl.tuple,  # [B, T, width]: x, or out: its gradient
     means: tl.tuple,  # [B, S, width]: out, or their gradient
     starts: tl.tuple,  # [B, S], or None for chunks of chunk_size
@@ -34,12 +34,12 @@ def pool_kernel(
     width: tl.tensor,
     chunk_size: tl.tensor,
     BACKWARD: tl.constexpr,
-    COMPUTE: tl.constexpr,
-    STEPS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    blocks = (width + COLUMNS - 1) // COLUMNS
-    column = span(tl.program_id(0) % blocks, COLUMNS)
+    blocks = (width + BLOCK_D - 1) // BLOCK_D
+    column = block_offsets(tl.program_id(0) % blocks, BLOCK_D)
     row = (tl.program_id(0) // blocks // segments).to(tl.int64)
     segment = (tl.program_id(0) // blocks % segments).to(tl.int64)
     if starts is None:
@@ -49,22 +49,22 @@ def pool_kernel(
         start = tl.load(starts[0] + row * starts[1] + segment * starts[2]).to(tl.int64)
         end = start + tl.load(lengths[0] + row * lengths[1] + segment * lengths[2])
     start, end = tl.maximum(start, 0), tl.minimum(end, length)
-    count = tl.maximum(end - start, 1).to(COMPUTE)
+    count = tl.maximum(end - start, 1).to(ACC_DTYPE)
 
     matrix = (tokens[0] + row * tokens[1], tokens[2], tokens[3])
     mean = means[0] + row * means[1] + segment * means[2] + column * means[3]
-    total = tl.full((1, COLUMNS), 0, COMPUTE)
+    acc = tl.full((1, BLOCK_D), 0, ACC_DTYPE)
     if BACKWARD:
-        total += widen(tl.load(mean[None, :], column[None, :] < width, other=0.0), COMPUTE) / count
-    for first in range(start, end, STEPS):
-        time = first + span(0, STEPS)
-        inside = (time < end)[:, None] & (column < width)[None, :]
+        acc += upcast(tl.load(mean[None, :], column[None, :] < width, other=0.0), ACC_DTYPE) / count
+    for first in range(start, end, BLOCK_T):
+        time = first + block_offsets(0, BLOCK_T)
+        mask = (time < end)[:, None] & (column < width)[None, :]
         if BACKWARD:
-            store(matrix, time, column, inside, total.broadcast_to(STEPS, COLUMNS))
+            store(matrix, time, column, mask, acc.broadcast_to(BLOCK_T, BLOCK_D))
         else:
-            total += tl.sum(load(matrix, time, column, inside, COMPUTE), axis=0, keep_dims=True)
+            acc += tl.sum(load(matrix, time, column, mask, ACC_DTYPE), axis=0, keep_dims=True)
     if not BACKWARD:
-        result = narrow(total / count, means[0].dtype.element_ty)
+        result = downcast(acc / count, means[0].dtype.element_ty)
         tl.store(mean[None, :], result, column[None, :] < width)
 
 
@@ -79,12 +79,14 @@ def _run(
     (batch, length), segments = tokens.shape[:2], means.shape[1]
     width = math.prod(tokens.shape[2:])
     # A few long segments get narrow, tall blocks, which makes more programs.
-    few = batch * segments * cdiv(width, WIDE_BLOCK[1]) < 4 * multiprocessors(tokens.device)
-    steps, columns, warps = TALL_BLOCK if few and length > 32 * segments else WIDE_BLOCK
-    columns = power_of_two(width, 16, columns)
+    low_occupancy = batch * segments * cdiv(width, WIDE_CONFIG[1]) < 4 * num_sms(tokens.device)
+    block_t, block_d, warps = (
+        TALL_CONFIG if low_occupancy and length > 32 * segments else WIDE_CONFIG
+    )
+    block_d = next_power_of_2(width, 16, block_d)
     launch(
-        pool_kernel,
-        batch * segments * cdiv(width, columns),
+        mean_pool_kernel,
+        batch * segments * cdiv(width, block_d),
         tokens.device,
         tokens=strided(tokens.reshape(batch, length, width)),
         means=strided(means.reshape(batch, segments, width)),
@@ -95,9 +97,9 @@ def _run(
         width=width,
         chunk_size=chunk_size,
         BACKWARD=backward,
-        COMPUTE=compute_type(tokens.dtype),
-        STEPS=steps,
-        COLUMNS=columns,
+        ACC_DTYPE=acc_dtype_of(tokens.dtype),
+        BLOCK_T=block_t,
+        BLOCK_D=block_d,
         num_warps=warps,
     )
 
@@ -126,20 +128,20 @@ def _pool_backward(
     return d_x
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, _, starts, lengths, ctx.chunk_size = inputs
     ctx.length = x.shape[1]
     ctx.save_for_backward(starts, lengths)
 
 
-def _differentiate(ctx: Any, d_means: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, d_means: Tensor) -> tuple[Tensor | None, ...]:
     d_x = _pool_backward(d_means, ctx.length, *ctx.saved_tensors, ctx.chunk_size)
     return d_x, None, None, None, None
 
 
 _pool.register_fake(_means)
 _pool_backward.register_fake(_means)
-_pool.register_autograd(_differentiate, setup_context=_save)
+_pool.register_autograd(_backward, setup_context=_setup_context)
 
 
 def segment_mean(x: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:

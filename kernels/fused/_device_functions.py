@@ -11,13 +11,13 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def span(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The 64-bit indices of block number `block`."""
-    return tl.cast(block, tl.int64) * SIZE + tl.arange(0, SIZE)
+def block_offsets(block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The int64 offsets of block number `block`."""
+    return tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
-def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def downcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round to nearest even. The interpreter truncates to bf16, so there the bits are rounded."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
@@ -28,44 +28,44 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def upcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.bfloat16 and dtype != tl.bfloat16:
-        x = x.to(tl.float32)  # the only way out of bf16 that the interpreter knows
+        x = x.to(tl.float32)  # the interpreter converts bf16 only to fp32
     return x.to(dtype)
 
 
 @triton.jit
 def load(
-    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, dtype: tl.constexpr
+    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    """The block `[row, column]` as `dtype`, with zeros where not `inside`."""
+    """The block `[row, column]` as `dtype`, with zeros where `mask` is false."""
     pointer = matrix[0] + row[:, None] * matrix[1] + column[None, :] * matrix[2]
-    return widen(tl.load(pointer, inside, other=0.0), dtype)
+    return upcast(tl.load(pointer, mask, other=0.0), dtype)
 
 
 @triton.jit
 def store(
-    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, inside: tl.tensor, block: tl.tensor
+    matrix: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor, block: tl.tensor
 ) -> None:
     pointer = matrix[0] + row[:, None] * matrix[1] + column[None, :] * matrix[2]
-    tl.store(pointer, narrow(block, matrix[0].dtype.element_ty), inside)
+    tl.store(pointer, downcast(block, matrix[0].dtype.element_ty), mask)
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # which has no bf16 arithmetic
-        a, b = a.to(total.dtype), b.to(total.dtype)
-    return tl.dot(a, b, total, input_precision="ieee", out_dtype=total.dtype)
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # the interpreter has no bf16 arithmetic
+        a, b = a.to(acc.dtype), b.to(acc.dtype)
+    return tl.dot(a, b, acc, input_precision="ieee", out_dtype=acc.dtype)
 
 
 @triton.jit
-def column_parts(block: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """`block` cut into COUNT blocks from left to right, which moves no data between threads."""
+def split_columns(block: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """Split `block` into COUNT blocks of columns. No data moves between threads."""
     if COUNT == 1:
         return (block,)
     else:
         halves = block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
-        return column_parts(halves[0], COUNT // 2) + column_parts(halves[1], COUNT // 2)
+        return split_columns(halves[0], COUNT // 2) + split_columns(halves[1], COUNT // 2)
 
 
 @triton.jit
@@ -82,23 +82,23 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def silu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def silu_and_grad(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     gate = sigmoid(x)
     silu = x * gate
     return silu, gate + silu * (1 - gate)
 
 
 @triton.jit
-def finite_or_zero(peak: tl.tensor) -> tl.tensor:
+def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
     """A row's maximum as a shift that is safe to subtract, also from a row of `-inf`."""
-    return tl.where(peak == -INF, 0.0, peak)
+    return tl.where(row_max == -INF, 0.0, row_max)
 
 
 @triton.jit
-def update_softmax_sums(
-    peak: tl.tensor, total: tl.tensor, scores: tl.tensor
+def online_softmax_update(
+    row_max: tl.tensor, row_sum: tl.tensor, scores: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Add a block of columns to each row's running maximum and its sum of `exp(score - peak)`."""
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-    shift = finite_or_zero(new_peak)
-    return new_peak, total * exp(peak - shift) + tl.sum(exp(scores - shift[:, None]), axis=1)
+    """Update each row's running maximum and sum of `exp(score - max)` with a block of scores."""
+    new_max = tl.maximum(row_max, tl.max(scores, axis=1))
+    shift = finite_or_zero(new_max)
+    return new_max, row_sum * exp(row_max - shift) + tl.sum(exp(scores - shift[:, None]), axis=1)

@@ -1,0 +1,395 @@
+"""The device code of the scan; `ops.py` has the formulas.
+
+A program handles BLOCK_D channels of one row, and loops over its split of time in tiles. A tile
+is SEGMENTS segments of STEPS steps, held as a tuple of STEPS blocks `[SEGMENTS, BLOCK_D]`,
+so that consecutive steps lie in one thread's registers. Each segment is reduced to a single
+step, only those steps are scanned across threads, and each thread then scans its own segment.
+
+A `sequence` is `(pointer, row stride, time stride, channel stride)`. `coords` locates a
+tile: `(row, each segment's first step, channels, length, width)`. A `carry` is a block in
+which every segment holds the state that enters the next tile.
+"""
+
+# Tuples grow in loops that Triton unrolls, which mypy cannot type.
+# mypy: disable-error-code="assignment, misc"
+
+import triton
+import triton.language as tl
+
+from .._device_functions import downcast, sigmoid, silu_and_grad, upcast
+
+
+@triton.jit
+def _load_tile(
+    sequence: tl.tuple, coords: tl.tuple, STEPS: tl.constexpr, ACC_DTYPE: tl.constexpr
+) -> tl.tuple:
+    row, first, channel, length, width = coords
+    pointer = sequence[0] + row * sequence[1] + channel.to(tl.int64) * sequence[3]
+    pointer += first.to(tl.int64) * sequence[2]
+    remaining = tl.where(channel < width, length - first, 0)
+    tile = ()
+    for step in tl.static_range(STEPS):
+        tile += (upcast(tl.load(pointer, step < remaining, other=0.0), ACC_DTYPE),)
+        pointer += sequence[2]
+    return tile
+
+
+@triton.jit
+def _store_tile(sequence: tl.tuple, coords: tl.tuple, tile: tl.tuple) -> None:
+    if sequence is not None:
+        row, first, channel, length, width = coords
+        pointer = sequence[0] + row * sequence[1] + channel.to(tl.int64) * sequence[3]
+        pointer += first.to(tl.int64) * sequence[2]
+        for step in tl.static_range(len(tile)):
+            block = downcast(tile[step], sequence[0].dtype.element_ty)
+            tl.store(pointer, block, (step < length - first) & (channel < width))
+            pointer += sequence[2]
+
+
+@triton.jit
+def _load_resets(
+    resets: tl.tuple, row: tl.tensor, first: tl.tensor, length: tl.tensor, STEPS: tl.constexpr
+) -> tl.tuple:
+    """Callers prefetch these a tile ahead: Triton does not pipeline loads of single bytes."""
+    flags = ()
+    for step in tl.static_range(STEPS):
+        if resets is None:
+            flags += (tl.full(first.shape, 0, tl.int8),)
+        else:
+            time = first + step
+            pointer = resets[0] + row * resets[1] + time.to(tl.int64) * resets[2]
+            flags += (tl.load(pointer, (time >= 0) & (time < length), other=0),)
+    return flags
+
+
+@triton.jit
+def _load_gates(
+    gate: tl.tuple, bias: tl.tensor, coords: tl.tuple, flags: tl.tuple, FORM: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
+    """A tile's `g`, and its `a` with resets applied. Steps past the end leave the state alone."""
+    raw = _load_tile(gate, coords, len(flags), bias.dtype)
+    gates, decays = (), ()
+    for step in tl.static_range(len(flags)):
+        mask = step < coords[3] - coords[1]
+        if FORM == "linear":
+            g, a = 1.0, tl.where(mask, raw[step], 1.0)
+        else:
+            g = tl.where(mask, sigmoid(raw[step] + bias), 0.0) if FORM == "logits" else raw[step]
+            a = 1 - g
+        gates += (g,)
+        decays += (tl.where(flags[step] != 0, 0.0, a),)
+    return gates, decays
+
+
+@triton.jit
+def _multiply(lhs: tl.tuple, rhs: tl.tuple) -> tl.tuple:
+    products = ()
+    for step in tl.static_range(len(rhs)):
+        products += (lhs[step] * rhs[step],)
+    return products
+
+
+@triton.jit
+def _gate_output(tile: tl.tuple, out_gate: tl.tuple, coords: tl.tuple) -> tl.tuple:
+    if out_gate is None:
+        return tile
+    else:
+        raw = _load_tile(out_gate, coords, len(tile), tile[0].dtype)
+        gated = ()
+        for step in tl.static_range(len(tile)):
+            gated += (tile[step] * (raw[step] * sigmoid(raw[step])),)
+        return gated
+
+
+@triton.jit
+def _reduce_steps(a: tl.tuple, b: tl.tuple, REVERSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each segment as one step: of `c ← a·c + b`, or in reverse of `p ← a·(p + b)`."""
+    decay, acc = a[0], a[0] * b[0] if REVERSE else b[0]
+    for step in tl.static_range(1, len(a)):
+        decay *= a[step]
+        acc = acc + decay * b[step] if REVERSE else a[step] * acc + b[step]
+    return decay, acc
+
+
+@triton.jit
+def _shuffle_xor(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Row `i` of the result is row `i ^ DISTANCE` of `x`.
+
+    An integer sum over each pair is exact and compiles to one shuffle. `tl.gather` would impose
+    its own layout on the whole tile, and `tl.associative_scan` is too slow to interpret.
+    """
+    bits = x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
+    pairs = bits.reshape(x.shape[0] // (2 * DISTANCE), 2, DISTANCE, x.shape[1])
+    partners = tl.sum(pairs, axis=1, keep_dims=True) - pairs
+    return partners.reshape(x.shape).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def _scan_segments(
+    a: tl.tensor, b: tl.tensor, carry: tl.tensor, REVERSE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The state that enters each segment, and the next carry: an up-sweep, then a down-sweep."""
+    SEGMENTS: tl.constexpr = b.shape[0]
+    segment = tl.arange(0, SEGMENTS)[:, None]
+    siblings = ()
+    for level in tl.static_range(5):
+        if (1 << level) < SEGMENTS:
+            later = (segment >> level & 1) != REVERSE
+            other_a, other_b = _shuffle_xor(a, 1 << level), _shuffle_xor(b, 1 << level)
+            siblings = ((later, other_a, other_b),) + siblings
+            a, b = a * other_a, tl.where(later, a * other_b + b, other_a * b + other_b)
+    prefix = carry
+    for level in tl.static_range(len(siblings)):
+        later, other_a, other_b = siblings[level]
+        prefix = tl.where(later, other_a * prefix + other_b, prefix)
+    return prefix, a * carry + b
+
+
+@triton.jit
+def _program(
+    width: tl.tensor, splits: tl.tensor, SEGMENTS: tl.constexpr, BLOCK_D: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's row, split, segments `[SEGMENTS, 1]` and channels `[1, BLOCK_D]`."""
+    blocks = (width + BLOCK_D - 1) // BLOCK_D
+    channel = tl.program_id(0) % blocks * BLOCK_D + tl.arange(0, BLOCK_D)
+    row_split = tl.program_id(0) // blocks
+    segment = tl.arange(0, SEGMENTS)
+    return (
+        (row_split // splits).to(tl.int64),
+        row_split % splits,
+        segment[:, None],
+        channel[None, :],
+    )
+
+
+@triton.jit
+def _state_at(
+    states: tl.tensor, index: tl.tensor, segment: tl.tensor, channel: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """Row `index` of a contiguous `[..., width]` tensor, as the pointers of a block."""
+    return states + index * width + channel + 0 * segment
+
+
+@triton.jit
+def _load_state(
+    states: tl.tensor,
+    index: tl.tensor,
+    segment: tl.tensor,
+    channel: tl.tensor,
+    width: tl.tensor,
+    ACC_DTYPE: tl.constexpr,
+) -> tl.tensor:
+    if states is None:
+        return tl.full((segment.shape[0], channel.shape[1]), 0, ACC_DTYPE)
+    else:
+        pointer = _state_at(states, index, segment, channel, width)
+        return upcast(tl.load(pointer, channel < width, other=0.0), ACC_DTYPE)
+
+
+@triton.jit
+def _apply_aggregates(
+    carry: tl.tensor,
+    aggregates: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    segment: tl.tensor,
+    channel: tl.tensor,
+    width: tl.tensor,
+    DIRECTION: tl.constexpr,
+) -> tl.tensor:
+    """Advance `carry` over `count` splits that other programs handle."""
+    if aggregates is not None:
+        for i in tl.range(count, loop_unroll_factor=4):
+            index = 2 * (first + DIRECTION * i)
+            decay = _load_state(aggregates, index, segment, channel, width, carry.dtype)
+            acc = _load_state(aggregates, index + 1, segment, channel, width, carry.dtype)
+            carry = decay * carry + acc
+    return carry
+
+
+@triton.jit(do_not_specialize=["length", "splits", "tiles_per_split"])
+def scan_reduce_kernel(
+    gate: tl.tuple,
+    source: tl.tuple,  # the values, or in reverse the output's gradient
+    out_gate: tl.tuple,
+    gate_bias: tl.tensor,
+    resets: tl.tuple,
+    aggregates: tl.tensor,  # out: [B, splits, 2, D], each split as one step (a, b)
+    length: tl.tensor,
+    width: tl.tensor,
+    splits: tl.tensor,
+    tiles_per_split: tl.tensor,
+    FORM: tl.constexpr,
+    REVERSE: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    STEPS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+) -> None:
+    row, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
+    bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
+    STRIDE: tl.constexpr = -SEGMENTS * STEPS if REVERSE else SEGMENTS * STEPS
+    first_tile = (split + 1) * tiles_per_split - 1 if REVERSE else split * tiles_per_split
+    first = (first_tile * SEGMENTS + segment) * STEPS
+    zeros = tl.full((SEGMENTS, BLOCK_D), 0, ACC_DTYPE)
+    carry, decays = zeros, zeros + 1
+    next_flags = _load_resets(resets, row, first, length, STEPS)
+    for tile in tl.range(tiles_per_split, num_stages=NUM_STAGES):
+        coords = (row, first + tile * STRIDE, channel, length, width)
+        flags, next_flags = next_flags, _load_resets(resets, row, coords[1] + STRIDE, length, STEPS)
+        g, a = _load_gates(gate, bias, coords, flags, FORM)
+        b = _load_tile(source, coords, STEPS, ACC_DTYPE)
+        b = _gate_output(b, out_gate, coords) if REVERSE else _multiply(g, b)
+        decay, acc = _reduce_steps(a, b, REVERSE)
+        _, carry = _scan_segments(decay, acc, carry, REVERSE)
+        decays *= decay
+
+    _, decays = _scan_segments(decays, zeros, zeros + 1, REVERSE)
+    writer = (segment == 0) & (channel < width)
+    pointer = _state_at(aggregates, 2 * (row * splits + split), segment, channel, width)
+    tl.store(pointer, decays, writer)
+    tl.store(pointer + width, carry, writer)
+
+
+@triton.jit(do_not_specialize=["length", "splits", "tiles_per_split"])
+def scan_forward_kernel(
+    gate: tl.tuple,
+    value: tl.tuple,
+    out_gate: tl.tuple,
+    gate_bias: tl.tensor,  # [D]
+    state: tl.tensor,  # [B, D]
+    resets: tl.tuple,
+    aggregates: tl.tensor,
+    y: tl.tuple,  # out
+    final_state: tl.tensor,  # out: [B, D]
+    checkpoints: tl.tensor,  # out: [B, tiles, D], the state that enters each tile
+    length: tl.tensor,
+    width: tl.tensor,
+    splits: tl.tensor,
+    tiles_per_split: tl.tensor,
+    FORM: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    STEPS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+) -> None:
+    row, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
+    bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
+    carry = _load_state(state, row, segment, channel, width, ACC_DTYPE)
+    carry = _apply_aggregates(carry, aggregates, row * splits, split, segment, channel, width, 1)
+
+    BLOCK_T: tl.constexpr = SEGMENTS * STEPS
+    tiles = (length + BLOCK_T - 1) // BLOCK_T
+    begin = split * tiles_per_split
+    writer = (segment == 0) & (channel < width)
+    next_flags = _load_resets(resets, row, begin * BLOCK_T + segment * STEPS, length, STEPS)
+    for tile in tl.range(begin, tl.minimum(begin + tiles_per_split, tiles), num_stages=NUM_STAGES):
+        coords = (row, tile * BLOCK_T + segment * STEPS, channel, length, width)
+        flags = next_flags
+        next_flags = _load_resets(resets, row, coords[1] + BLOCK_T, length, STEPS)
+        tl.store(_state_at(checkpoints, row * tiles + tile, segment, channel, width), carry, writer)
+        g, a = _load_gates(gate, bias, coords, flags, FORM)
+        b = _multiply(g, _load_tile(value, coords, STEPS, ACC_DTYPE))
+        decay, acc = _reduce_steps(a, b, False)
+        c, carry = _scan_segments(decay, acc, carry, False)
+        states = ()
+        for step in tl.static_range(STEPS):
+            c = a[step] * c + b[step]
+            states += (c,)
+        _store_tile(y, coords, _gate_output(states, out_gate, coords))
+
+    if split == splits - 1:
+        tl.store(_state_at(final_state, row, segment, channel, width), carry, writer)
+
+
+@triton.jit(do_not_specialize=["length", "splits", "tiles_per_split"])
+def scan_backward_kernel(
+    gate: tl.tuple,
+    value: tl.tuple,
+    out_gate: tl.tuple,
+    gate_bias: tl.tensor,
+    resets: tl.tuple,
+    checkpoints: tl.tensor,
+    aggregates: tl.tensor,
+    d_y: tl.tuple,
+    d_final_state: tl.tensor,
+    d_gate: tl.tuple,  # out, like the four below; each is None where it is not needed
+    d_value: tl.tuple,
+    d_out_gate: tl.tuple,
+    d_bias: tl.tensor,  # [B, splits, D], to be summed
+    d_state: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    splits: tl.tensor,
+    tiles_per_split: tl.tensor,
+    FORM: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    STEPS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+) -> None:
+    row, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
+    bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
+    carry = _load_state(d_final_state, row, segment, channel, width, ACC_DTYPE)
+    last_split = row * splits + splits - 1
+    carry = _apply_aggregates(
+        carry, aggregates, last_split, splits - 1 - split, segment, channel, width, -1
+    )
+
+    BLOCK_T: tl.constexpr = SEGMENTS * STEPS
+    tiles = (length + BLOCK_T - 1) // BLOCK_T
+    last = tl.minimum((split + 1) * tiles_per_split, tiles) - 1
+    d_bias_acc = tl.full((SEGMENTS, BLOCK_D), 0, ACC_DTYPE)
+    next_flags = _load_resets(resets, row, last * BLOCK_T + segment * STEPS, length, STEPS)
+    for iteration in tl.range(last + 1 - split * tiles_per_split, num_stages=NUM_STAGES):
+        tile = last - iteration
+        coords = (row, tile * BLOCK_T + segment * STEPS, channel, length, width)
+        flags = next_flags
+        next_flags = _load_resets(resets, row, coords[1] - BLOCK_T, length, STEPS)
+
+        # Recompute the tile's forward pass from its checkpoint.
+        g, a = _load_gates(gate, bias, coords, flags, FORM)
+        v = _load_tile(value, coords, STEPS, ACC_DTYPE)
+        decay, acc = _reduce_steps(a, _multiply(g, v), False)
+        c = _load_state(checkpoints, row * tiles + tile, segment, channel, width, ACC_DTYPE)
+        c, _ = _scan_segments(decay, acc, c, False)
+        states, gate_grads = (), ()
+        for step in tl.static_range(STEPS):
+            previous = tl.where(flags[step] != 0, 0.0, c)
+            grad = previous if FORM == "linear" else v[step] - previous
+            gate_grads += (grad * g[step] * (1 - g[step]) if FORM == "logits" else grad,)
+            c = a[step] * c + g[step] * v[step]
+            states += (c,)
+
+        d_c = _load_tile(d_y, coords, STEPS, ACC_DTYPE)
+        if out_gate is not None:
+            raw = _load_tile(out_gate, coords, STEPS, ACC_DTYPE)
+            silus, out_gate_grads = (), ()
+            for step in tl.static_range(STEPS):
+                silu, grad = silu_and_grad(raw[step])
+                silus += (silu,)
+                out_gate_grads += (grad * states[step],)
+            _store_tile(d_out_gate, coords, _multiply(d_c, out_gate_grads))
+            d_c = _multiply(d_c, silus)
+
+        # Scan the gradient in reverse.
+        decay, acc = _reduce_steps(a, d_c, True)
+        d_prev, carry = _scan_segments(decay, acc, carry, True)
+        h = ()
+        for step in tl.static_range(STEPS - 1, -1, -1):
+            h = (d_c[step] + d_prev,) + h
+            d_prev = a[step] * h[0]
+            d_bias_acc += h[0] * gate_grads[step]
+        _store_tile(d_gate, coords, _multiply(gate_grads, h))
+        _store_tile(d_value, coords, _multiply(g, h))
+
+    if d_bias is not None:
+        pointer = d_bias + (row * splits + split) * width + channel
+        tl.store(pointer, tl.sum(d_bias_acc, axis=0, keep_dims=True), channel < width)
+    if d_state is not None:
+        if split == 0:
+            writer = (segment == 0) & (channel < width)
+            tl.store(_state_at(d_state, row, segment, channel, width), carry, writer)
