@@ -1,5 +1,6 @@
 """Kernels run compiled where there is a GPU, and in Triton's interpreter where there is none."""
 
+import dataclasses
 import os
 
 import pytest
@@ -21,6 +22,10 @@ settings.register_profile("quick", max_examples=12, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: an exhaustive sweep, left to `make test-full`")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -35,9 +40,10 @@ def seeded():
 
 @pytest.fixture(autouse=True, scope="session")
 def quicker_interpreter():
-    """Triton patches its language anew at every device call, for 40% of the interpreter's time.
+    """Skip two things that take over half of the interpreter's time.
 
-    Once per launch for each module is enough.
+    Triton patches its language at every device call, where once per launch and module is enough.
+    It also checks each integer operation for overflow, and outside debug mode drops the result.
     """
     from triton.runtime import interpreter
 
@@ -53,7 +59,10 @@ def quicker_interpreter():
         patched.clear()
         return launch(*args, **kwargs)
 
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=False)
     with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(builder, "options", options)
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
         monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
         yield

@@ -30,6 +30,14 @@ def build(target, what):
     return json.loads(python(ROOT / "tests/support/build_kernels.py", target, what))
 
 
+def test_the_matmul_kernels_build_for_hopper():
+    builds = {name: shared for name, shared in build("sm_90", "matmuls").items() if shared}
+    assert set(builds) > HOPPER_ONLY
+    for name, shared in builds.items():
+        assert max(shared) <= SHARED_MEMORY["sm_90"], name
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("target", SHARED_MEMORY)
 def test_every_kernel_builds_and_fits_in_shared_memory(target):
     builds = build(target, "cases")
@@ -41,7 +49,7 @@ def test_every_kernel_builds_and_fits_in_shared_memory(target):
 
 
 def test_fifty_lengths_need_few_compilations():
-    counts = {name: len(each) for name, each in build("sm_90", "lengths").items()}
+    counts = build("sm_90", "lengths")
     assert counts["scan_forward_kernel"] == counts["scan_backward_kernel"] == 1
     assert max(counts.values()) <= 4, counts
 

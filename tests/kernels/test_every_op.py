@@ -8,14 +8,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import reference
-from cases import CASES, SYNCS_WITH_HOST, function
+from cases import CASES, MAIN_CASES, SYNCS_WITH_HOST, function
 from comparison import DEVICE, as_tuple, assert_as_accurate, assert_close, evaluate, leaves
 from gatefuse.kernels import eager, fused
 
-every_case = pytest.mark.parametrize("case", CASES)
-static_cases = pytest.mark.parametrize("case", [c for c in CASES if c not in SYNCS_WITH_HOST])
-# The longest scan is slow to interpret, and adds nothing where only the plumbing is under test.
-quick_cases = pytest.mark.parametrize("case", [c for c in CASES if "split-time" not in c])
+# The per-token loss has an autograd function of its own.
+QUICK_CASES = [*MAIN_CASES, "linear_cross_entropy-per-token"]
+
+
+def full_unless(quick, *values):
+    return pytest.param(*values, marks=() if quick else pytest.mark.full)
+
+
+def over_cases(without=()):
+    cases = [full_unless(case in QUICK_CASES, case) for case in CASES if case not in without]
+    return pytest.mark.parametrize("case", cases)
+
+
+every_case, static_cases = over_cases(), over_cases(without=SYNCS_WITH_HOST)
 
 
 def float_inputs(arguments):
@@ -31,19 +41,24 @@ def test_backends_offer_the_same_signatures():
     assert fused.__all__ == eager.__all__
     for name in eager.__all__:
         assert inspect.signature(getattr(fused, name)) == inspect.signature(getattr(eager, name))
-        assert any(case.partition("-")[0] == name for case in CASES)
+        assert name in MAIN_CASES
 
 
-@every_case
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str
+    ("case", "dtype"),
+    [
+        full_unless(case in MAIN_CASES or dtype in (torch.float32, torch.bfloat16), case, dtype)
+        for case in CASES
+        for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+    ],
+    ids=str,
 )
 def test_is_as_close_to_float64_as_eager(case, dtype):
     functions = [function(backend, case) for backend in (fused, eager, reference)]
     assert_as_accurate(*functions, CASES[case](dtype), dtype)
 
 
-@quick_cases
+@every_case
 def test_passes_gradcheck(case):
     arguments = leaves(CASES[case](torch.float64))
     inputs = float_inputs(arguments)
@@ -66,7 +81,7 @@ class RecordCustomOps(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@quick_cases
+@every_case
 def test_registered_ops_pass_opcheck(case):
     arguments = leaves(CASES[case](torch.float32))
     with RecordCustomOps() as forward:
@@ -96,7 +111,7 @@ def test_compiles_into_one_graph(case):
         assert_close(got[name], wanted, 1e-6)
 
 
-@quick_cases
+@every_case
 def test_repeats_its_bits_and_leaves_inputs_and_gradients_untouched(case):
     arguments = leaves(CASES[case](torch.bfloat16))
     inputs = list(float_inputs(arguments).values())
@@ -115,7 +130,7 @@ def test_repeats_its_bits_and_leaves_inputs_and_gradients_untouched(case):
         assert torch.equal(got, wanted)
 
 
-@quick_cases
+@every_case
 def test_takes_broadcast_and_sliced_grad_out(case):
     arguments = leaves(CASES[case](torch.float32))
     inputs = list(float_inputs(arguments).values())
@@ -131,7 +146,7 @@ def test_takes_broadcast_and_sliced_grad_out(case):
             torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-5)
 
 
-@quick_cases
+@every_case
 def test_gives_each_gradient_with_the_other_inputs_frozen(case):
     arguments = CASES[case](torch.float32)
     everything = evaluate(function(fused, case), arguments)
@@ -145,7 +160,7 @@ def test_gives_each_gradient_with_the_other_inputs_frozen(case):
         assert_close(alone[f"d_{name}"], everything[f"d_{name}"])
 
 
-@quick_cases
+@every_case
 def test_has_the_dtypes_and_values_of_eager_under_autocast(case):
     arguments = CASES[case](torch.float32)
 
@@ -179,7 +194,7 @@ def test_replays_in_a_cuda_graph(case):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@quick_cases
+@every_case
 def test_runs_on_the_device_of_its_tensors(case):
     arguments = CASES[case](torch.bfloat16)
     moved = tree_map_only(torch.Tensor, lambda x: x.to("cuda:1"), arguments)

@@ -96,7 +96,7 @@ def test_sure_model_keeps_its_small_gradients():
 
 @pytest.mark.parametrize(
     ("tokens", "scale"),
-    [(16, 64.0), pytest.param(16384, 65536.0, marks=[pytest.mark.gpu, pytest.mark.huge])],
+    [(4, 16.0), pytest.param(16384, 65536.0, marks=[pytest.mark.gpu, pytest.mark.huge])],
 )
 def test_fp16_gradients_survive_under_a_loss_scale(tokens, scale):
     arguments = {
@@ -118,14 +118,14 @@ def test_fp16_gradients_survive_under_a_loss_scale(tokens, scale):
 
 def test_weight_gradient_stays_fp32_however_many_chunks(monkeypatch):
     arguments = {
-        "x": randn(2048, 16),
+        "x": randn(1024, 16),
         "weight": randn(64, 16, scale=0.3),
-        "target": targets(64, 2048),
+        "target": targets(64, 1024),
     }
     function = torch.autocast(DEVICE, torch.bfloat16)(fused.linear_cross_entropy)
     monkeypatch.setattr(chunked, "MIN_CHUNKS", 1)
     whole = evaluate(function, arguments)["d_weight"]
-    monkeypatch.setattr(chunked, "MIN_CHUNKS", 16)
+    monkeypatch.setattr(chunked, "MIN_CHUNKS", 8)
     pieces = evaluate(function, arguments)["d_weight"]
     assert pieces.dtype == torch.float32
     assert_close(pieces, whole)

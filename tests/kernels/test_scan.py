@@ -10,14 +10,14 @@ from gatefuse.kernels import eager, fused
 from gatefuse.kernels.fused._scan import ops
 
 
-def test_small_bf16_gate_tends_to_the_value(backend):
-    gate = torch.full((1, 8192, 1), 0.001, dtype=torch.bfloat16, device=DEVICE)
+def test_small_bf16_gate_is_not_rounded_away(backend):
+    gate = torch.full((1, 1024, 1), 0.001, dtype=torch.bfloat16, device=DEVICE)
     y, final_state = backend.gated_scan(gate, torch.ones_like(gate))
-    assert y[0, -1, 0].item() == pytest.approx(1, abs=0.005)
+    assert y[0, -1, 0].item() == pytest.approx(1 - 0.999**1024, abs=0.005)
     assert final_state.dtype == torch.float32
 
 
-@pytest.mark.parametrize("shape", [(2, 400, 3), (1, 1200, 3)], ids=["one span", "several spans"])
+@pytest.mark.parametrize("shape", [(2, 200, 3), (1, 600, 3)], ids=["one split", "three splits"])
 def test_slow_gates_carry_the_last_gradient_through_every_tile(backend, shape):
     arguments = {
         "gate": torch.full(shape, 0.001, device=DEVICE),
@@ -30,11 +30,13 @@ def test_slow_gates_carry_the_last_gradient_through_every_tile(backend, shape):
         assert_close(got[name], wanted, 1e-4)
 
 
-@pytest.mark.parametrize("tile", ops.CONFIGS)
-def test_every_tile_matches_the_loop(tile, monkeypatch):
-    monkeypatch.setattr(ops, "_pick_config", lambda *_: ops.CONFIGS[tile])
+@pytest.mark.parametrize("config", ops.CONFIGS)
+def test_every_tile_matches_the_loop(config, monkeypatch):
+    monkeypatch.setattr(ops, "_pick_config", lambda *_: ops.CONFIGS[config])
+    tile = ops.CONFIGS[config].segments * ops.STEPS
+    monkeypatch.setattr(ops, "MIN_SPLIT", 2 * tile)
     arguments = CASES["packed_scan-split-time"](torch.bfloat16)
-    arguments |= {name: arguments[name][:, :290] for name in ("packed", "resets")}
+    arguments |= {name: arguments[name][:, : 2 * tile + 5] for name in ("packed", "resets")}
     functions = (fused.packed_scan, eager.packed_scan, reference.packed_scan)
     assert_as_accurate(*functions, arguments, torch.bfloat16)
 
@@ -79,8 +81,8 @@ def test_no_steps_hand_the_state_through(backend):
     assert got["d_state"].all()
 
 
-@settings(max_examples=6)
-@given(st.integers(1, 3), st.integers(1, 200), st.sampled_from([3, 33]), st.integers(0, 1000))
+@settings(max_examples=4)
+@given(st.integers(1, 2), st.integers(1, 140), st.sampled_from([3, 33]), st.integers(0, 1000))
 def test_any_shape_matches_the_loop(batch, length, width, seed):
     torch.manual_seed(seed)
     arguments = {

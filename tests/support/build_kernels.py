@@ -1,7 +1,8 @@
-"""Compile kernels for a GPU that need not be there: `build_kernels.py TARGET cases|lengths`.
+"""Compile kernels for a GPU that need not be there: `build_kernels.py TARGET WHAT`.
 
 The ops run on CPU tensors, with each launch replaced by a compilation of exactly that launch.
-Prints, as JSON, the shared memory of each kernel's builds.
+Prints, as JSON, the shared memory of each kernel's builds, for all `cases` or for the `matmuls`.
+`lengths` compiles nothing, and prints how many builds fifty lengths would need.
 """
 
 import collections
@@ -24,7 +25,8 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 # These take long to build, and launch no kernel that another case does not.
-SLOW_REPEATS = {"linear_scan", "gated_scan", "gated_scan-slices", "linear_cross_entropy-per-token"}
+SLOW_REPEATS = {"linear_scan", "gated_scan", "gated_scan-plain", "linear_cross_entropy-per-token"}
+MATMUL_CASES = ["swiglu_mlp", "linear_cross_entropy"]
 
 
 class AbsentGpu:
@@ -34,26 +36,16 @@ class AbsentGpu:
         self.get_current_stream = lambda device: 0
 
 
-def build_instead_of_launching(target):
-    """Returns the builds by kernel name, which fills as ops are called."""
-    builds = collections.defaultdict(dict)
-
-    def build(kernel, programs, device, /, **arguments):
-        compiled = kernel.warmup(**arguments, enable_fp_fusion=True, grid=(1,))
-        builds[kernel.__name__][compiled.hash] = compiled
-
+def replace_launches(target, action):
+    """Call `action(kernel, arguments)` in place of each launch. Returns every kernel's name."""
     triton.runtime.driver.set_active(AbsentGpu(TARGETS[target]))
+    names = set()
     for found in pkgutil.walk_packages(fused.__path__, f"{fused.__name__}."):
         module = importlib.import_module(found.name)
-        module.launch, module.use_tma_matmul = build, lambda device: True
-        builds.update({name: {} for name in vars(module) if name.endswith("_kernel")})
-    return builds
-
-
-def run_cases():
-    for case, arguments in CASES.items():
-        if case not in SLOW_REPEATS:
-            evaluate(function(fused, case), arguments(torch.bfloat16))
+        module.launch = lambda kernel, programs, device, /, **arguments: action(kernel, arguments)
+        module.use_tma_matmul = lambda device: True
+        names |= {name for name in vars(module) if name.endswith("_kernel")}
+    return names
 
 
 def run_lengths():
@@ -69,8 +61,35 @@ def run_lengths():
         evaluate(fused.linear_cross_entropy, loss)
 
 
+def shared_memory(target, cases):
+    builds = collections.defaultdict(dict)
+
+    def build(kernel, arguments):
+        compiled = kernel.warmup(**arguments, enable_fp_fusion=True, grid=(1,))
+        builds[kernel.__name__][compiled.hash] = compiled.metadata.shared
+
+    names = replace_launches(target, build)
+    for case in cases:
+        evaluate(function(fused, case), CASES[case](torch.bfloat16))
+    return {name: list(builds[name].values()) for name in names}
+
+
+def count_builds(target):
+    keys = collections.defaultdict(set)
+
+    def record(kernel, key, *_, **__):
+        keys[kernel.__name__].add(key)
+
+    triton.JITFunction._do_compile = record
+    replace_launches(target, lambda kernel, arguments: kernel.warmup(**arguments, grid=(1,)))
+    run_lengths()
+    return {name: len(each) for name, each in keys.items()}
+
+
 if __name__ == "__main__":
-    builds = build_instead_of_launching(sys.argv[1])
-    {"cases": run_cases, "lengths": run_lengths}[sys.argv[2]]()
-    shared = {name: [b.metadata.shared for b in each.values()] for name, each in builds.items()}
-    print(json.dumps(shared))
+    target, what = sys.argv[1:]
+    if what == "lengths":
+        print(json.dumps(count_builds(target)))
+    else:
+        cases = MATMUL_CASES if what == "matmuls" else [c for c in CASES if c not in SLOW_REPEATS]
+        print(json.dumps(shared_memory(target, cases)))

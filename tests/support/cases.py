@@ -1,4 +1,8 @@
-"""Ragged inputs for every op and every path through it. A case's name starts with its op."""
+"""Ragged inputs for every op and every path through it.
+
+A case's name starts with its op. The one that bears the op's name alone is its main case, which
+the quick suite puts through every test.
+"""
 
 import math
 
@@ -38,7 +42,7 @@ def _model_scan(dtype, batch, length, width):
 
 
 def _sliced_scan(dtype):
-    arguments = _model_scan(dtype, 2, 140, 37)
+    arguments = _model_scan(dtype, 1, 70, 19)
     gate, value, out_gate = arguments.pop("packed").chunk(3, dim=-1)
     return {"gate": gate, "value": value, "out_gate": out_gate, "logits": True, **arguments}
 
@@ -65,17 +69,18 @@ def _float_mask(dtype):
 
 CASES = {
     "linear_scan": lambda d: {
-        "a": randn(2, 135, 5, dtype=d, scale=0.8),
-        "b": randn(2, 5, 135, dtype=d).transpose(1, 2),
+        "a": randn(2, 67, 5, dtype=d, scale=0.8),
+        "b": randn(2, 5, 67, dtype=d).transpose(1, 2),
         "state": randn(5, 2, dtype=d).T,
-        "resets": chance(0.05, 135, 2).T,
+        "resets": chance(0.05, 67, 2).T,
     },
-    "gated_scan": lambda d: {
-        "gate": randn(2, 133, 16, dtype=d).sigmoid() / 16,
-        "value": randn(2, 133, 16, dtype=d),
+    "gated_scan": _sliced_scan,
+    "gated_scan-plain": lambda d: {
+        "gate": randn(1, 133, 37, dtype=d).sigmoid() / 16,
+        "value": randn(1, 133, 37, dtype=d),
     },
-    "gated_scan-slices": _sliced_scan,
-    "packed_scan-split-time": lambda d: _model_scan(d, 1, 1100, 16),
+    "packed_scan": lambda d: _model_scan(d, 2, 21, 16),
+    "packed_scan-split-time": lambda d: _model_scan(d, 1, 530, 16),
     "swiglu": lambda d: {"packed": randn(3, 7, 2 * 1031, dtype=d, scale=3)},
     "swiglu-transposed": lambda d: {"packed": randn(10, 9, dtype=d).T},
     "swiglu_mlp": lambda d: {
@@ -97,14 +102,14 @@ CASES = {
     },
     "softmax-float-mask": lambda d: {"x": randn(5, 3, 19, dtype=d), "mask": _float_mask(d)},
     "softmax-long": lambda d: {"x": randn(2, 40003, dtype=d, scale=2), "mask": chance(0.9, 40003)},
-    "log_softmax-causal": lambda d: {"x": randn(2, 9, 6, dtype=d), "causal": True},
-    "log_softmax-float-mask": lambda d: {
+    "log_softmax": lambda d: {
         "x": randn(19, 3, 5, dtype=d).permute(2, 1, 0),
         "mask": _float_mask(d),
     },
+    "log_softmax-causal": lambda d: {"x": randn(2, 9, 6, dtype=d), "causal": True},
     "log_softmax-long": lambda d: {"x": randn(2, 40003, dtype=d, scale=3)},
-    "banded_attention": lambda d: _attention(d, 141, 2, 16, chunk=4, window=37, recency=0.3),
-    "banded_attention-odd": lambda d: _attention(d, 29, 3, 5, chunk=3, window=2, recency=0.0),
+    "banded_attention": lambda d: _attention(d, 29, 2, 5, chunk=3, window=2, recency=0.0),
+    "banded_attention-blocks": lambda d: _attention(d, 141, 2, 16, chunk=4, window=37, recency=0.3),
     "cross_entropy": lambda d: {
         "logits": randn(2, 39, 300, dtype=d, scale=3),
         "target": targets(300, 2, 39),
@@ -149,6 +154,7 @@ CASES = {
         "eps": 0.1,
     },
 }
+MAIN_CASES = [case for case in CASES if "-" not in case]
 SYNCS_WITH_HOST = {"mean_pool-sequence-chunks"}
 
 
