@@ -11,17 +11,16 @@ import time
 import numpy as np
 import torch
 
+from gatefuse.models.generation import Sampling
 from gatefuse.recipes import cli
-from gatefuse.recipes.errors import UserError
-from gatefuse.recipes.inference.decoding import Sampling, continuations
+from gatefuse.recipes.base.errors import UserError
+from gatefuse.recipes.config.settings import Settings
+from gatefuse.recipes.folders.model import ModelFolder
 from gatefuse.recipes.inference.loading import load_for
-from gatefuse.recipes.model_folder import ModelFolder
-from gatefuse.recipes.reporting.tables import Table
-from gatefuse.recipes.reporting.terminal import number, show
-from gatefuse.recipes.settings import Settings
-from gatefuse.recipes.step_times import after_warmup
+from gatefuse.recipes.reporting.tables import Table, number, show
+from gatefuse.recipes.tasks.objective import Objective
 from gatefuse.recipes.training import hardware
-from gatefuse.recipes.training.objective import Objective
+from gatefuse.recipes.training.timing import after_warmup
 
 CASES = [(64, 128), (1, 128), (1, 1024), (1, 8192), (1, 65536)]  # batch and context
 
@@ -29,7 +28,7 @@ CASES = [(64, 128), (1, 128), (1, 1024), (1, 8192), (1, 65536)]  # batch and con
 def measure(objective: Objective, batch: int, context: int, tokens: int) -> list[str]:
     prompts = np.random.default_rng(0).integers(256, size=(batch, context))
     prompts += prompts == objective.end_of_text  # which would end the context
-    steps = continuations(objective, list(prompts), Sampling(0, None, None), seed=0)
+    steps = objective.decoder.continuations(list(prompts), Sampling(0, None, None), seed=0)
     next(steps)  # reads the prompts
     if objective.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()

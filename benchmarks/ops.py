@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from gatefuse.recipes import bench, cli
-from gatefuse.recipes.benchmarking.contest import Contender
-from gatefuse.recipes.errors import UserError
-from gatefuse.recipes.settings import Settings
+from gatefuse.recipes.base.errors import UserError
+from gatefuse.recipes.config.settings import Settings
+from gatefuse.recipes.measuring.ops.harness import Implementation
 
 
 def peer(module: str, name: str) -> Callable[..., Any]:
@@ -65,33 +65,33 @@ def fla_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tenso
 
 PEERS = {
     "gated_scan": [
-        Contender(
+        Implementation(
             "accelerated-scan, with gating and transposes",
             lambda gate, value: time_second(accelerated_scan(*gated_time_last(gate, value))),
         ),
-        Contender(
+        Implementation(
             "accelerated-scan, bare",
             lambda a, b: accelerated_scan(a, b).mT,
             lambda gate, value: time_last(*gated(gate, value)),
         ),
-        Contender("fla chunked, bare", chunk_hgrn, log_decay_form),
-        Contender("fla recurrent, bare", recurrent_hgrn, log_decay_form),
+        Implementation("fla chunked, bare", chunk_hgrn, log_decay_form),
+        Implementation("fla recurrent, bare", recurrent_hgrn, log_decay_form),
     ],
     "swiglu": [
-        Contender("Liger, unpacked", liger("liger_swiglu"), halves),
-        Contender("fla, unpacked", peer("fla.modules.activations", "swiglu"), halves),
+        Implementation("Liger, unpacked", liger("liger_swiglu"), halves),
+        Implementation("fla, unpacked", peer("fla.modules.activations", "swiglu"), halves),
     ],
-    "softmax": [Contender("Liger", liger("liger_softmax"))],
-    "cross_entropy": [Contender("Liger", liger("liger_cross_entropy"))],
+    "softmax": [Implementation("Liger", liger("liger_softmax"))],
+    "cross_entropy": [Implementation("Liger", liger("liger_cross_entropy"))],
     "linear_cross_entropy": [
-        Contender("Liger", liger("liger_fused_linear_cross_entropy")),
-        Contender("cut-cross-entropy", peer("cut_cross_entropy", "linear_cross_entropy")),
-        Contender("fla", fla_loss),
+        Implementation("Liger", liger("liger_fused_linear_cross_entropy")),
+        Implementation("cut-cross-entropy", peer("cut_cross_entropy", "linear_cross_entropy")),
+        Implementation("fla", fla_loss),
     ],
-    "mean_pool": [Contender("fla", peer("fla.ops.utils.pooling", "mean_pooling"))],
+    "mean_pool": [Implementation("fla", peer("fla.ops.utils.pooling", "mean_pooling"))],
     "add_rms_norm": [
-        Contender("Liger", functools.partial(liger("liger_fused_add_rms_norm"), eps=1e-6)),
-        Contender("fla", fla_norm),
+        Implementation("Liger", functools.partial(liger("liger_fused_add_rms_norm"), eps=1e-6)),
+        Implementation("fla", fla_norm),
     ],
 }
 

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 from gatefuse.recipes import cli
+from gatefuse.recipes.base.terminal import say
+from gatefuse.recipes.config.settings import Settings
 from gatefuse.recipes.data.corpus import prepare
-from gatefuse.recipes.reporting.terminal import say
-from gatefuse.recipes.settings import Settings
 
 
 def run(settings: Settings) -> None:

@@ -21,15 +21,15 @@ from transformer import Transformer
 
 from gatefuse.kernels import select
 from gatefuse.models import LanguageModel, ModelConfig
-from gatefuse.recipes import atomic, cli, machine
-from gatefuse.recipes.errors import UserError, reason
-from gatefuse.recipes.graphs import replayed_passes
-from gatefuse.recipes.reporting.tables import Table
-from gatefuse.recipes.reporting.terminal import ABSENT, number, say, show
-from gatefuse.recipes.settings import Settings
-from gatefuse.recipes.step_times import after_warmup
+from gatefuse.models.cuda_graph import graphed_backward
+from gatefuse.recipes import cli
+from gatefuse.recipes.base import atomic, machine
+from gatefuse.recipes.base.errors import UserError, reason
+from gatefuse.recipes.base.terminal import say
+from gatefuse.recipes.config.settings import Settings
+from gatefuse.recipes.reporting.tables import ABSENT, Table, number, show
 from gatefuse.recipes.training.optimizer import build_optimizers
-from gatefuse.recipes.training.timing import Mark
+from gatefuse.recipes.training.timing import Timestamp, after_warmup
 
 VOCAB_SIZE = 50304
 Built = tuple[nn.Module, Callable[[Tensor, Tensor], Tensor]]
@@ -80,7 +80,7 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
         model, loss_of = MODELS[name](settings.model)
     optimizers = build_optimizers(model, settings.optimizer, settings.cuda_graphs)
 
-    def passes(batch: Tensor) -> Tensor:
+    def backward(batch: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16):
             loss = loss_of(batch[0], batch[1])
         loss.backward()
@@ -89,8 +89,8 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
     def draw() -> Tensor:
         return torch.randint(VOCAB_SIZE, (2, train.batch_size, train.seq_len), device=device)
 
-    step = replayed_passes(passes, model, draw()) if settings.cuda_graphs else passes
-    marks = [Mark(device)]
+    step = graphed_backward(backward, model, draw()) if settings.cuda_graphs else backward
+    marks = [Timestamp(device)]
     for _ in range(settings.ablate.timing_steps):
         loss = step(draw())
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -98,7 +98,7 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
             optimizer.step()
         if not settings.cuda_graphs:
             model.zero_grad()
-        marks.append(Mark(device))
+        marks.append(Timestamp(device))
     seconds = [end.seconds_since(start) for start, end in itertools.pairwise(marks)]
     tokens = train.batch_size * train.seq_len
     return {

@@ -1,6 +1,6 @@
 # Later entries win, and the command line wins over all of them.
 defaults:
-  - settings
+  - gatefuse_settings # recipes/config/settings.py
   - kernels: auto
   - model: tiny
   - data: stdlib

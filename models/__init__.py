@@ -11,8 +11,9 @@ from .config import ModelConfig
 if TYPE_CHECKING:
     from .classifier import Classifier
     from .language_model import LanguageModel
-    from .layers import AddRMSNorm, Recurrence, SwiGLUMLP
-    from .pooled_heads import PooledHeads
+    from .layers import AddRMSNorm, SwiGLUMLP
+    from .mixers.pooled_means import PooledHeads
+    from .mixers.recurrence import Recurrence
 
 __all__ = [
     "AddRMSNorm",

@@ -1,16 +1,10 @@
 """`recipe=finetune`: train a classifier on the mean of each document's hidden states."""
 
-from typing import Any
-
-from .job import Job
-from .reporting.scores import write_confusion
-from .settings import Settings
-from .training.launching import run_training
+from .base.formats import Record
+from .config.settings import Settings
+from .training.job import Job
+from .training.launch import launch
 
 
-def run(settings: Settings) -> None:
-    run_training(settings, _plot_confusion)
-
-
-def _plot_confusion(job: Job, summary: dict[str, Any]) -> None:
-    write_confusion(job.run_dir / "confusion.png", summary["confusion"])
+def run(settings: Settings) -> Record:
+    return launch(Job.prepare(settings))

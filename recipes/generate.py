@@ -2,47 +2,55 @@
 
 from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
 
-from . import atomic
-from .data.files import read_texts
-from .errors import UserError
-from .formats import VERSIONS
-from .model_folder import ModelFolder
-from .reporting.omissions import note_skipped
-from .reporting.terminal import counter, say
-from .settings import Settings
+from .base import atomic
+from .base.errors import UserError
+from .base.formats import VERSIONS, Record
+from .base.terminal import counter, say
+from .config.settings import Settings
+from .data.files import find_files, guessed_files, note_reading, read_texts
+from .folders.model import ModelFolder
+from .folders.run import RunFolder
 
 
-def run(settings: Settings) -> None:
-    folder, prompts = ModelFolder.open(str(settings.checkpoint)), [settings.prompt or ""]
-    if settings.prompt_file:
-        skipped = Counter[str]()
-        records = read_texts(settings.prompt_file, "prompt_file", settings.data, skipped)
-        prompts = [text for *_, text in records]
-        note_skipped(skipped)
-    if not prompts:
-        raise UserError(f"prompt_file: {settings.prompt_file} holds no prompt")
+def run(settings: Settings) -> Record:
+    folder, prompts = ModelFolder.open(str(settings.checkpoint)), _prompts(settings)
 
     from .inference.loading import load_for  # only now, so that a mistake is reported at once
 
     model, options = load_for(settings, folder), asdict(settings.generate)
     size = options.pop("batch_size")
     if len(prompts) == 1:
-        say(prompts[0], end="")
+        say(text := prompts[0], end="")
         for part in model.stream(prompts[0], seed=settings.seed, **options):
             say(part, end="")
+            text += part
         say()
-        return
+        return {"rows": _rows(prompts, [text.removeprefix(prompts[0])])}
 
-    file = atomic.make_folder(Path(str(settings.run_dir)), "run_dir") / "generations.jsonl"
+    file = RunFolder.at(settings.run_dir).make() / "generations.jsonl"
     texts: list[str] = []
     with counter("Generating", "texts") as advance:
         for first in range(0, len(prompts), size):
             batch = prompts[first : first + size]
             texts += model.generate(batch, seed=settings.seed + first, **options)
             advance(len(batch))
-    version = {"format_version": VERSIONS["generations"]}
-    rows = (version | {"prompt": a, "text": b} for a, b in zip(prompts, texts, strict=True))
-    atomic.write_json_lines(file, rows)
+    atomic.write_json_lines(file, rows := _rows(prompts, texts))
     say(f"The {len(texts):,} texts are in {file}")
+    return {"rows": rows}
+
+
+def _prompts(settings: Settings) -> list[str]:
+    if not settings.prompt_file:
+        return [settings.prompt or ""]
+    paths = find_files(settings.prompt_file, "prompt_file", skipped := Counter[str]())
+    prompts = [text for *_, text in read_texts(paths, settings.data, skipped)]
+    note_reading(skipped, guessed_files(paths, settings.data))
+    if not prompts:
+        raise UserError(f"prompt_file: {settings.prompt_file} holds no prompt")
+    return prompts
+
+
+def _rows(prompts: list[str], texts: list[str]) -> list[Record]:
+    version = {"format_version": VERSIONS["generations"]}
+    return [version | {"prompt": a, "text": b} for a, b in zip(prompts, texts, strict=True)]

@@ -3,41 +3,40 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from . import atomic
-from .data.files import read_texts
-from .errors import UserError
-from .formats import VERSIONS
-from .model_folder import ModelFolder
-from .reporting.omissions import note_skipped
-from .reporting.terminal import counter, say
-from .settings import Settings
+from . import tasks
+from .base import atomic
+from .base.errors import UserError
+from .base.formats import VERSIONS, Record
+from .base.terminal import counter, say
+from .config.settings import Settings
+from .data.files import find_files, guessed_files, note_reading, read_texts
+from .folders.model import ModelFolder
+from .folders.run import RunFolder
 
 BATCH = 256  # texts
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings) -> Record:
     folder, given = ModelFolder.open(str(settings.checkpoint)), settings.predict.input
-    output = settings.predict.output or ("labels" if folder.labels else "embeddings")
-    if output == "labels" and not folder.labels:
+    outputs = tasks.stored_task(folder.labels).outputs
+    if (output := settings.predict.output or outputs[0]) not in outputs:
         raise UserError(
-            f"predict.output=labels, but {folder.path} has no classifier: see recipe=finetune"
+            f"predict.output={output}, but {folder.path} has no classifier: see recipe=finetune"
         )
     # A first reading finds a fault in the last line before the model has spent time on the others.
-    skipped = Counter[str]()
-    count = sum(1 for _ in read_texts(given, "predict.input", settings.data, skipped))
-    note_skipped(skipped)
+    paths = find_files(given, "predict.input", skipped := Counter[str]())
+    count = sum(1 for _ in read_texts(paths, settings.data, skipped))
+    note_reading(skipped, guessed_files(paths, settings.data))
     if not count:
         raise UserError(f"predict.input: {given} holds no text")
 
     from .inference.loading import load_for
 
     model = load_for(settings, folder)
-    records = read_texts(given, "predict.input", settings.data, Counter())
+    records = read_texts(paths, settings.data, Counter())
 
-    def rows() -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[Record]:
         with counter("Predicting", "texts") as advance:
             while batch := list(itertools.islice(records, BATCH)):
                 texts = [text for *_, text in batch]
@@ -50,6 +49,7 @@ def run(settings: Settings) -> None:
                     yield {"format_version": VERSIONS["predictions"], **source, **result}
                 advance(len(batch))
 
-    file = atomic.make_folder(Path(str(settings.run_dir)), "run_dir") / "predictions.jsonl"
+    file = RunFolder.at(settings.run_dir).make() / "predictions.jsonl"
     atomic.write_json_lines(file, rows())
     say(f"The {output} of {count:,} texts are in {file}")
+    return {"rows": atomic.JsonLines(file)}

@@ -1,22 +1,22 @@
-"""`recipe=pretrain`: train a language model, and leave a run folder."""
+"""`recipe=pretrain`: train a language model, and show a sample of it."""
 
-from typing import Any
-
-from .job import Job
-from .reporting.terminal import say
-from .settings import Settings
-from .training.launching import run_training
-
-
-def run(settings: Settings) -> None:
-    run_training(settings, _show_sample)
+from .base import machine
+from .base.formats import Record
+from .base.terminal import say
+from .config.settings import Settings
+from .training.job import Job
+from .training.launch import launch
 
 
-def _show_sample(job: Job, summary: dict[str, Any]) -> None:
-    from .inference.loading import load
+def run(settings: Settings) -> Record:
+    job = Job.prepare(settings)
+    summary = launch(job)
+    if machine.is_first_rank():
+        from .inference.loading import load
 
-    # Eager kernels write the sample: it is short, and they have nothing to compile.
-    model = load(job.run_dir, "eager", "cuda" if job.execution == "gpu" else "cpu")
-    prompt = job.corpus.tokenizer.decode(job.corpus.valid.tokens[:12].tolist())
-    say("\nSample", "bold")
-    say(prompt + model.generate(prompt, max_new_tokens=64, seed=job.settings.seed))
+        # Eager kernels write the sample: it is short, and they have nothing to compile.
+        model = load(job.folder / "model", "eager", settings.device)
+        prompt = job.corpus.tokenizer.decode(job.corpus.valid.tokens[:12].tolist())
+        say("\nSample", "bold")
+        say(prompt + model.generate(prompt, max_new_tokens=64, seed=settings.seed))
+    return summary

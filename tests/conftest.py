@@ -17,6 +17,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
 )
 torch.set_num_threads(1)
+pytest_plugins = ["shared_runs"]
 
 settings.register_profile("quick", max_examples=12, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ..errors import UserError
-from ..settings import DataSettings
+from ..base.errors import UserError
+from ..config.settings import DataSettings
 
 
 class Document(NamedTuple):

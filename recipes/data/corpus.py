@@ -1,21 +1,19 @@
 """The token cache: text is tokenised once, into a folder named by everything that shaped it."""
 
 import contextlib
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
-from .. import atomic
-from ..errors import UserError
-from ..formats import VERSIONS, read_json
-from ..reporting.terminal import counter
-from ..settings import DataSettings, TokenizerSettings
+from ..base import atomic
+from ..base.errors import UserError
+from ..base.formats import VERSIONS, digest, read_json
+from ..base.terminal import counter
+from ..config.settings import DataSettings, TokenizerSettings
 from .pieces import Piece, whole, with_holdout
 from .sources import Source, open_sources
 from .token_files import Split, SplitWriter
@@ -33,10 +31,7 @@ class Corpus:
     valid: Split
     fingerprint: str  # a hash of the tokens, the document offsets and any labels
     skipped: dict[str, int]  # what was passed over, by kind
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+    guessed: list[Path]  # the files whose encoding is a guess
 
 
 def prepare(
@@ -53,6 +48,7 @@ def prepare(
     source, valid = open_sources(data)
     train, name = (None, valid.name) if only_valid and valid else (source, source.name)
     tokenizer = _tokenizer_or_size(wanted)
+    guessed = list(dict.fromkeys(path for each in (train, valid) if each for path in each.guessed))
     key = [
         VERSIONS["corpus"],
         train and train.identity,
@@ -64,11 +60,11 @@ def prepare(
     folder = atomic.make_folder(cache_dir, "cache_dir") / digest(key)[:24]
     with FileLock(folder.with_suffix(".lock")):
         with contextlib.suppress(OSError, ValueError, KeyError):  # absent or damaged
-            return _open(folder, name)
+            return _open(folder, name, guessed)
         with atomic.replacing(folder) as draft:
             draft.mkdir()
             _build(draft, train, valid, data, tokenizer)
-        return _open(folder, name)
+        return _open(folder, name, guessed)
 
 
 def _tokenizer_or_size(wanted: TokenizerSettings | Tokenizer) -> Tokenizer | int:
@@ -80,16 +76,16 @@ def _tokenizer_or_size(wanted: TokenizerSettings | Tokenizer) -> Tokenizer | int
     return Tokenizer.pretrained(wanted.name) if wanted.name else Tokenizer.of_bytes()
 
 
-def _open(folder: Path, name: str) -> Corpus:
-    facts = read_json(folder / "corpus.json", "corpus")
+def _open(folder: Path, name: str, guessed: list[Path]) -> Corpus:
+    metadata = read_json(folder / "corpus.json", "corpus")
     tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
     train, valid = (
-        Split.open(folder / each, tokenizer, facts[each]) for each in ("train", "valid")
+        Split.open(folder / each, tokenizer, metadata[each]) for each in ("train", "valid")
     )
     fingerprint = digest(
-        [facts[each][key] for each in ("train", "valid") for key in ("sha256", "label_names")]
+        [metadata[each][key] for each in ("train", "valid") for key in ("sha256", "label_names")]
     )
-    return Corpus(name, tokenizer, train, valid, fingerprint, facts["skipped"])
+    return Corpus(name, tokenizer, train, valid, fingerprint, metadata["skipped"], guessed)
 
 
 def _build(
@@ -128,9 +124,9 @@ def _build(
             "add text, raise data.max_tokens or name separate validation data"
         )
     (folder / "tokenizer.json").write_text(tokenizer.to_json(), encoding="utf-8")
-    facts = {split: writer.facts() for split, writer in writers.items()}
-    facts_file = {"format_version": VERSIONS["corpus"], "skipped": skipped, **facts}
-    (folder / "corpus.json").write_text(json.dumps(facts_file), encoding="utf-8")
+    metadata = {split: writer.metadata() for split, writer in writers.items()}
+    metadata_file = {"format_version": VERSIONS["corpus"], "skipped": skipped, **metadata}
+    (folder / "corpus.json").write_text(json.dumps(metadata_file), encoding="utf-8")
 
 
 def _training_text(pieces: Iterable[Piece], max_tokens: int | None) -> Iterator[str]:

@@ -1,17 +1,19 @@
 """The user's files: finding them, and reading each by its suffix."""
 
 import glob
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError
-from ..settings import DataSettings
+from ..base.errors import UserError
+from ..base.terminal import say, warn
+from ..config.settings import DataSettings
 from . import records
 from .cells import Document
-from .decoding import BLOCK, open_text, unix_line_ends
+from .encodings import BLOCK, LEGACY, encoding_of, open_text, unix_line_ends
 
 TEXT_SUFFIXES = (".txt", ".md")
 RECORD_READERS = {
@@ -26,7 +28,7 @@ SUFFIXES = (*TEXT_SUFFIXES, *RECORD_READERS)
 
 
 def suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())).suffix
 
 
 def find_files(given: Any, key: str, notes: Counter[str]) -> list[Path]:
@@ -70,15 +72,26 @@ def folder_name(path: Path) -> str:
 
 
 def read_texts(
-    given: Any, key: str, data: DataSettings, notes: Counter[str]
+    paths: list[Path], data: DataSettings, notes: Counter[str]
 ) -> Iterator[tuple[Path, int, str]]:
     """Every text of the files, empty ones too, with its file and its number there."""
-    unlabelled, paths = replace(data, label_column=None), find_files(given, key, notes)
-    return (
-        (path, number, unix_line_ends("".join(document.blocks)))
-        for path in paths
-        for number, document in enumerate(read_documents(path, unlabelled, notes), start=1)
-    )
+    unlabelled = replace(data, label_column=None)
+    for path in paths:
+        for number, document in enumerate(read_documents(path, unlabelled, notes), start=1):
+            yield path, number, unix_line_ends("".join(document.blocks))
+
+
+def guessed_files(paths: list[Path], data: DataSettings) -> list[Path]:
+    texts = [] if data.encoding else [path for path in paths if suffix(path) != ".parquet"]
+    return [path for path in texts if encoding_of(path) == LEGACY]
+
+
+def note_reading(skipped: Mapping[str, int], guessed: list[Path]) -> None:
+    if skipped:
+        say("Skipped " + ", ".join(f"{kind}: {count:,}" for kind, count in skipped.items()))
+    if guessed:
+        more = f" and {len(guessed) - 1:,} more" * (len(guessed) > 1)
+        warn(f"read as {LEGACY}, which is a guess: {guessed[0]}{more}. If wrong, set data.encoding")
 
 
 def _blocks(path: Path, encoding: str | None) -> Iterator[str]:

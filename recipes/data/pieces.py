@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from unicodedata import normalize
 
-from ..errors import UserError
+from ..base.errors import UserError
 from .cells import Document
-from .decoding import unix_line_ends
+from .encodings import unix_line_ends
 from .sources import Source
 
 PIECE = 2**16  # characters

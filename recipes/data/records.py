@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import UserError, reason
-from ..settings import DataSettings
+from ..base.errors import UserError, reason
+from ..config.settings import DataSettings
 from .cells import Document, document_of, find_column, same_name, wanted_columns
-from .decoding import open_bytes, open_text
+from .encodings import open_bytes, open_text
 
 MAX_RECORD = 2**26  # characters in one line or cell
 MAX_JSON = 2**28  # characters in a JSON file, which is parsed whole

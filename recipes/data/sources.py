@@ -7,15 +7,15 @@ import sysconfig
 import tokenize
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, reason
-from ..settings import DataSettings
+from ..base.errors import UserError, reason
+from ..config.settings import DataSettings
 from .cells import Document, document_of
-from .decoding import file_digest
-from .files import find_files, folder_name, read_documents, suffix
+from .encodings import file_digest
+from .files import find_files, folder_name, guessed_files, read_documents, suffix
 
 NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
@@ -27,6 +27,7 @@ class Source:
     name: str  # for messages
     identity: Any  # plain values that change when the content does
     read: Callable[[Counter[str]], Documents]  # counts what it skips, by kind
+    guessed: list[Path] = field(default_factory=list)
 
 
 def open_sources(data: DataSettings) -> tuple[Source, Source | None]:
@@ -69,7 +70,8 @@ def _files(data: DataSettings, given: Any, key: str) -> Source:
     contents = [
         (suffix(path), file_digest(path), data.label_column and folder_name(path)) for path in paths
     ]
-    return Source(f"{key} ({given})", [options, passed_over, contents], read)
+    identity = [options, passed_over, contents]
+    return Source(f"{key} ({given})", identity, read, guessed_files(paths, data))
 
 
 def _hub(data: DataSettings, split: str, key: str) -> Source:

@@ -24,19 +24,19 @@ class Split:
     label_names: list[str]
 
     @classmethod
-    def open(cls, stem: Path, tokenizer: Tokenizer, facts: dict[str, Any]) -> "Split":
-        """Raises ValueError if a file is shorter than `facts` say."""
+    def open(cls, stem: Path, tokenizer: Tokenizer, metadata: dict[str, Any]) -> "Split":
+        """Raises ValueError if a file is shorter than `metadata` say."""
 
         def mapped(kind: str, dtype: str, size: int) -> np.ndarray:
             file = stem.with_suffix(f".{kind}")
             return np.memmap(file, dtype, "r", shape=size) if size else np.empty(0, dtype)
 
         return cls(
-            mapped("tokens", token_dtype(tokenizer), facts["tokens"]),
-            mapped("offsets", "<i8", facts["documents"]),
-            facts["text_bytes"],
-            mapped("labels", "<i4", facts["documents"] if facts["label_names"] else 0),
-            facts["label_names"],
+            mapped("tokens", token_dtype(tokenizer), metadata["tokens"]),
+            mapped("offsets", "<i8", metadata["documents"]),
+            metadata["text_bytes"],
+            mapped("labels", "<i4", metadata["documents"] if metadata["label_names"] else 0),
+            metadata["label_names"],
         )
 
 
@@ -81,7 +81,7 @@ class SplitWriter:
         for file in self.files.values():
             file.close()
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         return {
             "tokens": self.tokens,
             "documents": self.documents,

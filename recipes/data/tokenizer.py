@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from ..errors import UserError, reason
+from ..base.errors import UserError, reason
 
 END_OF_TEXT = "<|endoftext|>"
 USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -37,7 +37,7 @@ class Tokenizer:
         self.model = model
         self.end_of_text: int = vocabulary[name]
         self.vocab_size: int = max(vocabulary.values()) + 1
-        self._is_bytes = vocabulary == _byte_vocabulary() | {name: 256}
+        self.is_bytes = vocabulary == _byte_vocabulary() | {name: 256}
 
     @classmethod
     def of_bytes(cls) -> "Tokenizer":
@@ -83,7 +83,7 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """The ids of each text, found on all cores."""
-        if self._is_bytes:
+        if self.is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self.model.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
@@ -94,7 +94,7 @@ class Tokenizer:
     def count_bytes(self, ids: np.ndarray) -> int:
         """The bytes of text that `ids` stand for."""
         ids = ids[ids != self.end_of_text]
-        return len(ids) if self._is_bytes else len(self.decode(ids.tolist()).encode())
+        return len(ids) if self.is_bytes else len(self.decode(ids.tolist()).encode())
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:

@@ -1,1 +1,1 @@
-"""A trained model in use: loading, generation and embeddings."""
+"""A trained model in use."""

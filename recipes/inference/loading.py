@@ -12,13 +12,15 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from ...kernels import Ops, select
-from ...models import Classifier, LanguageModel
-from ..errors import UserError
-from ..model_folder import ModelFolder
-from ..settings import GenerateSettings, Settings
-from ..training.objective import DTYPES, Objective, default_precision
-from .decoding import Sampling, continuations
-from .embedding import document_means
+from ...models import Classifier
+from ...models.generation import Sampling
+from ...models.precision import DTYPES
+from .. import tasks
+from ..base.errors import UserError
+from ..base.formats import Record
+from ..config.settings import GenerateSettings, Settings
+from ..folders.model import ModelFolder
+from ..tasks.objective import Objective
 
 CONTEXT = 8  # tokens of a prompt that the decoder sees; they settle spaces at the seam
 
@@ -30,16 +32,14 @@ class LoadedModel:
         if precision not in DTYPES:
             raise ValueError(f"precision must be one of {', '.join(DTYPES)}, got {precision!r}")
         self._folder, self.labels = folder, folder.labels
-        sizes = (folder.config, folder.tokenizer.vocab_size)
+        task = tasks.stored_task(folder.labels)
         with torch.device("meta"):  # which spares the random start, and the caller's random state
-            self.model = (
-                Classifier(*sizes, len(self.labels), ops=ops)
-                if self.labels
-                else LanguageModel(*sizes, ops=ops)
-            )
+            self.model = task.model(folder.config, folder.tokenizer.vocab_size, ops)
         folder.load_weights(self.model.to_empty(device=device).eval(), self.labels)
         self.tokenizer = folder.tokenizer.model
-        self.objective = Objective(self.model, folder.tokenizer.end_of_text, DTYPES[precision])
+        self.objective = Objective(
+            task, self.model, folder.tokenizer.end_of_text, DTYPES[precision]
+        )
 
     @overload
     def generate(self, prompt: str, **options: Any) -> str: ...
@@ -49,10 +49,8 @@ class LoadedModel:
         """The text that follows a prompt, or each of a list. `options` are those of `stream`."""
         if isinstance(prompt, str):
             return "".join(self.stream(prompt, **options))
-        return [
-            "".join(parts)
-            for parts in zip([""] * len(prompt), *self._parts(prompt, **options), strict=True)
-        ]
+        steps = self._parts(prompt, **options)
+        return ["".join(parts) for parts in zip([""] * len(prompt), *steps, strict=True)]
 
     def stream(self, prompt: str, **options: Any) -> Iterator[str]:
         """The text that follows `prompt` as it comes, in whole characters, up to a document's end.
@@ -76,7 +74,7 @@ class LoadedModel:
             raise ValueError(f"max_new_tokens must be 0 or more, got {max_new_tokens}")
         sampling, encoded = Sampling(temperature, top_k, top_p), self._encode(prompts)
         decoders = {row: DecodeStream(ids[-CONTEXT:].tolist()) for row, ids in enumerate(encoded)}
-        steps = continuations(self.objective, encoded, sampling, seed)
+        steps = self.objective.decoder.continuations(encoded, sampling, seed)
         for tokens in itertools.islice(steps, max_new_tokens if prompts else 0):
             parts = [""] * len(prompts)
             for row, decoder in list(decoders.items()):
@@ -90,21 +88,17 @@ class LoadedModel:
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         """`[texts, width]` on the CPU: the mean of the final hidden states of each whole text."""
-        return document_means(self.objective, self._encode(texts)).cpu()
+        return self.objective.decoder.document_means(self._encode(texts)).cpu()
 
     @torch.no_grad()
-    def classify(self, texts: Sequence[str]) -> list[dict[str, Any]]:
+    def classify(self, texts: Sequence[str]) -> list[Record]:
         """Each text's `label` and `probabilities`. A long text is cut as it was in training."""
         if not isinstance(self.model, Classifier):
-            raise UserError(
-                f"{self._folder.path} has no classifier: train one with recipe=finetune"
-            )
+            raise UserError(f"{self._folder.path} has no classifier: see recipe=finetune")
         starts = [ids[: self._folder.seq_len - 1] for ids in self._encode(texts)]
-        rows = self.model.head(document_means(self.objective, starts)).softmax(-1).tolist()
+        rows = self.model.head(self.objective.decoder.document_means(starts)).softmax(-1).tolist()
         chances = [dict(zip(self.labels, row, strict=True)) for row in rows]
-        return [
-            {"label": max(each, key=each.__getitem__), "probabilities": each} for each in chances
-        ]
+        return [{"label": max(p, key=p.__getitem__), "probabilities": p} for p in chances]
 
     def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
@@ -131,6 +125,5 @@ def load(
 
 def load_for(settings: Settings, folder: ModelFolder) -> LoadedModel:
     """`folder` with the kernels, the device and the precision of a command line."""
-    device = torch.device("cuda" if settings.trainer.accelerator == "gpu" else "cpu")
-    precision = settings.precision or default_precision(settings.trainer)
-    return LoadedModel(folder, select(**settings.kernels.per_op()), device, precision)
+    ops = select(**settings.kernels.per_op())
+    return LoadedModel(folder, ops, torch.device(settings.device), str(settings.precision))

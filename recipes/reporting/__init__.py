@@ -1,1 +1,1 @@
-"""What the recipes show and publish: the terminal, wandb, plots and pages."""
+"""Tables, plots, pages and wandb."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from .. import atomic
+from ..base import atomic
 from .plots import render
 from .tables import Table
 

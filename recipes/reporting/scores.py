@@ -1,11 +1,10 @@
-"""The figures of a run or an evaluation as a table, and a classifier's confusion as a plot."""
+"""The figures of a run or an evaluation as tables and plots."""
 
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from .tables import Table
-from .terminal import number
+from .tables import Table, number, show
 
 COLUMNS: dict[str, tuple[Any, ...]] = {  # by key: the heading, the format and any unit
     "steps": ("Steps", "{:.0f}"),
@@ -51,3 +50,18 @@ def write_confusion(path: Path, confusion: list[list[Any]]) -> None:
     axes.set_yticks(range(len(labels)), names, **style)
     axes.set(xlabel="predicted", ylabel="true")
     write_png(path, axes)
+
+
+def report_positions(buckets: list[dict[str, Any]], trained: int, folder: Path) -> None:
+    from . import plots
+    from .page import write_png
+
+    rows = [(f"{b['first']}–{b['last']}", f"{b['tokens']:,}", f"{b['loss']:.4f}") for b in buckets]
+    note = f"The model was trained on rows of {trained:,} tokens."
+    show(Table("Loss by position", ("Position", "Tokens", "Loss"), rows, [note]))
+    curve = {"mean loss": ([b["last"] for b in buckets], [b["loss"] for b in buckets])}
+    axes = plots.lines("Loss by position", "tokens of the document read, up to", "nats", curve)
+    axes.set_xscale("log", base=2)
+    axes.axvline(trained, color=plots.GREY, linestyle=":", label="trained length")
+    axes.legend(frameon=False)
+    write_png(folder / "loss_by_position.png", axes)

@@ -1,80 +1,94 @@
-"""Turns finished steps into rows of metrics, validates, and stops on a loss that is not finite."""
+"""Times the steps, turns them into rows of metrics, and stops on a loss that is not finite."""
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import deque
+from dataclasses import dataclass
 
-from lightning import Callback, Trainer
+import torch
+from torch import Tensor
 
-from ..errors import UserError
-from ..job import Job
-from ..step_times import WARMUP_STEPS, after_warmup
+from ...models.flops import flops_per_token
+from ..base.errors import UserError
+from ..base.formats import Record
 from . import hardware
-from .timing import Step, StepTimer
-from .validation import validate
+from .state import TrainState
+from .timing import WARMUP_STEPS, Timestamp, after_warmup
 
-Row = dict[str, Any]
 SCORES = ("loss", "best_loss", "bits_per_byte", "accuracy", "macro_f1")
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    loss: float
+    grad_norm: float
+    lr: float
+    seconds: float
 
 
 def is_due(step: int, every: int, last: int) -> bool:
     return step > 0 and (step % every == 0 or step == last)
 
 
-class Metrics(Callback):
-    def __init__(
-        self, job: Job, timer: StepTimer, last_step: int, sinks: Sequence[Callable[[Row], None]]
-    ) -> None:
-        self.job, self.timer, self.last_step, self.sinks = job, timer, last_step, sinks
+class Metrics:
+    """A step lasts from the end of the one before, so loading and logging count. Pauses do not."""
+
+    def __init__(self, state: TrainState, last_step: int) -> None:
+        self.state, self.job, self.device = state, state.job, state.fabric.device
+        self.last_step = last_step
+        self.previous: Timestamp | None = None
+        self.pending: deque[tuple[int, Tensor, float, Timestamp, Timestamp]] = deque()
         self.steps: list[Step] = []  # of this process
         self.reported = 0  # how many of them a row has covered
-        self.latest: Row = {"perf/train_seconds": 0.0}  # of every metric; kept in checkpoints
-        self.mfu_per_token: float | None = None
+        self.latest: Record = {"perf/train_seconds": 0.0}  # of every metric; kept in checkpoints
+        peak = hardware.peak_flops(hardware.device_name(self.device), state.settings.precision)
+        flops = flops_per_token(state.model)
+        self.mfu_per_token = peak and flops / peak / state.fabric.world_size
 
-    def on_train_start(self, trainer: Trainer, learner: Any) -> None:
-        name = hardware.device_name(learner.device)
-        if peak := hardware.peak_flops(name, self.job.settings.precision):
-            self.mfu_per_token = hardware.flops_per_token(learner.model) / peak / trainer.world_size
+    def start_clock(self) -> None:
+        self.previous = self.previous or Timestamp(self.device)
 
-    def on_train_batch_end(self, trainer: Trainer, learner: Any, *_: Any) -> None:
+    def pause_clock(self) -> None:
+        self.previous = None
+
+    def record(self, loss: Tensor, grad_norm: Tensor, lr: float) -> None:
+        values = torch.stack([loss, grad_norm]).to("cpu", non_blocking=True)
+        end = Timestamp(self.device)
+        self.pending.append((self.state.step, values, lr, self.previous or end, end))
+        self.previous = end
+
+    def rows(self, through: int | None) -> list[Record]:
+        """The rows that are due. Given a step, this waits for it and pauses the clock."""
+        if through is not None:
+            self.pause_clock()
+        elif not self._is_logged(through := self.state.step - 1):
+            return []
+        rows = []
+        while self.pending and self.pending[0][0] <= through:
+            number, values, lr, start, end = self.pending.popleft()
+            seconds = end.seconds_since(start)
+            self._add(Step(number, float(values[0]), float(values[1]), lr, seconds))
+            if self._is_logged(number):
+                rows.append(self._row(self.steps[-1]))
+        return rows
+
+    def _is_logged(self, step: int) -> bool:
         train = self.job.settings.train
-        if is_due(learner.step, train.validate_every, self.last_step):
-            self.settle(learner, learner.step)
-            self.timer.pause()
-        elif is_due(learner.step - 1, train.log_every, self.last_step):
-            # One step late: the GPU has the next step queued while the host waits for this one.
-            self.settle(learner, learner.step - 1)
+        return any(is_due(step, n, self.last_step) for n in (train.log_every, train.validate_every))
 
-    def settle(self, learner: Any, through: int) -> None:
-        """Wait for the steps up to number `through`, check them, and write the rows due."""
-        train = self.job.settings.train
-        for step in self.timer.collect(through):
-            # Under fp16 an overflowing gradient is routine: the scaler skips that step.
-            norm = 0.0 if learner.scaler.is_enabled() else step.grad_norm
-            if not math.isfinite(step.loss + norm):
-                raise UserError(
-                    f"step {step.number} is not finite (loss {step.loss:.4g}, gradient norm "
-                    f"{step.grad_norm:.4g}); earlier checkpoints are kept. Try a lower optimizer.lr"
-                )
-            self.steps.append(step)
-            self.latest["perf/train_seconds"] += step.seconds
-            validates = is_due(step.number, train.validate_every, self.last_step)
-            if validates or is_due(step.number, train.log_every, self.last_step):
-                row = self._row(learner, step) | (self._validate(learner) if validates else {})
-                self.latest |= row
-                row.pop("confusion", None)  # a table, which only the summary holds
-                for sink in self.sinks:
-                    sink(row)
+    def _add(self, step: Step) -> None:
+        # Under fp16 an overflowing gradient is routine: the scaler skips that step.
+        if not math.isfinite(step.loss + (0 if self.state.scaler.is_enabled() else step.grad_norm)):
+            raise UserError(
+                f"step {step.number} is not finite (loss {step.loss:.4g}, gradient norm "
+                f"{step.grad_norm:.4g}); earlier checkpoints are kept. Try a lower optimizer.lr "
+                "in another run_dir"
+            )
+        self.steps.append(step)
+        self.latest["perf/train_seconds"] += step.seconds
 
-    def _validate(self, learner: Any) -> Row:
-        share = (self.job.micro_batch_size, learner.global_rank, learner.trainer.world_size)
-        scores = validate(learner.objective, self.job.validation, *share)
-        best = min(scores["val/loss"], self.latest.get("val/best_loss", math.inf))
-        return scores | {"val/best_loss": best}
-
-    def _row(self, learner: Any, step: Step) -> Row:
-        tokens = step.number * self.job.step_tokens
+    def _row(self, step: Step) -> Record:
         timed = [each.seconds for each in self.steps[max(self.reported, WARMUP_STEPS) :]]
         self.reported = len(self.steps)
         rate = self.job.step_tokens / statistics.fmean(timed) if timed else None
@@ -83,19 +97,27 @@ class Metrics(Callback):
             "train/loss": step.loss,
             "train/lr": step.lr,
             "train/grad_norm": step.grad_norm,
-            "train/tokens": tokens,
+            "train/tokens": step.number * self.job.step_tokens,
             "train/epochs": self.job.batches.epochs(step.number),
             "perf/train_seconds": self.latest["perf/train_seconds"],
             "perf/tokens_per_second": rate,
             "perf/mfu": self._mfu(rate),
-            "perf/peak_memory_bytes": hardware.peak_memory(learner.device),
+            "perf/peak_memory_bytes": hardware.peak_memory(self.device),
         }
         return {name: value for name, value in row.items() if value is not None}
 
     def _mfu(self, rate: float | None) -> float | None:
         return rate * self.mfu_per_token if rate and self.mfu_per_token else None
 
-    def figures(self, learner: Any) -> Row:
+    def add_scores(self, scores: Record) -> Record:
+        """Returns what a validation adds to its row. Only the summary holds a table of scores."""
+        losses = [scores["val_loss"], self.latest.get("val/best_loss")]
+        best = min((each for each in losses if each is not None), default=None)
+        named = {key.replace("val_", "val/"): value for key, value in scores.items()}
+        self.latest |= named | {"val/best_loss": best}
+        return {key: self.latest[key] for key in (*named, "val/best_loss") if "/" in key}
+
+    def figures(self) -> Record:
         """The measured part of the summary. A process that took no step repeats the stored one."""
         if not self.steps:
             return self.latest["figures"]
@@ -108,12 +130,9 @@ class Metrics(Callback):
             "confusion": self.latest.get("confusion"),
             "tokens_per_second": rate,
             "mfu": self._mfu(rate),
-            "peak_memory_bytes": hardware.peak_memory(learner.trainer.strategy.root_device),
+            "peak_memory_bytes": hardware.peak_memory(self.device),
             "first_step_seconds": self.steps[0].seconds,
         }
 
-    def on_save_checkpoint(self, trainer: Trainer, learner: Any, checkpoint: Row) -> None:
-        checkpoint["metrics"] = self.latest | {"figures": self.figures(learner)}
-
-    def on_load_checkpoint(self, trainer: Trainer, learner: Any, checkpoint: Row) -> None:
-        self.latest = checkpoint["metrics"]
+    def state_dict(self) -> Record:
+        return self.latest | {"figures": self.figures()}

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from ..graphs import Replayed
+from ...models.cuda_graph import CudaGraph
 
 STREAMS = 8
 
@@ -19,7 +19,7 @@ class GraphedMuon(torch.optim.Muon):
     def __init__(self, weights: Sequence[Tensor], **options: Any) -> None:
         super().__init__(weights, **options)
         self.streams = [torch.cuda.Stream() for _ in range(STREAMS)]
-        self.directions = Replayed(self._directions)
+        self.directions = CudaGraph(self._directions)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..settings import OptimizerSettings
+from ..config.settings import OptimizerSettings
 from .muon import GraphedMuon
 
 
@@ -21,11 +21,8 @@ def build_optimizers(
         if settings.name == "muon" and weight.ndim == 2 and name.startswith("blocks.")
     ]
     groups: list[dict[str, Any]] = [
-        {"params": [weight for weight in trained.values() if weight.ndim > 1]},
-        {
-            "params": [weight for weight in trained.values() if weight.ndim <= 1],
-            "weight_decay": 0.0,
-        },
+        {"params": [w for w in trained.values() if w.ndim > 1]},
+        {"params": [w for w in trained.values() if w.ndim <= 1], "weight_decay": 0.0},
     ]
     shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     adamw = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), fused=True, **shared)

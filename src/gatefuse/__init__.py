@@ -1,17 +1,21 @@
 """A small gated recurrent language model on fused Triton kernels."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .recipes.api import run
+    from .recipes.base.errors import UserError
     from .recipes.inference.loading import load
 
-__all__ = ["__version__", "load"]
+__all__ = ["UserError", "__version__", "load", "run"]
 __version__ = "0.1.0"
+
+# Imported on first use, so that the command line starts without torch.
+_MODULES = {"UserError": "base.errors", "load": "inference.loading", "run": "api"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "load":  # imported on first use, so that the command line starts without torch
-        from .recipes.inference.loading import load
-
-        return load
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".recipes.{_MODULES[name]}", __name__), name)

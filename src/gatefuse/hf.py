@@ -13,9 +13,9 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from .kernels import select
 from .models import LanguageModel, ModelConfig
-from .models.language_model import BlockState
+from .models.block import BlockState
+from .recipes.base.formats import check_version
 from .recipes.data.tokenizer import end_token
-from .recipes.formats import check_version
 
 __all__ = ["GatefuseConfig", "GatefuseForCausalLM", "GatefuseTokenizer"]
 

@@ -1,30 +1,38 @@
-"""Real ablations, of the kernels as they are and of copies with a fault planted in them."""
+"""Real ablations, of the kernels as they are and with a fault planted in their backward pass."""
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
+import gatefuse
 from comparison import DEVICE
-from running import ROOT, finish, read_json, refusal, start, train, wandb_runs
+from gatefuse.kernels import fused
+from gatefuse.recipes.tasks.objective import Objective
+from running import ROOT, calls_in_this_process, command, read_json, refusal, train, wandb_runs
 
 GPU = DEVICE == "cuda"
-FAULTS = {  # in the scan's backward kernel
-    "dropped carry": (
-        "passed, carry = _scan_segments(decay, total, carry, True)",
-        "passed, _ = _scan_segments(decay, total, carry, True)",
-    ),
-    "missed reset": (
-        "previous = tl.where(flags[step] != 0, 0.0, c)",
-        "previous = c",
-    ),
-    "scaled gradient": (
-        "d_c = _multiply(d_c, silus)",
-        "d_c = _multiply(_multiply(d_c, silus), (1.5,) * 8)",
-    ),
-}
+SCAN = fused.packed_scan
+
+
+def dropped_carry(packed, bias, state, resets):
+    """The gradient does not pass from the second half of a row to the first."""
+    (early, late), (early_resets, late_resets) = packed.chunk(2, 1), resets.chunk(2, 1)
+    first, state = SCAN(early, bias, state, early_resets)
+    second, state = SCAN(late, bias, state.detach(), late_resets)
+    return torch.cat([first, second], 1), state
+
+
+def missed_reset(packed, bias, state, resets):
+    """The right values, with the gradient of one long document."""
+    (right, final), (wrong, _) = SCAN(packed, bias, state, resets), SCAN(packed, bias, state, None)
+    return right.detach() + (wrong - wrong.detach()), final
+
+
+def scaled_gradient(packed, *others):
+    return SCAN(packed + 0.5 * (packed - packed.detach()), *others)
 
 
 @pytest.fixture(scope="module")
@@ -39,17 +47,8 @@ def ablation(small):
 @pytest.fixture(scope="module")
 def passed(ablation, tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("ablation")
-    finish(start(ROOT / "train.py", *ablation, "wandb.mode=offline", f"run_dir={run_dir}"))
-    return run_dir
-
-
-def edited_copy(file, old, new):
-    for folder in ("src", "kernels", "models", "recipes", "configs"):
-        shutil.copytree(ROOT / folder, Path("copy", folder), symlinks=True)
-    text = Path("copy", file).read_text(encoding="utf-8")
-    assert text.count(old) == 1
-    Path("copy", file).write_text(text.replace(old, new), encoding="utf-8")
-    return shutil.copy(ROOT / "train.py", "copy")
+    with calls_in_this_process():
+        return train(*ablation, "wandb.mode=offline", f"run_dir={run_dir}")
 
 
 @pytest.mark.xdist_group("ablation")
@@ -81,7 +80,15 @@ def test_wandb_gets_a_finished_run_for_each_arm_and_a_summary(passed):
     assert {run["config"]["workload_key"] for run in runs} == {key}
 
 
-def test_only_what_is_missing_runs_unless_the_workload_differs(ablation, capsys):
+@pytest.mark.xdist_group("ablation")
+def test_arm_in_a_process_of_its_own_gives_the_same_losses(ablation, passed):
+    (arm,) = gatefuse.run(*ablation, "ablate.arms=[eager]")["arms"]
+    assert arm["losses"] == read_json(passed / "results.json")["arms"][0]["losses"]
+
+
+def test_only_what_is_missing_runs_unless_the_workload_differs(
+    ablation, capsys, arms_in_this_process
+):
     def arms_run(*arguments):
         train(*ablation, *arguments, "run_dir=run")
         return re.findall(r"^Arm (\S+): ", capsys.readouterr().out, re.MULTILINE)
@@ -95,31 +102,36 @@ def test_only_what_is_missing_runs_unless_the_workload_differs(ablation, capsys)
     assert len(list(Path("run").glob("results-*.json"))) == 1
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_planted_fault_fails_the_verdict(ablation, fault):
-    program = edited_copy("kernels/fused/_scan_kernels.py", *FAULTS[fault])
-    output = finish(start(program, *ablation, "train.steps=1", "run_dir=run"), 1)
-    results = read_json(Path("run/results.json"))
-    assert [arm["status"] for arm in results["arms"]] == ["ok", "ok"], output
+@pytest.mark.parametrize("fault", [dropped_carry, missed_reset, scaled_gradient])
+def test_planted_fault_fails_the_verdict(ablation, fault, monkeypatch, arms_in_this_process):
+    monkeypatch.setattr(fused, "packed_scan", fault)
+    arguments = (*ablation, "train.steps=1", "run_dir=run")
+    results = gatefuse.run(*arguments)
+    assert [arm["status"] for arm in results["arms"]] == ["ok", "ok"]
     assert results["parity"]["passed"] is False
     assert "first step: worst gradient" in results["parity"]["reason"]
+    assert command(*arguments) == 1
 
 
-def test_arms_that_die_or_lack_memory_are_reported_and_the_others_finish(ablation):
-    line = "        tokens, targets = rows"
-    failures = """
+def test_arms_that_fail_or_lack_memory_are_reported_and_the_others_finish(
+    ablation, monkeypatch, capsys, arms_in_this_process
+):
+    losses = Objective.losses
+
+    def failing(self, rows, reduction):
         eager = [op for op, backend in self.model.ops.backends.items() if backend == "eager"]
         if eager == ["pool"]:
-            __import__("os")._exit(7)
+            raise gatefuse.UserError("a process ended")
         if eager == ["loss"] or len(rows) > 1:
             raise torch.OutOfMemoryError
-"""
-    program = edited_copy("recipes/training/objective.py", line, failures + line)
+        return losses(self, rows, reduction)
+
+    monkeypatch.setattr(Objective, "losses", failing)
     arms = "ablate.arms=[fused+eager_pool,fused+eager_loss,eager]"
-    output = finish(start(program, *ablation, arms, "train.batch_size=2", "run_dir=run"))
-    statuses = [arm["status"] for arm in read_json(Path("run/results.json"))["arms"]]
-    assert statuses == ["failed", "out_of_memory", "ok"]
-    assert "exit code 7" in output
+    results = gatefuse.run(*ablation, arms, "train.batch_size=2")
+    assert [arm["status"] for arm in results["arms"]] == ["failed", "out_of_memory", "ok"]
+    output = capsys.readouterr().out
+    assert "fused+eager_pool: a process ended" in output
     assert "eager (micro-batch 1)" in output
 
 
@@ -127,7 +139,9 @@ def test_unknown_arm_is_refused(ablation):
     assert "'fast' is no arm" in refusal(*ablation, "ablate.arms=[fast]")
 
 
-def test_dashboard_without_a_login_writes_a_page_and_says_how_to_sync(ablation, capsys):
+def test_dashboard_without_a_login_writes_a_page_and_says_how_to_sync(
+    ablation, capsys, arms_in_this_process
+):
     results = read_json(train(*ablation, "ablate.arms=[eager]", "run_dir=one") / "results.json")
     for commit in ("1111111", "2222222"):
         Path("runs", commit).mkdir(parents=True)

@@ -7,9 +7,9 @@ import torch
 
 from comparison import DEVICE
 from gatefuse.kernels import eager, fused
-from gatefuse.recipes.benchmarking import workloads
-from gatefuse.recipes.benchmarking.contest import Contender, Contest
-from running import read_json, refusal, train
+from gatefuse.recipes.measuring.ops import workloads
+from gatefuse.recipes.measuring.ops.harness import Harness, Implementation
+from running import command, read_json, refusal, train
 
 BENCH = ("recipe=bench", "bench.rounds=1", "bench.compiled=false", "run_dir=run")
 
@@ -17,7 +17,7 @@ BENCH = ("recipe=bench", "bench.rounds=1", "bench.compiled=false", "run_dir=run"
 @pytest.fixture(autouse=True)
 def small_shapes(monkeypatch):
     if DEVICE == "cuda":
-        monkeypatch.setattr("gatefuse.recipes.benchmarking.contest.CACHE_DEFEATING_BYTES", 1)
+        monkeypatch.setattr("gatefuse.recipes.measuring.ops.harness.CACHE_DEFEATING_BYTES", 1)
         for op, shapes in workloads.GPU_SHAPES.items():
             monkeypatch.setitem(workloads.GPU_SHAPES, op, [tuple(min(n, 64) for n in shapes[0])])
 
@@ -34,8 +34,7 @@ def test_every_op_is_checked_and_only_a_gpu_times_the_fused_ones():
 
 def test_wrong_fused_kernel_is_not_timed_and_fails_the_run(monkeypatch):
     monkeypatch.setattr(fused, "swiglu", lambda packed: 1.1 * eager.swiglu(packed))
-    with pytest.raises(SystemExit, match="1"):
-        train(*BENCH, "bench.ops=[swiglu]")
+    assert command(*BENCH, "bench.ops=[swiglu]") == 1
     row = read_json(Path("run/bench.json"))["rows"][0]
     assert (row["status"], row.get("seconds")) == ("wrong", None)
 
@@ -47,9 +46,9 @@ def test_missing_failing_and_wrong_peers_are_shown_as_such():
         "failed": lambda x: x.view(-3),
         "wrong": lambda x: x.softmax(-1).detach() + 0 * x,  # in its gradient alone
     }
-    contest = Contest(workload, eager.softmax, rounds=1)
+    harness = Harness(workload, eager.softmax, rounds=1)
     for status, function in peers.items():
-        assert contest.enter(Contender("peer", function), timed=True)["status"] == status
+        assert harness.measure(Implementation("peer", function), timed=True)["status"] == status
 
 
 def test_unknown_op_is_refused():

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from preparing import BYTES, corpus_of, documents
 
 import gatefuse
 from comparison import assert_close
+from gatefuse.models import generation
+from gatefuse.recipes.config.settings import DataSettings
 from gatefuse.recipes.data.corpus import prepare
-from gatefuse.recipes.data.labelled import LabelledBatches
-from gatefuse.recipes.inference import decoding
-from gatefuse.recipes.settings import DataSettings
-from running import ROOT, finish, json_lines, metric, read_json, refusal, start, train, weights
+from gatefuse.recipes.tasks.classify import LabelledBatches
+from preparing import BYTES, corpus_of, documents
+from running import json_lines, metric, read_json, refusal, train, weights
 
 WORDS = {"007": ["gate", "scan"], "NA": ["holds", "forgets"], "$a_b$ <é>": ["café", "token"]}
 
@@ -153,18 +153,24 @@ def test_head_alone_leaves_the_rest_and_scratch_needs_no_checkpoint(arguments, t
 
 def test_two_ranks_give_the_figures_of_one(arguments):
     arguments = (*arguments, "trainer.accelerator=cpu")
-    finish(start(ROOT / "train.py", *arguments, "trainer.devices=2", "run_dir=two"))
+    train(*arguments, "trainer.devices=2", "run_dir=two")
     one = train(*arguments, "run_dir=one")
     for name in ("train/loss", "val/loss", "val/accuracy"):
         assert metric(Path("two"), name) == pytest.approx(metric(one, name), abs=1e-4)
 
 
-def test_ablation_of_a_classifier_passes(arguments):
+def test_ablation_of_a_classifier_passes(arguments, arms_in_this_process):
     ablation = ("recipe=ablate", "ablate.recipe=finetune", "ablate.arms=[eager,fused]")
     sizes = ("train.steps=2", "train.batch_size=1", "train.validation_tokens=40")
     results = read_json(train(*arguments, *ablation, *sizes, "run_dir=run") / "results.json")
     assert results["parity"]["passed"]
     assert "head.weight" in results["arms"][1]["gradients"]["trained"]["arm"]
+
+
+def test_no_known_label_leaves_no_loss(arguments):
+    Path("new.csv").write_text("text,label\ngate,new\n")
+    summary = gatefuse.run(*arguments, "data.valid=new.csv")
+    assert (summary["val_loss"], summary["val_accuracy"]) == (None, 0)
 
 
 def test_one_label_is_refused(arguments):
@@ -174,7 +180,7 @@ def test_one_label_is_refused(arguments):
 
 @pytest.mark.parametrize("kernels", ["fused", "eager"])
 def test_embedding_is_the_mean_hidden_state_whatever_the_batch(tuned, monkeypatch, kernels):
-    monkeypatch.setattr(decoding, "PIECE", 32)
+    monkeypatch.setattr(generation, "PREFILL_TOKENS", 32)
     texts, eager = ["a gate", "", "forgets the token " * 3, "scan"], gatefuse.load(tuned, "eager")
     for text, got in zip(texts, gatefuse.load(tuned, kernels).embed(texts), strict=True):
         tokens = torch.tensor([[256, *text.encode()]], device=eager.objective.device)

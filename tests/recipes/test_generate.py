@@ -10,8 +10,8 @@ import torch
 
 import gatefuse
 from comparison import DEVICE
-from gatefuse.recipes.inference import decoding, loading
-from gatefuse.recipes.inference.decoding import Sampling
+from gatefuse.models import generation
+from gatefuse.models.generation import Sampling
 from running import json_lines, read_json, train
 
 PROMPTS = ["the gate holds a token slowly forgets the", "", "caf"]
@@ -32,7 +32,7 @@ def by_rereading(loaded, prompt, count):
 
 
 def test_greedy_batch_of_unequal_prompts_equals_rereading_each_prefix(loaded, monkeypatch):
-    monkeypatch.setattr(decoding, "PIECE", 33)
+    monkeypatch.setattr(generation, "PREFILL_TOKENS", 33)
     texts = loaded.generate(PROMPTS, **GREEDY)
     assert len(set(texts)) == 3
     for prompt, text in zip(PROMPTS, texts, strict=True):
@@ -79,7 +79,7 @@ def test_sampling_draws_from_the_tokens_it_should(sampling, wanted):
 
 def test_stream_holds_back_the_parts_of_a_character(loaded, monkeypatch):
     script = [[byte] for byte in "é🙂a語".encode()]
-    monkeypatch.setattr(loading, "continuations", lambda *args: iter(script))
+    monkeypatch.setattr(generation.Decoder, "continuations", lambda *args: iter(script))
     assert list(loaded.stream("日本語の")) == ["é", "🙂", "a", "語"]
     assert loaded.generate("", max_new_tokens=8) == "é🙂a"
 
@@ -124,7 +124,7 @@ def test_evaluation_of_the_held_out_part_repeats_the_run(small, trained):
 def test_loss_by_position_restarts_at_documents_and_passes_the_trained_length(
     trained, loaded, monkeypatch
 ):
-    monkeypatch.setattr(decoding, "PIECE", 50)
+    monkeypatch.setattr(generation, "PREFILL_TOKENS", 50)
     texts = ["the gate holds " * 7, "a scan"]
     Path("valid.json").write_text(json.dumps(texts))
     given = ("data=files", "data.valid=valid.json", "cache_dir=cache", "precision=fp32")

@@ -51,7 +51,9 @@ def write_inputs():
     choose = random.Random(0)
     rows = [(" ".join(choose.choices(words[k], k=choose.randint(1, 12))), k) for k in [*words] * 60]
     Path("texts.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text, _ in rows))
-    Path("labelled.csv").write_text("text,label\n" + "".join(f"{a},{b}\n" for a, b in rows), "utf-8")
+    Path("labelled.csv").write_text(
+        "text,label\n" + "".join(f"{a},{b}\n" for a, b in rows), "utf-8"
+    )
     Path("prompts.json").write_text(json.dumps(["the gate holds the state the", "a café"]))
 
 

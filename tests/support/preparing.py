@@ -2,8 +2,8 @@ from pathlib import Path
 
 import numpy as np
 
+from gatefuse.recipes.config.settings import DataSettings, TokenizerSettings
 from gatefuse.recipes.data.corpus import prepare
-from gatefuse.recipes.settings import DataSettings, TokenizerSettings
 
 BYTES = TokenizerSettings("bytes")
 

@@ -1,34 +1,90 @@
 """Running the program as a user does, in this process or in its own, and reading what it left."""
 
+import contextlib
 import json
+import multiprocessing
 import os
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import yaml
 from safetensors.torch import load_file
 
+import gatefuse
 from gatefuse.recipes import cli
+from gatefuse.recipes.base import processes
 
 ROOT = Path(__file__).parents[2]
 
 
 def train(*arguments):
     """Returns the run folder."""
-    with patch.object(sys, "argv", ["train.py", *arguments]), patch.dict(os.environ):
-        cli.main()
-    folders = [each.removeprefix("run_dir=") for each in arguments if each.startswith("run_dir=")]
-    return Path(folders[-1]) if folders else None
+    return Path(gatefuse.run(*arguments)["run_dir"])
 
 
 def refusal(*arguments):
-    """The message with which the program exits."""
-    with pytest.raises(SystemExit) as stop:
-        train(*arguments)
-    assert str(stop.value.code).startswith("error: ")
-    return stop.value.code
+    with pytest.raises(gatefuse.UserError) as mistake:
+        gatefuse.run(*arguments)
+    return str(mistake.value)
+
+
+def command(*arguments, recipe=None):
+    """The command line, in this process. Returns what it exits with: 0, a code or a message."""
+    with patch.object(sys, "argv", ["train.py", *arguments]), patch.dict(os.environ):
+        try:
+            cli.main(*[recipe] if recipe else [])
+        except SystemExit as stop:
+            return stop.code
+    return 0
+
+
+def settings_of(*arguments):
+    """What the arguments resolve to, with nothing run."""
+    seen = []
+    assert command(*arguments, recipe=seen.append) == 0
+    return seen[0]
+
+
+@contextlib.contextmanager
+def calls_in_this_process():
+    """Spares each arm of an ablation its imports, and lets a test plant a fault in it."""
+    with patch.object(processes, "call", lambda function, *arguments, **_: function(*arguments)):
+        yield
+
+
+def signal_after(function, calls, number, setattr=setattr):
+    """This process gets a signal once `function`, as `module:owner.name`, has returned so often."""
+    owner, _, name = function.rpartition(".")
+    owner = pkgutil.resolve_name(owner)
+    original, seen = getattr(owner, name), []
+
+    def signalling(*args, **kwargs):
+        result = original(*args, **kwargs)
+        seen.append(name)
+        if len(seen) == calls:
+            os.kill(os.getpid(), number)
+        return result
+
+    setattr(owner, name, signalling)
+
+
+def _run_until_killed(moment, arguments):
+    signal_after(*moment, 9)
+    gatefuse.run(*arguments)
+
+
+def killed(moment, *arguments):
+    """Runs a job in a process of its own, which dies at `moment`. The fork saves it the imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lightning.fabric", "torch._dynamo"])
+    process = context.Process(target=_run_until_killed, args=(moment, arguments))
+    process.start()
+    process.join(400)
+    assert process.exitcode == -9
 
 
 def start(*command, **options):
@@ -49,6 +105,10 @@ def finish(process, code=0):
 
 def read_json(path):
     return json.loads(path.read_text(encoding="utf-8"))
+
+
+def read_config(run_dir):
+    return yaml.safe_load((run_dir / "config.yaml").read_bytes())
 
 
 def json_lines(path):

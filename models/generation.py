@@ -1,0 +1,133 @@
+"""Inference: a chunked prefill of texts of any length, then one decoding step a token."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .block import BlockState
+from .cuda_graph import CudaGraph
+from .language_model import LanguageModel
+from .precision import autocast
+
+PREFILL_TOKENS = 8192  # a pass, over all rows, so that memory does not grow with a text's length
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be 0 or more, got {self.temperature}")
+        if self.top_k is not None and self.top_k < 1:
+            raise ValueError(f"top_k must be at least 1, got {self.top_k}")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise ValueError(f"top_p must be more than 0 and at most 1, got {self.top_p}")
+
+    def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
+        """One token `[B, 1]` for each row of `logits`."""
+        if self.temperature == 0:
+            return logits.argmax(-1, keepdim=True)
+        logits, tokens = logits.double(), None
+        if self.top_k or self.top_p:
+            logits, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
+        weights = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
+        if self.top_p:
+            weights = weights * (weights.cumsum(-1) - weights < self.top_p)
+        chosen = torch.multinomial(weights, 1, generator=generator)
+        return chosen if tokens is None else tokens.gather(1, chosen)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Runs a model over texts of any length, carrying its state from pass to pass."""
+
+    model: LanguageModel
+    end_of_text: int
+    dtype: torch.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.embedding.weight.device
+
+    def rows_per_pass(self, length: int) -> int:
+        return max(PREFILL_TOKENS // length, 1)
+
+    @torch.no_grad()
+    def prefill(self, tokens: Tensor) -> Iterator[tuple[Tensor, list[BlockState] | None]]:
+        """The hidden states of `tokens` `[B, T]` chunk by chunk, each with the state after it."""
+        state: list[BlockState] | None = self.model.initial_state(len(tokens))
+        for chunk in tokens.split(max(PREFILL_TOKENS // len(tokens), 1), dim=1):
+            hidden, state = self._forward(chunk.to(self.device), state)
+            yield hidden, state
+
+    def _forward(
+        self, tokens: Tensor, state: list[BlockState] | None
+    ) -> tuple[Tensor, list[BlockState] | None]:
+        with autocast(self.device, self.dtype):
+            return self.model(tokens, tokens == self.end_of_text, state)
+
+    @torch.no_grad()
+    def losses(self, tokens: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The loss of each target, `[B, T]`."""
+        parts, done = [], 0
+        for hidden, _ in self.prefill(torch.from_numpy(tokens)):
+            wanted = torch.from_numpy(targets[:, done : (done := done + hidden.shape[1])])
+            with autocast(self.device, self.dtype):
+                operands = (hidden, self.model.embedding.weight, wanted.to(self.device))
+                parts.append(self.model.ops.linear_cross_entropy(*operands, reduction="none"))
+        return torch.cat(parts, dim=1).double().cpu().numpy()
+
+    @torch.no_grad()
+    def document_means(self, documents: Sequence[np.ndarray]) -> Tensor:
+        """`[documents, width]` in fp32. The end-of-text token before a document is a part of it."""
+        sums = torch.zeros(len(documents), self.model.config.width, device=self.device)
+        if not documents:
+            return sums
+        row = np.concatenate([part for ids in documents for part in ([self.end_of_text], ids)])
+        bounds, offset = np.cumsum([0, *(1 + len(ids) for ids in documents)]), 0
+        for hidden, _ in self.prefill(torch.from_numpy(row.astype(np.int64))[None]):
+            end = offset + hidden.shape[1]
+            first, stop = bounds.searchsorted(offset, "right") - 1, bounds.searchsorted(end)
+            edges = torch.from_numpy(bounds[first : stop + 1].clip(offset, end) - offset)
+            starts, lengths = edges[None, :-1].to(self.device), edges.diff()[None].to(self.device)
+            means = self.model.ops.segment_mean(hidden.float(), starts, lengths)
+            sums[first:stop] += means[0] * lengths.T
+            offset = end
+        return sums / torch.from_numpy(np.diff(bounds)).to(self.device)[:, None]
+
+    @torch.no_grad()
+    def continuations(
+        self, prompts: Sequence[np.ndarray], sampling: Sampling, seed: int
+    ) -> Iterator[list[int]]:
+        """Without end, the next token of every prompt."""
+        # An end-of-text token resets the state, so padding with it on the left changes nothing.
+        rows = np.full((len(prompts), 1 + max(map(len, prompts))), self.end_of_text)
+        for row, prompt in zip(rows, prompts, strict=True):
+            row[len(row) - len(prompt) :] = prompt
+        ((hidden, state),) = deque(self.prefill(torch.from_numpy(rows)), maxlen=1)
+        state = tree_map_only(Tensor, torch.clone, state)  # which `step` then updates in place
+
+        def step(tokens: Tensor) -> Tensor:
+            hidden, after = self._forward(tokens, state)
+            for old, new in zip(tree_leaves(state), tree_leaves(after), strict=True):
+                if old is not None:
+                    old.copy_(new)
+            return self.model.logits(hidden[:, -1].float())
+
+        advance = CudaGraph(step) if self.device.type == "cuda" else step
+        generator = torch.Generator(self.device).manual_seed(seed)
+        logits = self.model.logits(hidden[:, -1].float())
+        del hidden
+        while True:
+            tokens = sampling.choose(logits, generator)
+            yield tokens[:, 0].tolist()
+            logits = advance(tokens)

@@ -1,0 +1,10 @@
+"""The precisions that a model runs in. Its weights are fp32 in all of them."""
+
+import torch
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """With no cache: a pass casts each weight once, and a CUDA graph must hold its own casts."""
+    return torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2, cache_enabled=False)

@@ -1,0 +1,60 @@
+"""`gatefuse.run`, and the way from one job's overrides to its result that both doors share."""
+
+import importlib
+import os
+from unittest.mock import patch
+
+from .base import atomic, machine, processes
+from .base.errors import UserError, VerdictFailed
+from .base.formats import Record
+from .config import stored
+from .config.arguments import for_hydra
+from .config.compose import compose, explained, own_hydra, resolve
+from .config.settings import Settings
+from .folders.model import with_checkpoint
+from .folders.run import RunFolder
+
+
+def run(*arguments: str) -> Record:
+    """Run one job, given as on the command line: `run("experiment=quick", "train.steps=100")`.
+
+    Returns the content of the job's result file, with `run_dir` added; generations and predictions
+    are a list under `rows`. Raises `UserError` for a mistake, and `KeyboardInterrupt` once a
+    signal has stopped and saved the run.
+    """
+    for argument in arguments:
+        if not isinstance(argument, str) or argument.startswith("-"):
+            raise UserError(f"run takes the KEY=VALUE strings of one job; got {argument!r}")
+    with patch.dict(os.environ):
+        with own_hydra():
+            settings = settings_of([*map(for_hydra, arguments)])
+        try:
+            result = execute(settings)
+        except VerdictFailed as failure:
+            result = failure.result
+    rows = {"rows": list(result["rows"])} if "rows" in result else {}
+    return atomic.finite(result | rows) | {"run_dir": settings.run_dir}
+
+
+def settings_of(typed: list[str], config_name: str = "config") -> Settings:
+    """Typed keys beat `config=FILE`, which beats a stored run, which beats `configs/`."""
+    with explained():
+        config = compose(typed, config_name)
+        overrides = typed
+        if config.config:
+            overrides = typed = [*stored.from_file(config.config, typed), *typed]
+        if config.run_dir and (earlier := RunFolder.at(config.run_dir).stored_run()):
+            inherited, typed = stored.from_run(earlier, typed)
+            overrides = [*inherited, *overrides]
+        if config.config or config.run_dir:
+            config = compose(overrides, config_name)
+        return with_checkpoint(resolve(config, typed))
+
+
+def execute(settings: Settings) -> Record:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    fused = settings.recipe in ("ablate", "bench") or "fused" in settings.kernels.per_op().values()
+    if fused and settings.device == "cpu" and not machine.triton_interprets():
+        # Triton may be imported already, and then only a new process can have its interpreter.
+        return processes.call(execute, settings, environment={"TRITON_INTERPRET": "1"})
+    return importlib.import_module(f".{settings.recipe}", __package__).run(settings)

@@ -1,0 +1,1 @@
+"""Errors, atomic writes, format versions, the terminal, the machine and child processes."""

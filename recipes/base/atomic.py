@@ -1,0 +1,89 @@
+"""Writes that a reader sees whole or not at all."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path at which to make a file or a folder, which then takes the place of `path`.
+
+    The draft's name is fixed, so that the next writer clears what a killed one left. Writers of
+    one path must therefore take turns.
+    """
+    draft, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("draft", "old"))
+    _remove(draft)
+    try:
+        yield draft
+        for file in draft.iterdir() if draft.is_dir() else [draft]:
+            with file.open("r+b") as stream:
+                os.fsync(stream.fileno())
+        if draft.is_dir() and path.exists():  # a rename cannot replace a folder
+            _remove(old)
+            path.rename(old)
+        draft.replace(path)
+        _remove(old)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
+
+
+def make_folder(path: Path, key: str) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make {path}: {error.strerror}; choose another {key}") from None
+    if not os.access(path, os.W_OK):
+        raise UserError(f"cannot write in {path}; choose another {key}")
+    return path
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def finite(value: Any) -> Any:
+    """`value` with null for each NaN and infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {key: finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
+    with replacing(path) as draft, draft.open("w", encoding="utf-8") as stream:
+        stream.writelines(json.dumps(finite(row), ensure_ascii=False) + "\n" for row in rows)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(finite(value), indent=2, ensure_ascii=False) + "\n")
+
+
+@dataclass(frozen=True)
+class JsonLines:
+    """The rows of a file, read only when they are asked for."""
+
+    path: Path
+
+    def __iter__(self) -> Iterator[Any]:
+        with self.path.open("rb") as stream:
+            yield from map(json.loads, stream)

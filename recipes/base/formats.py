@@ -1,0 +1,47 @@
+"""The version of each stored format, the check that a reader makes, and stable hashes."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError, reason
+
+Record = dict[str, Any]  # the content of a stored file, or a part of it
+
+VERSIONS = {
+    "model": 1,
+    "checkpoint": 2,
+    "command": 1,
+    "summary": 1,
+    "corpus": 1,
+    "results": 1,
+    "bench": 1,
+    "evaluation": 1,
+    "predictions": 1,
+    "generations": 1,
+}
+
+
+def check_version(stored: Any, kind: str, path: Path | str) -> dict[str, Any]:
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise UserError(f"{path} is not a gatefuse {kind} file: it has no format_version")
+    if version > VERSIONS[kind]:
+        raise UserError(
+            f"{path} has format_version {version}, and this gatefuse reads up to "
+            f"{VERSIONS[kind]}: upgrade gatefuse"
+        )
+    return stored
+
+
+def read_json(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"cannot read {path}: {reason(error)}") from None
+    return check_version(stored, kind, path)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,101 @@
+"""Facts about this machine and this checkout, found without importing torch."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from ... import __version__
+
+ROOT = Path(__file__).resolve().parents[2]
+COMPUTE_CAPABILITY_MAJOR = 75  # the CUDA driver's number for this attribute
+
+
+@functools.cache
+def gpu_precision() -> str | None:
+    """The best 16-bit type of the GPU, or None if the installed build of torch can use none."""
+    torch = importlib.util.find_spec("torch")
+    libraries = Path(torch.origin).parent / "lib" if torch and torch.origin else Path()
+    if any(libraries.glob("*torch_hip.*")):
+        return "bf16" if os.access("/dev/kfd", os.R_OK | os.W_OK) else None
+    if not any(libraries.glob("*torch_cuda.*")):
+        return None
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    major = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetAttribute(
+        ctypes.byref(major), COMPUTE_CAPABILITY_MAJOR, 0
+    ):
+        return None
+    return "bf16" if major.value >= 8 else "fp16"
+
+
+def has_gpu() -> bool:
+    return gpu_precision() is not None
+
+
+def triton_interprets() -> bool:
+    """Triton decides that once, from its variable, when it is first imported."""
+    language = sys.modules.get("triton.language")
+    compiles = language and isinstance(language.cdiv, sys.modules["triton"].JITFunction)
+    return os.environ.get("TRITON_INTERPRET") == "1" and not compiles
+
+
+def torchrun_layout() -> tuple[int, int] | None:
+    """The devices per node and the nodes, if `torchrun` started this process."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    return devices, int(os.environ["WORLD_SIZE"]) // devices
+
+
+def is_first_rank() -> bool:
+    return not torchrun_layout() or os.environ["RANK"] == "0"
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gatefuse"
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {"gatefuse": __version__, "python": platform.python_version()}
+    for package in ("torch", "triton", "lightning"):
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            found[package] = None
+    return found
+
+
+def source_digest() -> str:
+    """A hash of the code, which tells apart what a commit cannot: edits and installs."""
+    digest = hashlib.sha256()
+    for folder in ("kernels", "models", "recipes"):
+        for file in sorted((ROOT / folder).rglob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def source_state() -> dict[str, Any]:
+    """The commit of gatefuse's own checkout and whether it has changes; nulls after an install."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", "-C", str(ROOT), *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    try:
+        if (ROOT / ".git").exists():
+            changes = git("status", "--porcelain", "--untracked-files=no")
+            return {"commit": git("rev-parse", "HEAD"), "dirty": bool(changes)}
+    except (OSError, subprocess.CalledProcessError):
+        pass
+    return {"commit": None, "dirty": None}

@@ -1,0 +1,79 @@
+"""Calls a function in a child process, or in one child for each device.
+
+The children run this module, so the caller's own script is never imported again.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError, VerdictFailed
+
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=localhost")
+
+
+@contextlib.contextmanager
+def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """Hand SIGINT and SIGTERM to `handler`. Python allows that in the main thread alone."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                previous = signal.signal(number, lambda received, _: handler(received))
+                stack.callback(signal.signal, number, previous)
+        yield
+
+
+def call(
+    function: Callable[..., Any],
+    *arguments: Any,
+    ranks: int = 1,
+    environment: dict[str, str] | None = None,
+) -> Any:
+    """What `function` returns in the first rank, or the error that ended any of them."""
+    launcher = [*TORCHRUN, f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    importing = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
+        child = subprocess.Popen(
+            [sys.executable, *launcher, "-m", __name__, folder],
+            stdin=subprocess.PIPE,
+            stderr=log,  # torchrun prints a traceback even for an orderly stop
+            env=os.environ | importing | (environment or {}),
+            start_new_session=True,  # so that a Ctrl-C arrives once, through this process
+        )
+        with child, on_stop_signals(child.send_signal):
+            child.wait()
+        files = sorted(Path(folder).glob("*.outcome"))
+        outcomes = [pickle.loads(file.read_bytes()) for file in files]
+        errors = [each for each in outcomes if isinstance(each, BaseException)]
+        if errors:  # one rank's error makes the others stop, so a stop comes last
+            raise min(errors, key=lambda error: isinstance(error, KeyboardInterrupt))
+        if len(outcomes) < ranks:
+            details = Path(log.name).read_text(errors="replace")[-2000:]
+            raise UserError(f"a process ended with exit code {child.returncode}\n{details}".strip())
+    return outcomes[0]
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the parent's end of the pipe closes
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    function, arguments = pickle.loads(Path(sys.argv[1], "call").read_bytes())
+    try:
+        outcome = function(*arguments)
+    except (UserError, VerdictFailed, KeyboardInterrupt) as error:
+        outcome = error
+    Path(sys.argv[1], f"{os.environ.get('RANK', 0)}.outcome").write_bytes(pickle.dumps(outcome))
+    sys.exit(1 if isinstance(outcome, UserError) else 0)

@@ -1,0 +1,32 @@
+"""Terminal output. Markup is off, so that a user's text and paths print as they are."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: str = "", style: str | None = None, end: str = "\n") -> None:
+    """Control characters, which a model can generate, are replaced."""
+    console.print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", message), style=style, end=end)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}", "yellow")
+
+
+@contextlib.contextmanager
+def counter(description: str, unit: str) -> Iterator[Callable[[int], None]]:
+    """Progress of work whose size is not known. Yields a function that adds to the count."""
+    if not console.is_terminal:
+        say(f"{description} ...")
+    text = TextColumn(f"{description}: {{task.completed:,.0f}} {unit}")
+    with Progress(
+        SpinnerColumn(), text, console=console, transient=True, disable=not console.is_terminal
+    ) as progress:
+        task = progress.add_task(description, total=None)
+        yield lambda count: progress.advance(task, count)

@@ -1,1 +1,0 @@
-"""The parts of `recipe=bench`: what is timed, and how."""

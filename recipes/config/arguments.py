@@ -1,0 +1,79 @@
+"""Arguments as users type them, rewritten into arguments that Hydra reads the same way."""
+
+import re
+import secrets
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+
+TEXT_KEYS = {
+    *("run_dir", "cache_dir", "checkpoint", "config", "tokenizer.name", "dashboard.results"),
+    *("prompt", "prompt_file", "data.label_column"),
+    *("data.text_column", "data.separator", "data.name", "data.subset", "data.revision"),
+    *("data.train_split", "data.valid_split", "data.document_start"),
+    *("wandb.project", "wandb.entity", "wandb.group"),
+}
+PATH_LIST_KEYS = {"data.train", "data.valid", "predict.input"}
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def by_key(overrides: Iterable[str]) -> dict[str, str]:
+    """The last value given for each key."""
+    return {key_of(override): override.partition("=")[2] for override in overrides}
+
+
+def new_run_dir(recipe: str) -> Path:
+    return Path("runs") / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{recipe}_{secrets.token_hex(2)}"
+
+
+def quote(text: str) -> str:
+    """`text` as a value in which neither Hydra nor OmegaConf finds any syntax."""
+    escaped = re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
+    return QuotedString(escaped, Quote.single).with_quotes()
+
+
+def _is_quoted(text: str) -> bool:
+    return re.fullmatch(r"""'[^']*'|"[^"]*\"""", text) is not None
+
+
+def _quote_value(key: str, value: str) -> str:
+    if key != "prompt" and (value == "null" or _is_quoted(value)):
+        return value
+    if key in PATH_LIST_KEYS and re.fullmatch(r"\[.*\]", value) and not Path(value).exists():
+        items = re.findall(r"""\s*('[^']*'|"[^"]*"|[^,]+?)\s*(?:,|$)""", value[1:-1])
+        return f"[{','.join(item if _is_quoted(item) else quote(item) for item in items)}]"
+    return quote(value)
+
+
+def for_hydra(argument: str) -> str:
+    """`argument` with its value quoted, if that is a text or a path."""
+    key, equals, value = argument.partition("=")
+    if equals and key.lstrip("+") in TEXT_KEYS | PATH_LIST_KEYS:
+        return f"{key}={_quote_value(key.lstrip('+'), value)}"
+    return argument
+
+
+def literal(value: Any) -> str:
+    """A plain value in Hydra's grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(literal, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{literal(each)}" for key, each in value.items()) + "}"
+    if value is None:
+        return "null"
+    return repr(value) if isinstance(value, int | float) else quote(str(value))
+
+
+def job_folder(sweep: list[str], number: int, overrides: list[str]) -> str:
+    """The folder of one job of a sweep: its number, and its values of the swept keys."""
+    parsed = OverridesParser.create().parse_overrides(sweep)
+    swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
+    name = "_".join([str(number), *(f"{key}={by_key(overrides)[key]}" for key in swept)])
+    return re.sub(r"[^\w.=+-]", "-", name)[:120]

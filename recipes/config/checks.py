@@ -1,0 +1,112 @@
+"""What the types of the settings cannot say. These checks run before torch is imported."""
+
+import codecs
+import math
+import re
+from operator import attrgetter
+
+from ..base.errors import UserError
+from .settings import TRAINING_RECIPES, KernelSettings, Settings
+
+CHOICES = {
+    **{f"kernels.{op}": ("fused", "eager", "auto") for op in vars(KernelSettings())},
+    "precision": ("bf16", "fp16", "fp32"),
+    "data.source": ("stdlib", "files", "hub"),
+    "tokenizer.kind": ("bytes", "bpe", "pretrained"),
+    "optimizer.name": ("adamw", "muon"),
+    "ablate.recipe": TRAINING_RECIPES,
+    "predict.output": ("labels", "embeddings"),
+    "optimizer.schedule": ("cosine", "wsd"),
+    "trainer.accelerator": ("auto", "gpu", "cuda", "cpu"),
+    "trainer.strategy": ("auto", "ddp", "ddp_gloo"),
+    "wandb.mode": ("online", "offline", "disabled"),
+}
+RANGES = {
+    "more than 0": (
+        lambda value: 0 < value < math.inf,
+        """train.steps train.seq_len train.batch_size train.micro_batch_size train.log_every
+        train.validate_every train.checkpoint_every train.keep_checkpoints train.validation_tokens
+        trainer.devices trainer.num_nodes data.max_tokens optimizer.lr optimizer.clip
+        ablate.timing_steps bench.rounds generate.max_new_tokens generate.top_k generate.batch_size
+        evaluate.max_tokens evaluate.max_position""",
+    ),
+    "0 or more": (
+        lambda value: 0 <= value < 2**63,
+        "seed optimizer.weight_decay generate.temperature",
+    ),
+    "at least 257": (lambda value: value >= 257, "tokenizer.vocab_size"),
+    "from 0 to 1": (
+        lambda value: 0 <= value <= 1,
+        "optimizer.warmup_fraction optimizer.decay_fraction optimizer.final_lr_fraction",
+    ),
+    "at least 0 and less than 1": (
+        lambda value: 0 <= value < 1,
+        "optimizer.beta1 optimizer.beta2 optimizer.momentum",
+    ),
+    "more than 0 and at most 1": (lambda value: 0 < value <= 1, "generate.top_p"),
+    "more than 0 and at most 0.5": (lambda value: 0 < value <= 0.5, "data.valid_fraction"),
+}
+
+
+def check(settings: Settings) -> None:
+    for key, choices in CHOICES.items():
+        if (value := attrgetter(key)(settings)) is not None and value not in choices:
+            raise UserError(f"{key} must be one of {', '.join(choices)}; got {value!r}")
+    for wanted, (holds, keys) in RANGES.items():
+        for key in keys.split():
+            if (value := attrgetter(key)(settings)) is not None and not holds(value):
+                raise UserError(f"{key} must be {wanted}; got {value}")
+    if settings.training_recipe:
+        _check_batch(settings)
+    _check_data(settings)
+    _check_recipe(settings)
+
+
+def _check_recipe(settings: Settings) -> None:
+    if settings.recipe in ("generate", "evaluate", "predict") and not settings.checkpoint:
+        raise UserError(f"recipe={settings.recipe} needs checkpoint: a run or a model folder")
+    if settings.recipe == "predict" and not settings.predict.input:
+        raise UserError("recipe=predict needs predict.input: a file, a folder, a glob or a list")
+    prompts = [each for each in (settings.prompt, settings.prompt_file) if each is not None]
+    if len(prompts) > 1:
+        raise UserError("give prompt or prompt_file, not both")
+    if prompts and settings.recipe != "generate":
+        raise UserError("a prompt is read only with recipe=generate: add that")
+
+
+def _check_batch(settings: Settings) -> None:
+    train, devices = settings.train, settings.trainer.world_size
+    if train.batch_size % (devices * (train.micro_batch_size or 1)):
+        raise UserError(
+            f"train.batch_size ({train.batch_size}) must be a multiple of train.micro_batch_size "
+            f"({train.micro_batch_size or 1}) times the number of devices ({devices})"
+        )
+
+
+def _check_data(settings: Settings) -> None:
+    data = settings.data
+    reads_train = settings.recipe != "predict" and not (
+        settings.recipe == "evaluate" and data.valid
+    )
+    if data.source == "files" and reads_train and not data.train:
+        raise UserError("data=files needs data.train: a file, a folder, a glob or a list")
+    if data.source != "files" and (data.train or data.valid):
+        raise UserError("data.train and data.valid are read only with data=files: add that")
+    if data.source == "hub" and not data.name:
+        raise UserError("data=hub needs data.name: the name of a data set")
+    if data.source != "hub" and data.name:
+        raise UserError("data.name is read only with data=hub: add that")
+    if data.separator not in (None, "tab") and len(data.separator or "") != 1:
+        raise UserError(f"data.separator must be one character or `tab`; got {data.separator!r}")
+    try:
+        codecs.lookup(data.encoding or "utf-8")
+    except LookupError:
+        raise UserError(f"data.encoding must name an encoding; got {data.encoding!r}") from None
+    try:
+        re.compile(data.document_start or "")
+    except re.error as error:
+        raise UserError(f"data.document_start must be a regular expression: {error}") from None
+    if settings.tokenizer.kind == "pretrained" and not settings.tokenizer.name:
+        raise UserError("tokenizer=pretrained needs tokenizer.name: a hub name or a file")
+    if settings.tokenizer.kind != "pretrained" and settings.tokenizer.name:
+        raise UserError("tokenizer.name is read only with tokenizer=pretrained: add that")

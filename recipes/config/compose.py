@@ -1,0 +1,137 @@
+"""From overrides to frozen settings: Hydra composes them, and this machine decides each `auto`."""
+
+import contextlib
+import difflib
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from ..base import machine
+from ..base.errors import UserError, reason
+from .arguments import by_key, new_run_dir
+from .checks import check
+from .settings import KernelSettings, Settings, WandbSettings
+
+CONFIGS, VERSION_BASE = "gatefuse.configs", "1.3"
+
+
+def register_schema() -> None:
+    """OmegaConf takes a frozen class for one that no override may change, so this unlocks it."""
+    schema = OmegaConf.structured(Settings)
+    for node in (schema, *dict(schema.items_ex(resolve=False)).values()):
+        if isinstance(node, DictConfig):
+            OmegaConf.set_readonly(node, False)
+    ConfigStore.instance().store("gatefuse_settings", schema)
+
+
+@contextlib.contextmanager
+def own_hydra() -> Iterator[None]:
+    """Hydra on our configs. The caller may be a Hydra program too, and gets its own back."""
+    register_schema()
+    callers = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_module(CONFIGS, version_base=VERSION_BASE):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = callers
+
+
+def options_of(group: str) -> list[str]:
+    return GlobalHydra.instance().config_loader().get_group_options(group)
+
+
+def on_gpu(overrides: list[str]) -> bool:
+    return (
+        by_key(overrides).get("trainer.accelerator", "").strip("'") != "cpu" and machine.has_gpu()
+    )
+
+
+def default_experiment(overrides: list[str]) -> list[str]:
+    if "experiment" in by_key(overrides):
+        return []
+    return [f"experiment={'quick' if on_gpu(overrides) else 'cpu'}"]
+
+
+def compose(overrides: list[str], name: str) -> DictConfig:
+    return hydra.compose(name, [*default_experiment(overrides), *overrides])
+
+
+def resolve(config: DictConfig, typed: list[str]) -> Settings:
+    """The checked settings, with what each `auto` and each absent folder means on this machine."""
+    try:
+        settings = cast(Settings, OmegaConf.to_object(config))
+    except OmegaConfBaseException:
+        raise
+    except ValueError as error:  # the model's sizes check themselves
+        raise UserError(str(error)) from None
+    trainer, wandb = settings.trainer, settings.wandb
+    if layout := machine.torchrun_layout():
+        trainer = replace(trainer, devices=layout[0], num_nodes=layout[1])
+    check(replace(settings, trainer=trainer))
+    if trainer.accelerator in ("gpu", "cuda") and not machine.has_gpu():
+        raise UserError(
+            f"trainer.accelerator={trainer.accelerator}, but torch can use no GPU here: "
+            "check the driver and the build of torch, or set trainer.accelerator=auto"
+        )
+    gpu = trainer.accelerator != "cpu" and machine.has_gpu()
+    can_capture = gpu and trainer.world_size == 1 and not settings.activation_checkpointing
+    is_default = wandb.project == WandbSettings.project and "wandb.project" not in by_key(typed)
+    return replace(
+        settings,
+        trainer=replace(trainer, accelerator="gpu" if gpu else "cpu"),
+        kernels=_resolve_kernels(settings.kernels, gpu),
+        precision=settings.precision or (machine.gpu_precision() if gpu else "fp32"),
+        cuda_graphs=settings.cuda_graphs and can_capture,
+        wandb=replace(wandb, project_is_default=is_default),
+        run_dir=str(Path(settings.run_dir or new_run_dir(settings.recipe)).expanduser()),
+        cache_dir=str(Path(settings.cache_dir or machine.default_cache_dir()).expanduser()),
+        typed=tuple(typed),
+    )
+
+
+def _resolve_kernels(kernels: KernelSettings, gpu: bool) -> KernelSettings:
+    has_triton = importlib.util.find_spec("triton") is not None
+    chosen = {"default": kernels.default, **kernels.per_op()}
+    if "fused" in chosen.values() and not has_triton:
+        raise UserError("fused kernels need Triton, which is not installed: use kernels=eager")
+    auto = "fused" if gpu and has_triton else "eager"
+    return KernelSettings(**{op: auto if each == "auto" else each for op, each in chosen.items()})
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turns Hydra's errors into one line with the key, and what it could have been."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_explain(error)) from None
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        return f"{group} must be one of {', '.join(error.options)}; got {option!r}"
+    if isinstance(error, OverrideParseException):
+        return (
+            f"cannot read {error.override!r}: write KEY=VALUE, and quote a value with signs in it"
+        )
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.full_key:
+        group, dot, name = cause.full_key.rpartition(".")
+        known = getattr(cause.object_type, "__dataclass_fields__", {})
+        close = difflib.get_close_matches(name, known, n=1)
+        remedy = f"did you mean {group}{dot}{close[0]}?" if close else "--help lists the keys"
+        return f"unknown key {cause.full_key}: {remedy}"
+    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+        return f"{cause.full_key}: {reason(cause)}"
+    return str(error).strip()

@@ -1,0 +1,202 @@
+"""Every key of the command line, with its type and its line of help.
+
+A default here is release 1's behaviour, and stands in for a key that a stored run lacks. So it
+never changes: a new default goes into `configs/`.
+"""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+from ...models.config import ModelConfig
+
+TRAINING_RECIPES = ("pretrain", "finetune")
+NOT_A_KEY = {"omegaconf_ignore": True}
+
+
+@dataclass(frozen=True)
+class KernelSettings:
+    default: str = MISSING  # fused, eager or auto; set by `kernels=`
+    scan: str | None = None  # like the five below: this op's own backend
+    swiglu: str | None = None
+    loss: str | None = None
+    softmax: str | None = None
+    pool: str | None = None
+    norm: str | None = None
+
+    def per_op(self) -> dict[str, str]:
+        return {op: own or self.default for op, own in vars(self).items() if op != "default"}
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    source: str = MISSING  # stdlib, files or hub; set by `data=`
+    train: Any = None  # files: a file, a folder, a glob or a list of them
+    valid: Any = None  # files: the same; without it, a part of `train` is held out
+    valid_fraction: float = 0.05  # the part held out
+    text_column: str = "text"  # in any letter case; a number from 1 where header=false
+    label_column: str | None = None  # likewise, for classifiers; by default `label`
+    max_tokens: int | None = None  # stop reading after this many training tokens
+    encoding: str | None = None  # files: detected by default
+    separator: str | None = None  # CSV and TSV: detected by default; `tab` is a tab
+    header: bool = True  # CSV and TSV: whether a row names the columns
+    quoting: bool = True  # CSV and TSV: whether double quotes enclose cells
+    name: str | None = None  # hub: the data set
+    subset: str | None = None  # hub: its configuration
+    revision: str | None = None  # hub: a branch, tag or commit
+    train_split: str = "train"  # hub
+    valid_split: str | None = None  # hub: without it, a part of `train_split` is held out
+    document_start: str | None = None  # hub: join rows, up to one that this regex matches whole
+
+
+@dataclass(frozen=True)
+class TokenizerSettings:
+    kind: str = MISSING  # bytes, bpe or pretrained; set by `tokenizer=`
+    vocab_size: int = 8192  # bpe: at most this many tokens
+    name: str | None = None  # pretrained: a hub name, a tokenizer.json or its folder
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: str = MISSING  # set by `optimizer=`
+    lr: float = 1e-3  # the peak learning rate
+    beta1: float = 0.9  # AdamW's, like beta2
+    beta2: float = 0.95
+    momentum: float = 0.95  # Muon's
+    weight_decay: float = 0.1  # on matrices only
+    clip: float | None = 1.0  # the largest gradient norm
+    schedule: str = "cosine"  # after warm-up: cosine, or wsd (stable, then a linear decay)
+    warmup_fraction: float = 0.1  # of train.steps
+    decay_fraction: float = 0.2  # wsd: of train.steps
+    final_lr_fraction: float = 0.1  # of lr, at the last step
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: int = MISSING  # optimiser steps, as are all intervals; the experiment sets these
+    seq_len: int = MISSING  # tokens per row
+    batch_size: int = MISSING  # rows per step, over all devices
+    micro_batch_size: int | None = None  # rows per pass; by default a device's whole share
+    log_every: int = MISSING
+    validate_every: int = MISSING
+    checkpoint_every: int = MISSING
+    keep_checkpoints: int = 2
+    validation_tokens: int | None = MISSING  # at most this many are scored; null for all
+
+
+@dataclass(frozen=True)
+class TrainerSettings:
+    accelerator: str = "auto"  # auto, gpu or cpu
+    devices: int = 1  # per node
+    num_nodes: int = 1
+    strategy: str = "auto"  # auto or ddp; ddp_gloo lets ranks share a GPU
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.num_nodes
+
+
+@dataclass(frozen=True)
+class WandbSettings:
+    mode: str | None = None  # online, offline or disabled; by default as wandb is set up
+    project: str = "gatefuse"  # unless typed, it yields to a project in wandb's own settings
+    entity: str | None = None
+    group: str | None = None
+    project_is_default: bool = field(default=False, metadata=NOT_A_KEY)
+
+
+@dataclass(frozen=True)
+class FinetuneSettings:
+    head_only: bool = False  # freeze all but the classifier's head
+
+
+@dataclass(frozen=True)
+class GenerateSettings:
+    max_new_tokens: int = 128
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int | None = None  # sample among this many likeliest tokens
+    top_p: float | None = None  # and among the fewest whose probabilities reach this sum
+    batch_size: int = 64  # prompts at a time
+
+
+@dataclass(frozen=True)
+class EvaluateSettings:
+    max_tokens: int | None = None  # at most this many are scored; by default all
+    max_position: int | None = None  # of loss by position; by default 4 times the trained length
+
+
+@dataclass(frozen=True)
+class PredictSettings:
+    input: Any = None  # a file, a folder, a glob or a list of them
+    output: str | None = None  # labels or embeddings; by default labels, given a classifier
+
+
+@dataclass(frozen=True)
+class AblateSettings:
+    recipe: str = "pretrain"  # what the arms do: pretrain or finetune
+    arms: list[str] | None = None  # by default eager and fused, on a GPU also with +compile
+    per_op: bool = False  # add fused with each op in turn switched to eager
+    timing_steps: int = 40  # every arm is timed over these first steps
+
+
+@dataclass(frozen=True)
+class BenchSettings:
+    ops: list[str] | None = None  # by default all
+    compiled: bool | None = None  # also time compiled eager; by default on a GPU
+    rounds: int = 5  # the median of this many timings is reported
+
+
+@dataclass(frozen=True)
+class DashboardSettings:
+    results: str = "runs"  # the folder searched for past ablations
+
+
+@dataclass(frozen=True)
+class Settings:
+    recipe: str = MISSING
+    experiment: str = MISSING
+    kernels: KernelSettings = field(default_factory=KernelSettings)
+    compile: bool = False  # torch.compile on each layer and on the loss
+    cuda_graphs: bool = False  # replay a step's passes, and Muon, as graphs; on one GPU only
+    activation_checkpointing: bool = False  # less memory, more time; turns cuda_graphs off
+    profile: bool = False  # trace a few steps, and print their time by kernel
+    precision: str | None = None  # bf16, fp16 or fp32; by default bf16 on a GPU, else fp32
+    model: ModelConfig = MISSING
+    data: DataSettings = field(default_factory=DataSettings)
+    tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    trainer: TrainerSettings = field(default_factory=TrainerSettings)
+    wandb: WandbSettings = field(default_factory=WandbSettings)
+    finetune: FinetuneSettings = field(default_factory=FinetuneSettings)
+    generate: GenerateSettings = field(default_factory=GenerateSettings)
+    evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
+    predict: PredictSettings = field(default_factory=PredictSettings)
+    ablate: AblateSettings = field(default_factory=AblateSettings)
+    bench: BenchSettings = field(default_factory=BenchSettings)
+    dashboard: DashboardSettings = field(default_factory=DashboardSettings)
+    seed: int = 0
+    run_dir: str | None = None  # by default a new folder under runs/
+    cache_dir: str | None = None  # for tokenised text; by default gatefuse in the user's cache
+    checkpoint: str | None = None  # a run folder or a model folder to start from
+    prompt: str | None = None  # for recipe=generate
+    prompt_file: str | None = None  # or: a text file, or a file with a prompt a record
+    config: str | None = None  # a YAML file of settings, such as a run's config.yaml
+    typed: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # the overrides behind all this
+
+    @property
+    def training_recipe(self) -> str | None:
+        """What this job trains with, be it through an ablation; None if it does not train."""
+        recipe = self.ablate.recipe if self.recipe == "ablate" else self.recipe
+        return recipe if recipe in TRAINING_RECIPES else None
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.trainer.accelerator == "gpu" else "cpu"
+
+    def as_dict(self) -> dict[str, Any]:
+        """The keys as they are stored and logged."""
+        values = asdict(self)
+        del values["config"], values["typed"], values["wandb"]["project_is_default"]
+        return values

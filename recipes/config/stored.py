@@ -1,0 +1,149 @@
+"""Settings from a file or from a stored run, as overrides that go before the typed ones."""
+
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import yaml
+from omegaconf import OmegaConf
+
+from ..base.errors import UserError, reason
+from . import release1
+from .arguments import by_key, key_of, literal
+from .compose import options_of
+from .settings import TRAINING_RECIPES, Settings
+
+SECTIONS = {name: kind for name, kind in get_type_hints(Settings).items() if is_dataclass(kind)}
+GROUPS = ("kernels", "model", "data", "tokenizer", "optimizer")  # each sets its own section
+# Groups that are stored by name, with the keys that choosing another option replaces.
+PRESETS = {"recipe": (), "experiment": ("model", "tokenizer", "optimizer", "train")}
+MACHINE = ("kernels", "trainer", "precision", "cuda_graphs", "train.micro_batch_size", "cache_dir")
+FIXED = ("recipe", "model", "optimizer", "finetune", "seed", "train.batch_size", "train.seq_len")
+TOKENS = ("data", "tokenizer")  # these may change, such as a path, while the tokens do not
+OTHER_RECIPES = ("ablate", "bench", "dashboard", "generate", "evaluate", "predict")
+
+Values = dict[str, Any]  # by dotted key
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    values: Values
+    typed: list[str] | None  # release 1 kept no record
+    has_checkpoint: bool
+
+
+def within(key: str, *sections: str) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def flatten(settings: dict[str, Any]) -> Values:
+    flat: Values = {}
+    for name, value in settings.items():
+        nested = name in SECTIONS and isinstance(value, dict)
+        flat |= {f"{name}.{key}": each for key, each in value.items()} if nested else {name: value}
+    return flat
+
+
+def _schema(kind: Any) -> Any:
+    return OmegaConf.to_container(OmegaConf.structured(kind))
+
+
+DEFAULTS = flatten(_schema(Settings) | {"model": _schema(SECTIONS["model"])})  # release 1's
+
+
+def read_values(path: Path) -> Values:
+    try:
+        content = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        place = getattr(error, "problem_mark", None)
+        line = f", line {place.line + 1}" if place else ""
+        raise UserError(f"cannot read {path}{line}: {reason(error)}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold keys and values, as a run's config.yaml does")
+    return flatten({str(name): value for name, value in content.items()})
+
+
+def _overrides(values: Values, typed: dict[str, str], kept: set[str]) -> list[str]:
+    """`values`, less the keys of each typed group, unless they are `kept`."""
+    replaced = [group for group in GROUPS if group in typed]
+    for preset, sections in PRESETS.items():
+        if preset in values and typed.get(preset, values[preset]) != values[preset]:
+            replaced += sections
+    choices = {key: value for key, value in values.items() if key in (*GROUPS, *PRESETS)}
+    return [
+        *(f"{group}={option}" for group, option in choices.items() if group not in typed),
+        *(
+            f"{'++' * isinstance(value, dict)}{key}={literal(value)}"
+            for key, value in values.items()
+            if key not in choices and (key in kept or not within(key, *replaced))
+        ),
+    ]
+
+
+def from_file(file: str, typed: list[str]) -> list[str]:
+    """The overrides that `config=FILE` stands for."""
+    values = read_values(Path(file).expanduser())
+    if unknown := sorted(values.keys() - {*DEFAULTS, *GROUPS}):
+        raise UserError(f"{file}: unknown key {unknown[0]}; --help lists the keys")
+    shared = {key: values[key] for key in values if key not in ("run_dir", "cache_dir", "config")}
+    return _overrides(shared, by_key(typed), set())
+
+
+def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
+    """The overrides that `run` hands on, and all that counts as typed for it from now on."""
+    now, stored = by_key(typed), DEFAULTS | run.values
+    restates = any(within(key, *FIXED, *TOKENS, *PRESETS, "checkpoint", "config") for key in now)
+    if restates and not (run.has_checkpoint and now.get("recipe") in (None, *TRAINING_RECIPES)):
+        return [], typed
+    earlier = release1.typed_for_the_machine(stored) if run.typed is None else run.typed
+    then = by_key(earlier)
+
+    def is_repeated(key: str) -> bool:
+        if within(key, *MACHINE):
+            return not restates and not (within(key, "kernels") and "kernels" in now)
+        return key != "config"
+
+    def is_what_its_group_meant(key: str) -> bool:
+        """Whether the stored value is the one that the typed option gave when the run began."""
+        group, _, name = key.partition(".")
+        if group not in now:
+            return False
+        in_release_1 = release1.OPTIONS.get(f"{group}={now[group]}", {}).get(
+            name, DEFAULTS.get(key)
+        )
+        return (then.get(group) == now[group] and key not in then) or stored[key] == in_release_1
+
+    values = {key: stored[key] for key in stored if not within(key, *MACHINE, "run_dir", "config")}
+    if values["experiment"] not in options_of("experiment"):  # it came from a folder of the user's
+        del values["experiment"]
+    inherited = _overrides(values, now, set(filter(is_what_its_group_meant, values)))
+    repeated = [each for each in earlier if key_of(each) not in now and is_repeated(key_of(each))]
+    machine = [each for each in repeated if within(key_of(each), *MACHINE)]
+    return [*inherited, *machine], [*repeated, *typed]
+
+
+def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool) -> Values:
+    """Each changed key with its old and new value. Raises if the run would not be the same run."""
+    before, now = DEFAULTS | flatten(stored), flatten(settings.as_dict())
+    unremarkable = ("run_dir", "cache_dir", "experiment", "wandb", *OTHER_RECIPES)
+    changes = {
+        key: [before[key], value]
+        for key, value in now.items()
+        if before[key] != value
+        and not within(key, *unremarkable)
+        and not (settings.checkpoint and within(key, "tokenizer"))  # release 1 stored the typed one
+    }
+    fixed = FIXED if same_tokens else FIXED + TOKENS
+    refused = [
+        f"{key} ({old} to {new})" for key, (old, new) in changes.items() if within(key, *fixed)
+    ]
+    if not same_tokens and not any(within(key, *TOKENS) for key in changes):
+        refused.append("the data or the tokenizer: the tokens differ")
+    if now["train.steps"] < before["train.steps"]:
+        refused.append(f"train.steps downwards ({before['train.steps']} to {now['train.steps']})")
+    if refused:
+        raise UserError(
+            f"{settings.run_dir} holds a run, and a resume cannot change {', '.join(refused)}. "
+            f"To start a new run from it, give another run_dir and checkpoint={settings.run_dir}"
+        )
+    return changes

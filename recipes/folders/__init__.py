@@ -1,0 +1,1 @@
+"""What gatefuse stores: run folders, model folders and checkpoints."""

@@ -1,0 +1,1 @@
+"""Ablations and the op bench."""

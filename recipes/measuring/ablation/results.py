@@ -1,0 +1,78 @@
+"""`results.json`: the conditions of an ablation, its arms, and what follows from them."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from ...base import machine
+from ...base.formats import VERSIONS, Record, digest, read_json
+from ...base.terminal import say
+from ...training import hardware
+from ...training.job import Job
+from . import parity, speed
+from .arms import PERTURBED_REFERENCE, Arm, twin_of
+
+
+def conditions_of(job: Job) -> Record:
+    """What arms must share to be compared. The workload key leaves out the code and the card."""
+    settings = job.settings
+    train = {key: value for key, value in asdict(settings.train).items() if "checkpoint" not in key}
+    workload = {
+        "model": asdict(settings.model),
+        "optimizer": asdict(settings.optimizer),
+        "train": train,
+        "timing_steps": settings.ablate.timing_steps,
+        "precision": settings.precision,
+        "cuda_graphs": settings.cuda_graphs,
+        "activation_checkpointing": settings.activation_checkpointing,
+        "finetune": asdict(settings.finetune) if settings.training_recipe == "finetune" else None,
+        "seed": settings.seed,
+        "data_fingerprint": job.corpus.fingerprint,
+        "vocab_size": job.corpus.tokenizer.vocab_size,
+        "start": job.start and job.start.digest(),
+    }
+    return {
+        **machine.source_state(),
+        "source_digest": machine.source_digest(),
+        "device": hardware.device_name(settings.device),
+        "versions": machine.versions(),
+        "workload_key": f"{settings.experiment}-{digest(workload)[:8]}",
+        "workload": workload,
+    }
+
+
+def earlier_records(path: Path, conditions: Record) -> dict[str, Record]:
+    """The finished arms of an earlier ablation under the same conditions. Others are set aside."""
+    if not path.exists():
+        return {}
+    earlier = read_json(path, "results")
+    if differing := [key for key, value in conditions.items() if earlier.get(key) != value]:
+        kept = path.rename(path.with_name(f"results-{digest(earlier)[:8]}.json"))
+        say(f"Running every arm anew ({', '.join(differing)} changed); the old results are {kept}")
+        return {}
+    records = [*earlier["arms"], *earlier["unlisted"]]
+    return {record["name"]: record for record in records if record["status"] == "ok"}
+
+
+def assemble(job: Job, conditions: Record, arms: list[Arm], records: dict[str, Record]) -> Record:
+    """Arms that have not run yet are left out, so this also serves between two arms."""
+    names = [arm.name for arm in arms]
+    listed = {
+        name: records[name] for name in names if name in records and name != PERTURBED_REFERENCE
+    }
+    return {
+        "format_version": VERSIONS["results"],
+        "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        **conditions,
+        "arms": speed.with_speedups(listed),
+        "per_op": speed.per_op_savings(listed, job.step_tokens),
+        "repeats": speed.repeats(listed),
+        "parity": parity.verdict(arms, records, twin_of(names), str(job.settings.precision)),
+        "unlisted": [record for name, record in records.items() if name not in listed],
+    }
+
+
+def find_record(results: Record, name: str | None) -> Record | None:
+    """The finished run of that name, be it an arm or the parity twin."""
+    records = [*results["arms"], *results["unlisted"]]
+    return next((r for r in records if r["name"] == name and r["status"] == "ok"), None)

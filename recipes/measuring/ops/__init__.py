@@ -1,0 +1,1 @@
+"""The op bench: what is timed, and how."""

@@ -1,0 +1,138 @@
+"""Language modelling: rows cut from one stream of documents, scored in nats and bits per byte."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ... import models
+from ..base.errors import UserError
+from ..base.formats import Record
+from ..config.settings import EvaluateSettings
+from ..data.corpus import Corpus
+from ..reporting.scores import report_positions
+from .task import IGNORED, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ...kernels import Ops
+    from .objective import Objective
+
+LENGTHS = 4  # loss by position goes to this many times the trained length
+
+
+class NextToken(Task):
+    outputs = ("embeddings",)
+
+    def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> TrainingBatches:
+        return TrainingBatches(corpus, seq_len, batch_size, seed)
+
+    def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> ValidationRows:
+        return ValidationRows(corpus, seq_len, max_tokens)
+
+    def model(self, config: models.ModelConfig, vocab_size: int, ops: Ops) -> models.LanguageModel:
+        return models.LanguageModel(config, vocab_size, ops=ops)
+
+    def count(self, objective: Objective, batch: Tensor) -> dict[Any, Any]:
+        losses = objective.losses(batch, "none").double()
+        is_text = batch[:, 1] != objective.end_of_text
+        return {"nats": float(losses.sum()), "text nats": float((losses * is_text).sum())}
+
+    def scores(self, counts: Counter[Any], rows: ValidationRows) -> Record:
+        return {
+            "val_loss": counts["nats"] / rows.targets,
+            "val_bits_per_byte": counts["text nats"] / math.log(2) / max(rows.text_bytes, 1),
+        }
+
+    def further_scores(
+        self, scores: Record, objective: Objective, rows: Any, options: EvaluateSettings
+    ) -> Record:
+        longest = options.max_position or LENGTHS * rows.seq_len
+        long_rows = ValidationRows(rows.corpus, longest, options.max_tokens)
+        return {
+            "val_perplexity": math.exp(min(scores["val_loss"], 700)),
+            "by_position": _loss_by_position(objective, long_rows),
+        }
+
+    def report(self, results: Record, folder: Path) -> None:
+        if "by_position" in results:
+            report_positions(results["by_position"], results["seq_len"], folder)
+
+
+class TrainingBatches:
+    """Each epoch visits every row once, in its own order and with its own row boundaries."""
+
+    def __init__(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> None:
+        self.tokens = corpus.train.tokens
+        self.seq_len, self.batch_size, self.seed = seq_len, batch_size, seed
+        self.rows = (len(self.tokens) - 1) // seq_len
+        if self.rows == 0:
+            raise UserError(
+                f"{corpus.name} has {len(self.tokens)} training tokens, too few for one row: "
+                f"add text, or lower train.seq_len ({seq_len})"
+            )
+        self._starts = functools.lru_cache(maxsize=2)(self._shuffle)
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        random = np.random.default_rng([self.seed, epoch])
+        shift = random.integers(self.seq_len) if epoch else 0
+        return random.permutation(self.rows) * self.seq_len + shift
+
+    def __getitem__(self, step: int) -> np.ndarray:
+        numbers = range(step * self.batch_size, (step + 1) * self.batch_size)
+        starts = np.array([self._starts(n // self.rows)[n % self.rows] for n in numbers])
+        # A row past the end wraps to the start, which is a document boundary like any other.
+        rows = self.tokens.take(starts[:, None] + np.arange(self.seq_len + 1), mode="wrap")
+        return np.stack([rows[:, :-1], rows[:, 1:]], axis=1).astype(np.int64)
+
+    def epochs(self, steps: int) -> float:
+        return steps * self.batch_size / self.rows
+
+
+class ValidationRows:
+    """The first `max_tokens` targets, each once. The last row is padded with ignored targets."""
+
+    def __init__(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> None:
+        valid, self.corpus, self.seq_len = corpus.valid, corpus, seq_len
+        self.tokens = valid.tokens if max_tokens is None else valid.tokens[: max_tokens + 1]
+        self.targets = len(self.tokens) - 1
+        is_whole = len(self.tokens) == len(valid.tokens)
+        self.text_bytes = (
+            valid.text_bytes if is_whole else corpus.tokenizer.count_bytes(self.tokens)
+        )
+
+    def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]:
+        span = size * self.seq_len
+        for start in range(rank * span, self.targets, world_size * span):
+            tokens = self.tokens[start : start + span + 1].astype(np.int64)
+            padding = (0, -(len(tokens) - 1) % self.seq_len)
+            pair = (
+                np.pad(tokens[:-1], padding),
+                np.pad(tokens[1:], padding, constant_values=IGNORED),
+            )
+            yield np.stack([each.reshape(-1, self.seq_len) for each in pair], axis=1)
+
+
+def _loss_by_position(objective: Objective, rows: ValidationRows) -> list[Record]:
+    """The mean loss over positions 1, 2, 3 to 4, 5 to 8 and so on. A row's start counts as 1."""
+    time, (nats, counts) = np.arange(rows.seq_len), np.zeros((2, rows.seq_len))
+    for batch in rows.batches(objective.decoder.rows_per_pass(rows.seq_len)):
+        tokens, targets = batch[:, 0], batch[:, 1]
+        position = time - np.maximum.accumulate(time * (tokens == objective.end_of_text), axis=1)
+        np.add.at(nats, position, objective.decoder.losses(tokens, targets))
+        np.add.at(counts, position, targets != IGNORED)
+
+    buckets = []
+    for power in range((rows.seq_len - 1).bit_length() + 1):
+        first, last = 2**power // 2, min(2**power, rows.seq_len)
+        if count := int(counts[first:last].sum()):
+            loss = float(nats[first:last].sum()) / count
+            buckets.append({"first": first + 1, "last": last, "tokens": count, "loss": loss})
+    return buckets

@@ -1,0 +1,61 @@
+"""A task's model with its precision: the loss of a batch, and the scores of held-out rows."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from ...models import LanguageModel
+from ...models.generation import Decoder
+from ...models.precision import autocast
+from ..base.formats import Record
+from .task import IGNORED, Rows, Task
+
+
+class Objective(nn.Module):
+    def __init__(
+        self, task: Task, model: LanguageModel, end_of_text: int, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.task, self.model, self.end_of_text, self.dtype = task, model, end_of_text, dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.embedding.weight.device
+
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(self.model, self.end_of_text, self.dtype)
+
+    def autocast(self) -> torch.autocast:
+        return autocast(self.device, self.dtype)
+
+    def losses(self, rows: Tensor, reduction: str) -> Tensor:
+        tokens, targets = rows[:, 0].contiguous(), rows[:, 1].contiguous()
+        with self.autocast():
+            return self.model.loss(tokens, targets, tokens == self.end_of_text, reduction)
+
+    def forward(self, micro_batch: Tensor, batch: Tensor) -> Tensor:
+        """What `micro_batch` adds to the mean loss of `batch`, where all targets weigh alike."""
+        return self.losses(micro_batch, "sum") / (batch[:, 1] != IGNORED).sum().clamp(min=1)
+
+    def compile_kernels(self, rows: Tensor) -> None:
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        self.model.ops.compile_ahead(lambda: torch.autograd.grad(self.losses(rows, "sum"), weights))
+
+    @torch.no_grad()
+    def validate(self, rows: Rows, size: int, rank: int = 0, world_size: int = 1) -> Record:
+        """Every rank calls this, scores its share, and gets the figures of the whole."""
+        counts, was_training = Counter[Any](), self.model.training
+        self.model.eval()
+        with torch.compiler.set_stance("force_eager"):  # too few batches to repay compiling
+            for batch in rows.batches(size, rank, world_size):
+                counts.update(self.task.count(self, torch.from_numpy(batch).to(self.device)))
+        self.model.train(was_training)
+        if world_size > 1:
+            shares, own, counts = [counts] * world_size, counts, Counter()
+            distributed.all_gather_object(shares, own)
+            for share in shares:
+                counts.update(share)
+        return self.task.scores(counts, rows)

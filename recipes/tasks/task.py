@@ -1,0 +1,90 @@
+"""What recipes ask of a task. Its rows need no torch, so a mistake in the data shows at once.
+
+A batch is `[rows, 2, seq_len]`: tokens, and their targets.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+import numpy as np
+
+from ..base.formats import Record
+from ..config.settings import DataSettings, EvaluateSettings, Settings
+from ..data.corpus import Corpus
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ...kernels import Ops
+    from ...models import LanguageModel, ModelConfig
+    from .objective import Objective
+
+IGNORED = -100
+
+
+class Batches(Protocol):
+    """Training batches, each a pure function of the seed and the number of steps before it."""
+
+    def __getitem__(self, step: int) -> np.ndarray: ...
+    def epochs(self, steps: int) -> float: ...
+
+
+class Rows(Protocol):
+    """Validation rows, which the ranks share out."""
+
+    def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]: ...
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    labels: list[str] = field(default_factory=list)  # what a model folder stores of the task
+    outputs: ClassVar[tuple[str, ...]]  # what `recipe=predict` can write; the first is the default
+
+    @staticmethod
+    def columns(data: DataSettings) -> DataSettings:
+        """`data` as the readers should take it: they read labels if a column is named."""
+        return replace(data, label_column=None)
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> Task:
+        return cls()
+
+    @abstractmethod
+    def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> Batches: ...
+
+    @abstractmethod
+    def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> Rows: ...
+
+    def note_omissions(self, validation: Any, *batches: Any) -> None:  # noqa: B027
+        """Say what of the data these rows do not use as it stands."""
+
+    @abstractmethod
+    def model(self, config: ModelConfig, vocab_size: int, ops: Ops) -> LanguageModel:
+        """A model whose `loss` is this task's."""
+
+    def freeze(self, model: Any, settings: Settings) -> None:  # noqa: B027
+        """Take out of training what the settings leave as it is."""
+
+    @abstractmethod
+    def count(self, objective: Objective, batch: Tensor) -> dict[Any, Any]:
+        """Sums over a validation batch, which add up over batches and over ranks."""
+
+    @abstractmethod
+    def scores(self, counts: Counter[Any], rows: Any) -> Record:
+        """The figures of a validation, by their names in the summary."""
+
+    def further_scores(
+        self, scores: Record, objective: Objective, rows: Any, options: EvaluateSettings
+    ) -> Record:
+        """What `recipe=evaluate` adds to `scores`."""
+        return {}
+
+    @abstractmethod
+    def report(self, results: Record, folder: Path) -> None:
+        """Show and plot what a table of `results` leaves out."""

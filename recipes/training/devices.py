@@ -1,0 +1,53 @@
+"""Lightning Fabric on this job's devices. It only joins the ranks that torchrun has started."""
+
+import contextlib
+import gc
+import logging
+import warnings
+from collections.abc import Iterator
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.fabric.strategies import DDPStrategy
+
+from ..base.errors import OutOfMemory, UserError
+from ..base.formats import Record
+from .job import Job
+
+
+@contextlib.contextmanager
+def fabric_for(job: Job) -> Iterator[Fabric]:
+    """Also keeps an earlier job out of this one's figures, and explains a lack of memory."""
+    logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+    for module in ("lightning", "torch._inductor", "torch._dynamo"):
+        warnings.filterwarnings("ignore", module=module)
+    trainer = job.settings.trainer
+    # Naming the environment keeps Fabric from probing for SLURM and MPI.
+    environment = TorchElasticEnvironment() if trainer.world_size > 1 else LightningEnvironment()
+    fabric = Fabric(num_nodes=trainer.num_nodes, plugins=environment, **_placement(job))
+    fabric.launch()
+    gc.collect()
+    torch.compiler.reset()
+    if fabric.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(fabric.device)
+    try:
+        yield fabric
+    except torch.OutOfMemoryError:
+        raise OutOfMemory(
+            f"out of memory with {job.micro_batch_size} rows of {job.settings.train.seq_len} "
+            "tokens a pass: lower train.micro_batch_size, which leaves the results as they are"
+        ) from None
+
+
+def _placement(job: Job) -> Record:
+    trainer, gpus = job.settings.trainer, torch.cuda.device_count()
+    placement: Record = {"accelerator": job.settings.device, "devices": trainer.devices}
+    options: Record = {"gradient_as_bucket_view": True}
+    if trainer.accelerator == "gpu" and trainer.strategy == "ddp_gloo":  # ranks may share a GPU
+        cards = [torch.device("cuda", rank % gpus) for rank in range(trainer.devices)]
+        options |= {"parallel_devices": cards, "process_group_backend": "gloo"}
+        placement["devices"] = 1 if trainer.world_size == 1 else "auto"
+    elif trainer.accelerator == "gpu" and trainer.devices > gpus:
+        raise UserError(f"trainer.devices is {trainer.devices}, but there are {gpus} GPUs")
+    return placement | {"strategy": DDPStrategy(**options) if trainer.world_size > 1 else "auto"}

@@ -1,0 +1,23 @@
+"""Starts the training loop: in this process, or in one process for each device."""
+
+from ..base import machine, processes
+from ..base.errors import UserError
+from ..base.formats import Record
+from ..config.settings import Settings
+from .job import Job
+
+
+def launch(job: Job) -> Record:
+    """Returns the run's summary."""
+    trainer = job.settings.trainer
+    if trainer.world_size == 1 or machine.torchrun_layout():
+        from .loop import train  # only now, so that a mistake in the data is reported at once
+
+        return train(job)[-1]
+    if trainer.num_nodes > 1:
+        raise UserError("trainer.num_nodes is over 1: start each node with torchrun")
+    return processes.call(_run_rank, job.settings, ranks=trainer.devices)
+
+
+def _run_rank(settings: Settings) -> Record:
+    return launch(Job.prepare(settings))

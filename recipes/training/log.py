@@ -1,0 +1,104 @@
+"""What a run tells the terminal, its folder and wandb. Only the first rank says anything."""
+
+import contextlib
+
+from ..base import atomic, machine
+from ..base.formats import VERSIONS, Record
+from ..base.terminal import say
+from ..data.files import note_reading
+from ..reporting.progress import ProgressBar
+from ..reporting.scores import scores_table
+from ..reporting.tables import show
+from ..reporting.tracking import Tracker
+from . import hardware
+from .state import TrainState
+
+
+class RunLog(contextlib.ExitStack):
+    def __init__(self, state: TrainState, last_step: int, arm: Record | None) -> None:
+        super().__init__()
+        self.state, self.job, self.last_step, self.arm = state, state.job, last_step, arm
+        self.folder, self.speaks = state.job.folder, state.fabric.is_global_zero
+        settings, device = state.settings, hardware.device_name(state.fabric.device)
+        self.metadata: Record = {
+            "kernels": state.model.ops.backends,
+            "execution": self.job.execution,
+            "compile": settings.compile,
+            "cuda_graphs": settings.cuda_graphs,
+            "precision": settings.precision,
+            "parameters": sum(weight.numel() for weight in state.model.parameters()),
+            "micro_batch_size": self.job.micro_batch_size,
+            "data_fingerprint": self.job.corpus.fingerprint,
+            "device": device,
+            "devices": settings.trainer.world_size,
+            "peak_flops": hardware.peak_flops(device, settings.precision),
+            "versions": machine.versions(),
+            **machine.source_state(),
+        }
+        if self.speaks:
+            self.enter_context(self.folder.locked())
+
+    def begin(self, changes: Record) -> None:
+        if not self.speaks:
+            return
+        settings, step = self.job.settings, self.state.step
+        self._announce()
+        self.folder.write_settings(settings)
+        self.folder.rewind_metrics(step)
+        if step:
+            changed = "".join(f"; {key} from {old} to {new}" for key, (old, new) in changes.items())
+            say(f"Resuming at step {step}{changed}")
+            self.folder.append("resumes.jsonl", {"step": step, "changes": changes})
+        run = {
+            "id": self.folder.run_id(),
+            "name": self.arm["arm"] if self.arm else self.folder.path.name,
+            "job_type": "arm" if self.arm else settings.recipe,
+            "config": self.metadata | (self.arm or {}) | settings.as_dict(),
+            "allow_val_change": True,
+        }
+        self.tracker = self.enter_context(Tracker(settings.wandb, self.folder.path, **run))
+        self.progress = self.enter_context(ProgressBar(step, self.last_step))
+
+    def _announce(self) -> None:
+        corpus, known = self.job.corpus, self.metadata
+        backends = known["kernels"]
+        mixed = len(set(backends.values())) > 1
+        kernels = (
+            ", ".join(f"{op} {b}" for op, b in backends.items()) if mixed else backends["scan"]
+        )
+        say(
+            f"Data: {len(corpus.train.tokens):,} training tokens in {len(corpus.train.offsets):,} "
+            f"documents and {len(corpus.valid.tokens):,} for validation, from {corpus.name}"
+        )
+        note_reading(corpus.skipped, corpus.guessed)
+        self.job.task.note_omissions(self.job.validation, self.job.batches)
+        say(
+            f"Model: {known['parameters']:,} parameters, {known['precision']} on {known['device']};"
+            f" kernels: {kernels}{', compiled' if known['compile'] else ''}"
+        )
+        if known["execution"] == "interpreter":
+            say("No GPU: the fused kernels run in Triton's interpreter, so speed means nothing.")
+
+    def write(self, rows: list[Record]) -> None:
+        if self.speaks:
+            for row in rows:
+                self.folder.append("metrics.jsonl", row)
+                self.tracker.log(row, row["step"])
+            self.progress.show(self.state.step, rows)
+
+    def stopped(self) -> None:
+        if self.speaks:
+            advice = f", and saved. To resume, give run_dir={self.folder}" * (not self.arm)
+            say(f"Stopping at step {self.state.step}{advice}")
+
+    def finish(self, figures: Record) -> Record:
+        summary = {"format_version": VERSIONS["summary"], **figures, **self.metadata}
+        if self.speaks:
+            atomic.write_json(self.folder / "summary.json", summary)
+            self.tracker.summarise(summary)
+            self.progress.stop()
+        if self.speaks and not self.arm:
+            show(scores_table(summary))
+            self.job.task.report(summary, self.folder.path)
+            say(f"The run is in {self.folder}")
+        return summary

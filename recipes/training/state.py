@@ -1,0 +1,129 @@
+"""The model, its optimisers and the loss scale: all that a step changes and a checkpoint holds.
+
+The batch and the dropout seed are functions of the step, so no data position or random state is.
+"""
+
+import numpy as np
+import torch
+from lightning.fabric import Fabric
+from torch import Tensor
+
+from ...kernels import select
+from ...models import LanguageModel
+from ...models.cuda_graph import CudaGraph, graphed_backward
+from ...models.precision import DTYPES
+from ..base.formats import Record
+from ..tasks.objective import Objective
+from .job import Job
+from .optimizer import build_optimizers, learning_rate
+
+
+def initial_model(job: Job, **backends: str) -> LanguageModel:
+    """Built on the CPU, so that a seed gives the same weights on every device."""
+    torch.manual_seed(job.settings.seed)
+    ops = select(**backends or job.settings.kernels.per_op())
+    model = job.task.model(job.settings.model, job.corpus.tokenizer.vocab_size, ops)
+    model.activation_checkpointing = job.settings.activation_checkpointing
+    job.task.freeze(model, job.settings)
+    if job.start:
+        job.start.load_weights(model, job.task.labels)
+    return model
+
+
+class TrainState:
+    def __init__(self, job: Job, fabric: Fabric, model: LanguageModel) -> None:
+        self.job, self.settings, self.fabric, self.model = job, job.settings, fabric, model
+        if self.settings.compile:
+            model.compile_layers()
+        dtype = DTYPES[str(self.settings.precision)]
+        self.objective = Objective(job.task, model, job.corpus.tokenizer.end_of_text, dtype)
+        self.parallel = fabric.setup_module(self.objective)  # on its device, and in DDP if need be
+        self.optimizers = build_optimizers(
+            model, self.settings.optimizer, self.settings.cuda_graphs
+        )
+        self.scaler = torch.GradScaler(fabric.device.type, enabled=dtype == torch.float16)
+        self.graph: CudaGraph[Tensor] | None = None
+        self.compiled = False
+        self.step = 0  # optimiser steps begun
+
+    def next_batch(self) -> Tensor:
+        """Begins a step. Every rank gets the whole batch, and takes its slice later."""
+        batch = torch.from_numpy(self.job.batches[self.step])
+        self.step += 1
+        on_gpu = self.fabric.device.type == "cuda"
+        return batch.pin_memory().to(self.fabric.device, non_blocking=True) if on_gpu else batch
+
+    def backward(self, batch: Tensor) -> Tensor:
+        """Leaves the gradients of the batch's mean loss, and returns that loss."""
+        if not self.compiled:
+            self.objective.compile_kernels(batch[: self.job.micro_batch_size])
+            self.compiled = True
+        if self.settings.cuda_graphs:
+            self.graph = self.graph or graphed_backward(self._accumulate, self.model, batch)
+            self._seed_dropout(0)
+            return self.graph(batch)
+        loss = self._accumulate(batch)
+        if self.fabric.world_size > 1:  # Fabric's own all_reduce would wait for the GPU
+            torch.distributed.all_reduce(loss)
+        return loss
+
+    def _accumulate(self, batch: Tensor) -> Tensor:
+        rank, ranks = self.fabric.global_rank, self.fabric.world_size
+        micro_batches = batch.chunk(ranks)[rank].split(self.job.micro_batch_size)
+        total = torch.zeros((), device=batch.device)
+        for index, micro_batch in enumerate(micro_batches):
+            if not self.settings.cuda_graphs:  # a graph takes one seed, before its replay
+                self._seed_dropout(rank * len(micro_batches) + index)
+            with self.fabric.no_backward_sync(self.parallel, index < len(micro_batches) - 1):
+                loss = self.parallel(micro_batch, batch)
+                self.fabric.backward(self.scaler.scale(loss * ranks))  # DDP takes the ranks' mean
+            total += loss.detach()
+        return total
+
+    def _seed_dropout(self, micro_batch: int) -> None:
+        if self.settings.model.dropout:
+            entropy = np.random.SeedSequence([self.settings.seed, self.step, micro_batch])
+            torch.manual_seed(int(entropy.generate_state(1)[0]))
+
+    def update(self) -> tuple[Tensor, float]:
+        """Clip, and step the optimisers. Returns the gradient's norm and the learning rate."""
+        settings, weights = self.settings.optimizer, list(self.model.parameters())
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
+        if settings.clip is not None:
+            torch.nn.utils.clip_grads_with_norm_(weights, settings.clip, norm)
+        lr = learning_rate(settings, self.step, self.settings.train.steps)
+        # The scaler looks for an overflow in each optimiser's own gradients, before clipping.
+        overflowed = self.scaler.is_enabled() and len(self.optimizers) > 1 and not norm.isfinite()
+        for optimizer in [] if overflowed else self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            self.scaler.step(optimizer)
+        self.scaler.update()
+        if self.graph is None:  # a graph overwrites its gradients in place
+            self.model.zero_grad()
+        return norm, lr
+
+    def validate(self) -> Record:
+        share = (self.job.micro_batch_size, self.fabric.global_rank, self.fabric.world_size)
+        return self.objective.validate(self.job.validation, *share)
+
+    def state_dict(self) -> Record:
+        return {
+            "step": self.step,
+            "global_step": self.step,
+            "state_dict": self.objective.state_dict(),
+            "optimizer_states": [optimizer.state_dict() for optimizer in self.optimizers],
+            "scaler": self.scaler.state_dict(),
+            "settings": self.settings.as_dict(),
+            "data_fingerprint": self.job.corpus.fingerprint,
+        }
+
+    def load_state_dict(self, checkpoint: Record) -> None:
+        self.step = checkpoint["step"]
+        self.objective.load_state_dict(checkpoint["state_dict"])
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            optimizer.load_state_dict(state)
+        if checkpoint["scaler"]:
+            self.scaler.load_state_dict(checkpoint["scaler"])

@@ -1,0 +1,118 @@
+"""Arguments: what they select, and how a mistake in them is answered."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from gatefuse.recipes.config.arguments import quote
+from running import ROOT, command, finish, read_json, refusal, settings_of, start, train, wandb_runs
+
+MISTAKES = {
+    "train.step=3": "unknown key train.step: did you mean train.steps?",
+    "colour=red": "unknown key colour",
+    "kernels=fast": "kernels must be one of auto, eager, fused; got 'fast'",
+    "kernels.scan=fast": "kernels.scan must be one of fused, eager, auto",
+    "recipe=bake": "recipe must be one of",
+    "precision=fp8": "precision must be one of bf16, fp16, fp32",
+    "train.steps=many": "train.steps: Value 'many'",
+    "train.steps=0": "train.steps must be more than 0; got 0",
+    "optimizer.lr=nan": "optimizer.lr must be more than 0",
+    "model.width=-4": "model.width must be at least 1, got -4",
+    "model.width=40": "model.pooled_head_dim must divide model.width",
+    "train.micro_batch_size=3": "train.batch_size (4) must be a multiple",
+    "trainer.devices=3": "the number of devices (3)",
+    "data.train=absent.txt": "data.train: absent.txt matches no file",
+    "data=stdlib": "read only with data=files",
+    "train.seq_len=100000": "too few for one row",
+    "tokenizer=pretrained": "needs tokenizer.name",
+    "checkpoint=nowhere": "nowhere is neither a model folder",
+    "recipe=generate": "recipe=generate needs checkpoint",
+    "prompt=Once": "a prompt is read only with recipe=generate",
+    "generate.top_p=0": "generate.top_p must be more than 0 and at most 1",
+    "recipe=finetune": "line 1: no column 'label'",
+    "fused": "cannot read 'fused': write KEY=VALUE",
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_mistake_is_named_and_leaves_no_run(small, mistake):
+    message = command(*small, mistake)
+    assert message.startswith("error: ")
+    assert MISTAKES[mistake] in message
+    assert "\n" not in message
+    assert not Path("runs").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_asking_for_an_absent_gpu_is_refused(small):
+    assert "torch can use no GPU" in refusal(*small, "trainer.accelerator=gpu")
+
+
+@pytest.mark.parametrize("key", ["run_dir", "cache_dir"])
+def test_folder_that_cannot_be_made_is_named(small, key):
+    Path("file").touch()
+    assert f"choose another {key}" in refusal(*small, f"{key}=file/inside")
+
+
+@pytest.mark.parametrize(("argument", "code"), [("--help", 0), ("train.step=3", 1)])
+def test_help_and_typos_are_answered_without_torch(argument, code):
+    output = finish(start("-X", "importtime", ROOT / "train.py", argument), code)
+    assert " hydra\n" in output
+    assert " torch\n" not in output
+    assert "Traceback" not in output
+
+
+def test_defaults_follow_the_device_whatever_the_kernels():
+    gpu = torch.cuda.is_available()
+    assert set(settings_of().kernels.per_op().values()) == {"fused" if gpu else "eager"}
+    for kernels in ("fused", "eager"):
+        assert settings_of(f"kernels={kernels}").experiment == ("quick" if gpu else "cpu")
+
+
+def test_kernels_changes_kernels_and_nothing_else():
+    fused, eager = (
+        settings_of(f"kernels={k}", "run_dir=same").as_dict() for k in ("fused", "eager")
+    )
+    assert [key for key in fused if fused[key] != eager[key]] == ["kernels"]
+
+
+def test_command_line_beats_the_experiment():
+    got = settings_of(
+        "experiment=gpt2", "model=mini", "train.steps=7", "kernels=fused", "kernels.loss=eager"
+    )
+    assert (got.model.width, got.train.steps, got.train.seq_len) == (384, 7, 2048)
+    assert [op for op, backend in got.kernels.per_op().items() if backend == "eager"] == ["loss"]
+
+
+@settings(max_examples=200)
+@given(st.text(st.sampled_from("a é,=$${}[]'\"\\:/"), min_size=1))
+@example("${oc.env:HOME}")
+def test_any_quoted_text_arrives_as_typed(text):
+    parsed = OverridesParser.create().parse_override(f"key={quote(text)}").value()
+    assert OmegaConf.create({"key": parsed}).key == text
+
+
+def test_paths_with_signs_in_them_arrive_as_typed(small, short_documents):
+    folder = Path("mes données, v=2 ${x}")
+    folder.mkdir()
+    os.link(short_documents, folder / "a [1].jsonl")
+    run_dir = train(*small, f"data.train={folder}/a [1].jsonl", f"run_dir={folder}/run")
+    stored = yaml.safe_load((run_dir / "config.yaml").read_text(encoding="utf-8"))
+    assert stored["data"]["train"] == f"{folder}/a [1].jsonl"
+
+
+@pytest.mark.parametrize("given_dir", [(), ("run_dir=runs/my sweep",)])
+def test_sweep_gives_each_job_a_folder_and_a_finished_wandb_run(small, given_dir):
+    assert command("-m", *small, *given_dir, "wandb.mode=offline", "seed=1,2") == 0
+    (sweep,) = Path("runs").iterdir()
+    first, second = (read_json(sweep / job / "summary.json") for job in ("0_seed=1", "1_seed=2"))
+    assert first["train_loss"] != second["train_loss"]
+    runs = wandb_runs(sweep)
+    assert [(run["config"]["seed"], run["exit_code"]) for run in runs] == [(1, 0), (2, 0)]

@@ -1,0 +1,51 @@
+"""The docs' examples run, and their commands and links name things that exist."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from running import ROOT, command, train
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+def run_examples(name):
+    names = {}
+    exec("\n".join(blocks(ROOT / "docs" / name, "python")), names)
+    return names
+
+
+def test_kernel_examples_run():
+    names = run_examples("kernels.md")
+    assert names["head"].grad.abs().sum() > 0
+    assert names["x"].shape == (1, 64, 32)
+
+
+def test_model_examples_run(small, trained):
+    shutil.copytree(trained, "runs/mine")
+    Path("labelled.csv").write_text("text,label\n" + "a gate,this\na scan,that\n" * 9)
+    train(*small, "recipe=finetune", "data.train=labelled.csv", "run_dir=runs/topics")
+    names = run_examples("using.md")
+    assert names["result"]["label"] in ("this", "that")
+    assert names["vectors"].shape == (2, 32)
+    assert names["tokenizer"].decode(names["output"][0, 5:], True) == names["texts"][0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_are_accepted_and_links_lead_somewhere(page, trained):
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
+    shell = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    for folder in set(re.findall(r"(?:checkpoint|config)=(runs/\w+)", shell)):
+        shutil.copytree(trained, folder, ignore=shutil.ignore_patterns(".run_id"))
+    for line in re.findall(r"^[^#\n]* train\.py (.*)", shell, re.M):
+        accepted = []
+        assert command(*shlex.split(line, comments=True), recipe=accepted.append) == 0, line
+        assert accepted, line
