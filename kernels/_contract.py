@@ -153,6 +153,35 @@ def check_segment_mean(x: Tensor, starts: Tensor, lengths: Tensor) -> None:
     check_tensor("lengths", lengths, dtypes=INDICES, shape=starts.shape, device_of=x)
 
 
+def check_pooled_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    resets: Tensor | None,
+    chunk_size: int,
+    local: int,
+    top: int,
+    window: int,
+) -> None:
+    check_tensor("q", q)
+    _require_shape(q.ndim == 4, "q", q, "[batch, time, heads, dim]")
+    for name, tensor in (("k", k), ("v", v)):
+        check_tensor(name, tensor, shape=q.shape, device_of=q)
+        if autocast_dtype(tensor) != autocast_dtype(q):
+            raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {tensor.dtype}")
+    if resets is not None:
+        check_tensor("resets", resets, dtypes=[torch.bool], shape=q.shape[:2], device_of=q)
+    sizes = (
+        ("chunk_size", chunk_size, 1),
+        ("local", local, 1),
+        ("top", top, 0),
+        ("window", window, 1),
+    )
+    for name, size, minimum in sizes:
+        if not isinstance(size, int) or size < minimum:
+            raise ValueError(f"{name} must be an integer of at least {minimum}, got {size!r}")
+
+
 def check_add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> None:
     check_tensor("x", x)
     _require_shape(x.ndim > 0, "x", x, "[..., width]")

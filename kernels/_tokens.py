@@ -27,6 +27,29 @@ def sequence_segments(
     return starts[None], lengths[None]
 
 
+def document_bounds(resets: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
+    """For each token of `x` `[B, T, ...]`: its document's first token, and one past its last."""
+    if resets is None:
+        start = x.new_zeros(x.shape[:2], dtype=torch.int32)
+        return start, torch.full_like(start, x.shape[1])
+    document = resets.cumsum(1, dtype=torch.int32).contiguous()
+    return (
+        torch.searchsorted(document, document, out_int32=True),
+        torch.searchsorted(document, document, out_int32=True, right=True),
+    )
+
+
+def min_chunk_age(chunk_size: int, local: int) -> int:
+    """How many tokens before a query a chunk must start: `local`, and enough to be whole."""
+    return max(local, chunk_size - 1)
+
+
+def max_choices(length: int, chunk_size: int, local: int, top: int, window: int) -> int:
+    """The most chunks that any query in a row of `length` tokens chooses."""
+    candidates = (length - 1 - min_chunk_age(chunk_size, local)) // chunk_size + 1
+    return min(top, window, max(candidates, 0))
+
+
 def count_valid(target: Tensor, ignore_index: int) -> Tensor:
     """The divisor of a mean loss: the tokens not ignored, or 1 where there are none."""
     return (target != ignore_index).sum().clamp(min=1)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _contract as contract
-from ._tokens import reduce_losses, sequence_segments
+from ._tokens import document_bounds, max_choices, min_chunk_age, reduce_losses, sequence_segments
 
 __all__ = [
     "add_rms_norm",
@@ -17,6 +17,7 @@ __all__ = [
     "linear_scan",
     "log_softmax",
     "mean_pool",
+    "pooled_attention",
     "segment_mean",
     "softmax",
     "swiglu",
@@ -280,6 +281,76 @@ def add_rms_norm(
     with torch.autocast(x.device.type, enabled=False):  # autocast would upcast a 16-bit sum
         normed = F.rms_norm(summed.to(dtype), weight.shape, weight.to(dtype), eps)
     return normed.to(contract.autocast_dtype(x)), summed
+
+
+def pooled_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    resets: Tensor | None = None,
+    chunk_size: int = 64,
+    local: int = 256,
+    top: int = 4,
+    window: int = 128,
+) -> Tensor:
+    """Causal attention over `[B, T, heads, dim]`, to a sliding window and to chosen chunks.
+
+    A query sees the last `local` tokens of its document, itself included, and the `top` chunks
+    with the highest `q · mean(k)`. It chooses from the last `window` whole chunks that start at
+    least `local` tokens before it. Documents start where `resets` `[B, T]` is true, and chunks
+    count from there. The choice has no gradient, and a tie goes to the later chunk.
+    """
+    contract.check_pooled_attention(q, k, v, resets, chunk_size, local, top, window)
+    q, k, v = (x.to(contract.autocast_dtype(x)) for x in (q, k, v))
+    bounds = document_bounds(resets, q)
+    choices = choose_chunks(q, k, bounds[0], chunk_size, local, top, window)
+    return attend_chunks(q, k, v, choices, bounds, chunk_size, local, window)
+
+
+def choose_chunks(
+    q: Tensor, k: Tensor, doc_start: Tensor, chunk_size: int, local: int, top: int, window: int
+) -> Tensor:
+    """`[B, heads, T, choices]`: the first token of each chosen chunk, best first, or else -1."""
+    batch, length, heads, _ = q.shape
+    top = max_choices(length, chunk_size, local, top, window)
+    if top == 0:
+        return doc_start.new_empty(batch, heads, length, 0)
+    time = torch.arange(length, device=q.device)
+    # Every whole chunk contains exactly one of these tokens.
+    starts = (time - (time - doc_start) % chunk_size)[:, chunk_size - 1 :: chunk_size]
+    tokens = (starts[..., None] + time[:chunk_size]).clamp(max=length - 1)
+    means = k.detach()[torch.arange(batch, device=q.device)[:, None, None], tokens].mean(2)
+    with torch.autocast(q.device.type, enabled=False):  # 16-bit scores would often tie
+        dtype = contract.accumulator(q.dtype)
+        scores = torch.einsum("bthd,bshd->bhts", q.detach().to(dtype), means.to(dtype))
+
+    starts = starts[:, None, None]
+    age = (time[:, None] - starts - min_chunk_age(chunk_size, local)) // chunk_size
+    allowed = (starts >= doc_start[:, None, :, None]) & (age >= 0) & (age < window)
+    best = torch.where(allowed, scores, -math.inf).argsort(dim=3, stable=True)[..., -top:].flip(3)
+    return torch.where(allowed, starts, -1).expand_as(scores).gather(3, best).int()
+
+
+def attend_chunks(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    choices: Tensor,
+    bounds: tuple[Tensor, Tensor],
+    chunk_size: int,
+    local: int,
+    window: int,
+) -> Tensor:
+    """`pooled_attention` with the choices given. Only the fused form needs `window`."""
+    doc_start, key = bounds[0][:, None, None], torch.arange(q.shape[1], device=q.device)
+    age = key[:, None] - key
+    visible = (age >= 0) & (age < local) & (key >= doc_start.mT)
+    chunk_start = key - (key - doc_start) % chunk_size
+    for choice in choices.unbind(3):
+        visible = visible | (chunk_start == choice[..., None])
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
 
 
 # The composites below are not public. Layers call them, and `fused` has faster forms of each.

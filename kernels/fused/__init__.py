@@ -6,6 +6,9 @@ from ._launch import compile_ahead as compile_ahead
 from ._linear_cross_entropy import linear_cross_entropy
 from ._mean_pool import mean_pool, segment_mean
 from ._mlp import swiglu_mlp as swiglu_mlp
+from ._pooled_attention import attend_chunks as attend_chunks
+from ._pooled_attention import choose_chunks as choose_chunks
+from ._pooled_attention import pooled_attention
 from ._rms_norm import add_rms_norm
 from ._scan import gated_scan, linear_scan
 from ._scan import packed_scan as packed_scan
@@ -20,6 +23,7 @@ __all__ = [
     "linear_scan",
     "log_softmax",
     "mean_pool",
+    "pooled_attention",
     "segment_mean",
     "softmax",
     "swiglu",

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import _contract as contract
-from ._device_functions import INF, block_offsets, dot, downcast, exp, load, store
+from ._device_functions import INF, dot, downcast, exp, head_dims, load_rows, store_rows
 from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, strided
 
 MAX_HEAD_DIM = 256  # a program holds whole heads
@@ -32,25 +32,6 @@ def _program(count: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr) -> tuple[t
     blocks = (count + BLOCK - 1) // BLOCK
     program = tl.program_id(0).to(tl.int64)
     return (program // heads // blocks, program % heads), program // heads % blocks * BLOCK
-
-
-@triton.jit
-def _matrix(tensor: tl.tuple, batch_head: tl.tuple) -> tl.tuple:
-    """The `[T, head_dim]` matrix of one batch and head, out of `[B, T, heads, head_dim]`."""
-    return tensor[0] + batch_head[0] * tensor[1] + batch_head[1] * tensor[3], tensor[2], tensor[4]
-
-
-@triton.jit
-def _load(
-    tensor: tl.tuple, batch_head: tl.tuple, index: tl.tensor, count: tl.tensor, dims: tl.tuple
-) -> tl.tensor:
-    mask = (index < count)[:, None] & dims[1]
-    return load(_matrix(tensor, batch_head), index, dims[0], mask, tensor[0].dtype.element_ty)
-
-
-@triton.jit
-def _head_dims(HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
-    return block_offsets(0, BLOCK_D), (tl.arange(0, BLOCK_D) < HEAD_DIM)[None, :]
 
 
 @triton.jit
@@ -97,16 +78,16 @@ def banded_attention_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     batch_head, start_m = _program(length, heads, BLOCK_M)
-    offs_m, dims = start_m + tl.arange(0, BLOCK_M), _head_dims(HEAD_DIM, BLOCK_D)
+    offs_m, dims = start_m + tl.arange(0, BLOCK_M), head_dims(HEAD_DIM, BLOCK_D)
     token = batch_head[0] * length + offs_m
     lse_offs = (batch_head[0] * heads + batch_head[1]) * length + offs_m
-    q = _load(queries, batch_head, offs_m, length, dims)
+    q = load_rows(queries, batch_head, offs_m, offs_m < length, dims)
     row_max = tl.full((BLOCK_M,), 0, ACC_DTYPE)  # the empty slot
     row_sum = tl.full((BLOCK_M,), 1, ACC_DTYPE)
     if d_y is not None:
-        grad_out = _load(d_y, batch_head, offs_m, length, dims)
+        grad_out = load_rows(d_y, batch_head, offs_m, offs_m < length, dims)
         row_lse = tl.load(lse + lse_offs, offs_m < length, other=0.0)
-        output = _load(y, batch_head, offs_m, length, dims)
+        output = load_rows(y, batch_head, offs_m, offs_m < length, dims)
         row_delta = tl.sum(grad_out.to(ACC_DTYPE) * output.to(ACC_DTYPE), axis=1)
         tl.store(delta + lse_offs, row_delta, offs_m < length)
 
@@ -115,8 +96,8 @@ def banded_attention_kernel(
     slope = _slope(batch_head[1], heads, RECENCY, ACC_DTYPE)
     for start_n in range(start_m // CHUNK, (start_m + BLOCK_M - 1) // CHUNK + WINDOW + 1, BLOCK_N):
         offs_n = start_n + tl.arange(0, BLOCK_N)
-        k = _load(keys, batch_head, offs_n, slots, dims)
-        v = _load(values, batch_head, offs_n, slots, dims)
+        k = load_rows(keys, batch_head, offs_n, offs_n < slots, dims)
+        v = load_rows(values, batch_head, offs_n, offs_n < slots, dims)
         bounds = (first, stop, token[:, None], (offs_m < length)[:, None])
         scores = _scores(dot(q, k.T, zeros), bounds, offs_n[None, :], slope, HEAD_DIM)
         if d_y is None:
@@ -129,12 +110,11 @@ def banded_attention_kernel(
             d_scores = p * (dot(grad_out, v.T, zeros) - row_delta[:, None])
             acc = dot(downcast(d_scores, k.dtype), k, acc)
 
-    mask = (offs_m < length)[:, None] & dims[1]
     if d_y is None:
-        store(_matrix(y, batch_head), offs_m, dims[0], mask, acc * (1 / row_sum)[:, None])
+        store_rows(y, batch_head, offs_m, offs_m < length, dims, acc * (1 / row_sum)[:, None])
         tl.store(lse + lse_offs, row_max + tl.log(row_sum), offs_m < length)
     else:
-        store(_matrix(d_queries, batch_head), offs_m, dims[0], mask, acc * HEAD_DIM**-0.5)
+        store_rows(d_queries, batch_head, offs_m, offs_m < length, dims, acc * HEAD_DIM**-0.5)
 
 
 @triton.jit(do_not_specialize=["length", "slots"])
@@ -162,17 +142,17 @@ def banded_attention_dkdv_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     batch_head, start_n = _program(slots, heads, BLOCK_N)
-    offs_n, dims = start_n + tl.arange(0, BLOCK_N), _head_dims(HEAD_DIM, BLOCK_D)
-    k = _load(keys, batch_head, offs_n, slots, dims)
-    v = _load(values, batch_head, offs_n, slots, dims)
+    offs_n, dims = start_n + tl.arange(0, BLOCK_N), head_dims(HEAD_DIM, BLOCK_D)
+    k = load_rows(keys, batch_head, offs_n, offs_n < slots, dims)
+    v = load_rows(values, batch_head, offs_n, offs_n < slots, dims)
     d_k, d_v = tl.full((BLOCK_N, BLOCK_D), 0, ACC_DTYPE), tl.full((BLOCK_N, BLOCK_D), 0, ACC_DTYPE)
     zeros = tl.full((BLOCK_N, BLOCK_M), 0, ACC_DTYPE)
     slope = _slope(batch_head[1], heads, RECENCY, ACC_DTYPE)
     end = tl.minimum((start_n + BLOCK_N) * CHUNK, length)
     for start_m in range(tl.maximum(start_n - WINDOW, 0) * CHUNK, end, BLOCK_M):
         offs_m = start_m + tl.arange(0, BLOCK_M)
-        q = _load(queries, batch_head, offs_m, length, dims)
-        grad_out = _load(d_y, batch_head, offs_m, length, dims)
+        q = load_rows(queries, batch_head, offs_m, offs_m < length, dims)
+        grad_out = load_rows(d_y, batch_head, offs_m, offs_m < length, dims)
         mask, token = (offs_m < length)[None, :], batch_head[0] * length + offs_m[None, :]
         lse_offs = (batch_head[0] * heads + batch_head[1]) * length + offs_m[None, :]
         bounds = (first, stop, token, mask)
@@ -181,9 +161,8 @@ def banded_attention_dkdv_kernel(
         d_scores = p * (dot(v, grad_out.T, zeros) - tl.load(delta + lse_offs, mask, other=0.0))
         d_v = dot(downcast(p, v.dtype), grad_out, d_v)
         d_k = dot(downcast(d_scores, k.dtype), q, d_k)
-    mask = (offs_n < slots)[:, None] & dims[1]
-    store(_matrix(d_keys, batch_head), offs_n, dims[0], mask, d_k * HEAD_DIM**-0.5)
-    store(_matrix(d_values, batch_head), offs_n, dims[0], mask, d_v)
+    store_rows(d_keys, batch_head, offs_n, offs_n < slots, dims, d_k * HEAD_DIM**-0.5)
+    store_rows(d_values, batch_head, offs_n, offs_n < slots, dims, d_v)
 
 
 def _run(

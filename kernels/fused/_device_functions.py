@@ -52,6 +52,39 @@ def store(
 
 
 @triton.jit
+def head_dims(HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
+    """The offsets and the mask of a head's channels, which `load_rows` and `store_rows` take."""
+    return block_offsets(0, BLOCK_D), (tl.arange(0, BLOCK_D) < HEAD_DIM)[None, :]
+
+
+@triton.jit
+def _head_matrix(tensor: tl.tuple, batch_head: tl.tuple) -> tl.tuple:
+    return tensor[0] + batch_head[0] * tensor[1] + batch_head[1] * tensor[3], tensor[2], tensor[4]
+
+
+@triton.jit
+def load_rows(
+    tensor: tl.tuple, batch_head: tl.tuple, rows: tl.tensor, mask: tl.tensor, dims: tl.tuple
+) -> tl.tensor:
+    """The time steps `rows` of one batch and head, out of a strided `[B, T, heads, head_dim]`."""
+    matrix, mask = _head_matrix(tensor, batch_head), mask[:, None] & dims[1]
+    return load(matrix, rows.to(tl.int64), dims[0], mask, tensor[0].dtype.element_ty)
+
+
+@triton.jit
+def store_rows(
+    tensor: tl.tuple,
+    batch_head: tl.tuple,
+    rows: tl.tensor,
+    mask: tl.tensor,
+    dims: tl.tuple,
+    block: tl.tensor,
+) -> None:
+    matrix = _head_matrix(tensor, batch_head)
+    store(matrix, rows.to(tl.int64), dims[0], mask[:, None] & dims[1], block)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # the interpreter has no bf16 arithmetic
         a, b = a.to(acc.dtype), b.to(acc.dtype)

@@ -63,6 +63,20 @@ def _attention(dtype, length, heads, head_dim, chunk, window, recency):
     }
 
 
+def packed_heads(dtype, batch, length, heads, head_dim, documents=()):
+    """`q`, `k` and `v` as slices of one projection, and `resets` at the `(row, token)` given.
+
+    The keys are multiples of 1/2. Their means over chunks of a power of 2 are then exact,
+    and every dtype chooses the same chunks.
+    """
+    q, k, v = randn(batch, length, 3, heads, head_dim, dtype=dtype).unbind(2)
+    k.mul_(2).round_().div_(2)
+    resets = torch.zeros(length, batch, dtype=torch.bool, device=DEVICE).T
+    for place in documents:
+        resets[place] = True
+    return {"q": q, "k": k, "v": v, "resets": resets if documents else None}
+
+
 def _float_mask(dtype):
     return randn(5, 1, 19, dtype=dtype).masked_fill(chance(0.3, 5, 1, 19), -math.inf)
 
@@ -110,6 +124,32 @@ CASES = {
     "log_softmax-long": lambda d: {"x": randn(2, 40003, dtype=d, scale=3)},
     "banded_attention": lambda d: _attention(d, 29, 2, 5, chunk=3, window=2, recency=0.0),
     "banded_attention-blocks": lambda d: _attention(d, 141, 2, 16, chunk=4, window=37, recency=0.3),
+    "pooled_attention": lambda d: {
+        **packed_heads(d, 1, 31, 2, 5, documents=[(0, 3)]),
+        "chunk_size": 8,
+        "local": 9,
+        "top": 2,
+        "window": 3,
+    },
+    "pooled_attention-blocks": lambda d: {
+        **packed_heads(d, 2, 203, 1, 16, documents=[(0, 0), (1, 70), (1, 71), (1, 75)]),
+        "chunk_size": 16,
+        "local": 20,
+        "top": 3,
+        "window": 6,
+    },
+    "pooled_attention-long-chunks": lambda d: {
+        **packed_heads(d, 1, 290, 1, 72),
+        "chunk_size": 128,
+        "local": 7,
+        "top": 1,
+        "window": 2,
+    },
+    "pooled_attention-window": lambda d: {
+        **packed_heads(d, 1, 270, 1, 16, documents=[(0, 262)]),
+        "local": 150,
+        "top": 0,
+    },
     "cross_entropy": lambda d: {
         "logits": randn(2, 39, 300, dtype=d, scale=3),
         "target": targets(300, 2, 39),

@@ -72,6 +72,34 @@ def banded_attention(queries, memory, first, stop, chunk, window, recency):
     return torch.einsum("bths,bshd->bthd", weights / (1 + weights.sum(3, keepdim=True)), values)
 
 
+def chosen_chunks(q, k, resets, chunk_size, local, top, window):
+    """By `(row, head, token)`: its document's start, and its chosen chunks' starts, best first."""
+    q, k = q.detach().cpu().double(), k.detach().cpu().double()
+    found = {}
+    for row, head in itertools.product(range(q.shape[0]), range(q.shape[2])):
+        origin, is_reset = 0, [False] * q.shape[1] if resets is None else resets[row].tolist()
+        for t in range(q.shape[1]):
+            origin = t if is_reset[t] else origin
+            whole = range(origin, t + 2 - chunk_size, chunk_size)
+            starts = [s for s in whole if s <= t - local][-window:] if top else []
+            means = [k[row, s : s + chunk_size, head].mean(0) for s in starts]
+            ranked = sorted(zip([float(q[row, t, head] @ m) for m in means], starts, strict=True))
+            found[row, head, t] = origin, [start for _, start in ranked[::-1][:top]]
+    return found
+
+
+def pooled_attention(q, k, v, resets=None, chunk_size=64, local=256, top=4, window=128):
+    batch, length, heads, dim = q.shape
+    visible = torch.zeros(batch, heads, length, length, dtype=torch.bool)
+    choices = chosen_chunks(q, k, resets, chunk_size, local, top, window)
+    for (row, head, t), (origin, starts) in choices.items():
+        visible[row, head, t, max(origin, t + 1 - local) : t + 1] = True
+        for start in starts:
+            visible[row, head, t, start : start + chunk_size] = True
+    scores = torch.einsum("bthd,bshd->bhts", q, k) / math.sqrt(dim)
+    return torch.einsum("bhts,bshd->bthd", softmax(scores, mask=visible.to(q.device)), v)
+
+
 def cross_entropy(logits, target, ignore_index=-100, reduction="mean", label_smoothing=0, z_loss=0):
     kept = target != ignore_index
     total = logits.logsumexp(-1)

@@ -1,0 +1,227 @@
+"""Attention to the chosen chunks. A program holds a chunk's keys, and gathers its bucket's queries.
+
+Each pair gets a partial result of its own, which `window.py` merges. A chunk longer than BLOCK_N
+is split into TILES tiles, each with its own program and partial results. Keys that are also in the
+query's sliding window are masked here, so that they count once.
+
+Early chunks have the largest buckets, and their programs start first. No bucket holds more than
+`window * chunk_size` queries.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ... import _contract as contract
+from .._device_functions import (
+    INF,
+    LOG2_E,
+    dot,
+    downcast,
+    finite_or_zero,
+    head_dims,
+    load_rows,
+    store_rows,
+    upcast,
+)
+from .._launch import cdiv, launch, strided
+from .tiling import chunk_start, head_offset, launch_arguments, locate
+
+
+class Buckets(NamedTuple):
+    """The pairs sorted by chunk, as `buckets.py` leaves them, and what locates their keys."""
+
+    pairs: Tensor
+    ends: Tensor
+    doc_start: Tensor
+    chunk_size: int
+    local: int
+
+
+@triton.jit
+def _bucket(bucket_ends: tl.tensor, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(bucket_ends + slot - 1, slot > 0, other=0), tl.load(bucket_ends + slot)
+
+
+@triton.jit(do_not_specialize=["length", "slots", "local"])
+def chunk_forward_kernel(
+    queries: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    doc_start: tl.tensor,  # [B, T]
+    pairs: tl.tensor,  # [B, heads, T * TOP]
+    bucket_ends: tl.tensor,  # [B, heads, slots]
+    partial_y: tl.tuple,  # out: [B, T * TOP * TILES, heads, head_dim]
+    partial_lse: tl.tensor,  # out: [B, heads, T * TOP * TILES], in base 2
+    length: tl.tensor,
+    slots: tl.tensor,
+    heads: tl.tensor,
+    local: tl.tensor,
+    CHUNK: tl.constexpr,
+    TOP: tl.constexpr,
+    TILES: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    QK_SCALE: tl.constexpr = HEAD_DIM**-0.5 * LOG2_E
+    batch_head, block = locate(tl.program_id(0), slots * TILES, heads)
+    slot, tile, dims = block // TILES, block % TILES, head_dims(HEAD_DIM, BLOCK_D)
+    start = chunk_start(doc_start + batch_head[0] * length, slot, CHUNK)
+    begin, end = _bucket(bucket_ends + head_offset(batch_head, heads, slots), slot)
+    if begin < end:
+        offs_n = start + tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        k = load_rows(keys, batch_head, offs_n, offs_n < start + CHUNK, dims)
+        v = load_rows(values, batch_head, offs_n, offs_n < start + CHUNK, dims)
+        pairs += head_offset(batch_head, heads, length) * TOP
+        partial_lse += head_offset(batch_head, heads, length) * (TOP * TILES)
+        for start_m in range(begin, end, BLOCK_M):
+            mask_m = start_m + tl.arange(0, BLOCK_M) < end
+            pair = tl.load(pairs + start_m + tl.arange(0, BLOCK_M), mask_m, other=0)
+            q = load_rows(queries, batch_head, pair // TOP, mask_m, dims)
+            qk = dot(q, k.T, tl.full((BLOCK_M, BLOCK_N), 0, ACC_DTYPE))
+            last_key = tl.minimum(pair // TOP - local, start + CHUNK - 1)
+            qk = tl.where(offs_n[None, :] <= last_key[:, None], qk, -INF)
+            row_max = finite_or_zero(tl.max(qk, axis=1)) * QK_SCALE
+            p = tl.exp2(qk * QK_SCALE - row_max[:, None])
+            row_sum = tl.sum(p, axis=1)
+            acc = dot(downcast(p, v.dtype), v, tl.full((BLOCK_M, BLOCK_D), 0, ACC_DTYPE))
+            acc *= tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None]
+            part = pair.to(tl.int64) * TILES + tile
+            store_rows(partial_y, batch_head, part, mask_m, dims, acc)
+            tl.store(partial_lse + part, row_max + tl.log2(row_sum), mask_m)
+
+
+@triton.jit(do_not_specialize=["length", "slots", "local"])
+def chunk_backward_kernel(
+    queries: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    doc_start: tl.tensor,
+    pairs: tl.tensor,
+    bucket_ends: tl.tensor,
+    d_y: tl.tuple,
+    lse: tl.tensor,  # [B, heads, T], like delta
+    delta: tl.tensor,
+    partial_dq: tl.tuple,  # out: like partial_y
+    d_keys: tl.tuple,  # added to, like d_values
+    d_values: tl.tuple,
+    length: tl.tensor,
+    slots: tl.tensor,
+    heads: tl.tensor,
+    local: tl.tensor,
+    CHUNK: tl.constexpr,
+    TOP: tl.constexpr,
+    TILES: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Scores are transposed, `[keys, queries]`, so that they enter dK and dV from registers."""
+    SCALE: tl.constexpr = HEAD_DIM**-0.5
+    batch_head, block = locate(tl.program_id(0), slots * TILES, heads)
+    slot, tile, dims = block // TILES, block % TILES, head_dims(HEAD_DIM, BLOCK_D)
+    start = chunk_start(doc_start + batch_head[0] * length, slot, CHUNK)
+    begin, end = _bucket(bucket_ends + head_offset(batch_head, heads, slots), slot)
+    if begin < end:
+        offs_n = start + tile * BLOCK_N + tl.arange(0, BLOCK_N)
+        mask_n = offs_n < start + CHUNK
+        k = load_rows(keys, batch_head, offs_n, mask_n, dims)
+        v = load_rows(values, batch_head, offs_n, mask_n, dims)
+        first_query = tl.where(mask_n, offs_n + local, length)
+        tokens = head_offset(batch_head, heads, length)
+        d_k = tl.full((BLOCK_N, BLOCK_D), 0, ACC_DTYPE)
+        d_v = tl.full((BLOCK_N, BLOCK_D), 0, ACC_DTYPE)
+        zeros = tl.full((BLOCK_N, BLOCK_M), 0, ACC_DTYPE)
+        for start_m in range(begin, end, BLOCK_M):
+            mask_m = start_m + tl.arange(0, BLOCK_M) < end
+            pair = tl.load(pairs + tokens * TOP + start_m + tl.arange(0, BLOCK_M), mask_m, other=0)
+            offs_m = pair // TOP
+            q = load_rows(queries, batch_head, offs_m, mask_m, dims)
+            grad_out = load_rows(d_y, batch_head, offs_m, mask_m, dims)
+            row_lse = tl.load(lse + tokens + offs_m, mask_m, other=0.0)
+            row_delta = tl.load(delta + tokens + offs_m, mask_m, other=0.0)
+            qk = tl.where(offs_m[None, :] >= first_query[:, None], dot(k, q.T, zeros), -INF)
+            p = tl.exp2(qk * (SCALE * LOG2_E) - row_lse[None, :])
+            d_scores = downcast(p * (dot(v, grad_out.T, zeros) - row_delta[None, :]), q.dtype)
+            d_v = dot(downcast(p, v.dtype), grad_out, d_v)
+            d_k = dot(d_scores, q, d_k)
+            d_q = dot(k.T, d_scores, tl.full((BLOCK_D, BLOCK_M), 0, ACC_DTYPE))
+            part = pair.to(tl.int64) * TILES + tile
+            store_rows(partial_dq, batch_head, part, mask_m, dims, (d_q * SCALE).T)
+
+        # Chunks do not overlap, so no other program touches these rows.
+        d_k = d_k * SCALE + upcast(load_rows(d_keys, batch_head, offs_n, mask_n, dims), ACC_DTYPE)
+        d_v += upcast(load_rows(d_values, batch_head, offs_n, mask_n, dims), ACC_DTYPE)
+        store_rows(d_keys, batch_head, offs_n, mask_n, dims, d_k)
+        store_rows(d_values, batch_head, offs_n, mask_n, dims, d_v)
+
+
+def _prepare(
+    name: str, q: Tensor, k: Tensor, v: Tensor, buckets: Buckets
+) -> tuple[int, dict[str, Any], Tensor]:
+    """The number of programs, the arguments of both kernels, and a buffer of partial results."""
+    batch, length, heads, head_dim = q.shape
+    arguments = launch_arguments(name, q)
+    slots, top = buckets.ends.shape[2], buckets.pairs.shape[2] // length
+    tiles = cdiv(buckets.chunk_size, arguments["BLOCK_N"])
+    arguments |= {
+        "queries": strided(q),
+        "keys": strided(k),
+        "values": strided(v),
+        "doc_start": buckets.doc_start,
+        "pairs": buckets.pairs,
+        "bucket_ends": buckets.ends,
+        "slots": slots,
+        "local": buckets.local,
+        "CHUNK": buckets.chunk_size,
+        "TOP": top,
+        "TILES": tiles,
+    }
+    partials = q.new_empty(batch, heads, length * top * tiles, head_dim).transpose(1, 2)
+    return batch * slots * tiles * heads, arguments, partials
+
+
+def chunk_forward(q: Tensor, k: Tensor, v: Tensor, buckets: Buckets) -> tuple[Tensor, Tensor]:
+    """Each pair's attention output and log-sum-exp. Places of missing choices are not written."""
+    programs, arguments, partial_y = _prepare("chunk_forward", q, k, v, buckets)
+    batch, parts, heads, _ = partial_y.shape
+    partial_lse = q.new_empty((batch, heads, parts), dtype=contract.accumulator(q.dtype))
+    outputs = {"partial_y": strided(partial_y), "partial_lse": partial_lse}
+    launch(chunk_forward_kernel, programs, q.device, **outputs, **arguments)
+    return partial_y, partial_lse
+
+
+def chunk_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    buckets: Buckets,
+    d_y: Tensor,
+    lse: Tensor,
+    delta: Tensor,
+    *,
+    d_k: Tensor,
+    d_v: Tensor,
+) -> Tensor:
+    """Add the chunks' share to `d_k` and `d_v`, and return each pair's share of dq."""
+    programs, arguments, partial_dq = _prepare("chunk_backward", q, k, v, buckets)
+    launch(
+        chunk_backward_kernel,
+        programs,
+        q.device,
+        d_y=strided(d_y),
+        lse=lse,
+        delta=delta,
+        partial_dq=strided(partial_dq),
+        d_keys=strided(d_k),
+        d_values=strided(d_v),
+        **arguments,
+    )
+    return partial_dq
