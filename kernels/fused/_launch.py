@@ -90,8 +90,8 @@ def num_sms(device: torch.device) -> int:
 
 
 @functools.cache
-def use_tma_matmul(device: torch.device) -> bool:
-    """Whether to use our TMA matmuls, whose tiles are sized for Hopper's shared memory."""
+def is_hopper(device: torch.device) -> bool:
+    """Whether to take the paths tuned for Hopper, such as TMA matmuls. The interpreter does."""
     if device.type != "cuda":
         return INTERPRETED
     return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9

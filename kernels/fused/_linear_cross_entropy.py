@@ -21,7 +21,7 @@ from .. import _contract as contract
 from .._tokens import count_valid
 from ._cross_entropy import CrossEntropyLauncher
 from ._device_functions import block_offsets, load, store
-from ._launch import as_rows, cdiv, custom_op, launch, next_power_of_2, strided, use_tma_matmul
+from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, next_power_of_2, strided
 from ._loss_epilogue import exp_logits
 from ._matmul import matmul_accumulate, tma_aligned
 
@@ -120,7 +120,7 @@ def _chunked_loss(
     (rows, width), classes = x.shape, len(weight)
     weight, target = _padded(weight, x.dtype), target.contiguous()
     plain = x.dtype == torch.bfloat16 and smoothing == 0 and z_loss == 0
-    in_epilogue = plain and width > 0 and width % 8 == 0 and use_tma_matmul(x.device)
+    in_epilogue = plain and width > 0 and width % 8 == 0 and is_hopper(x.device)
     if in_epilogue:
         x, weight = tma_aligned(x), tma_aligned(weight)
     else:

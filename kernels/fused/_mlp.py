@@ -20,7 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import _contract as contract
 from ._device_functions import dot, downcast, silu_and_grad, split_columns, upcast
-from ._launch import as_rows, cdiv, custom_op, launch, num_sms, use_tma_matmul
+from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, num_sms
 from ._matmul import tma_aligned
 from ._swiglu import run_swiglu
 
@@ -98,7 +98,7 @@ def mlp_down_backward_kernel(
 def _in_epilogue(saved: Tensor, width: int) -> bool:
     aligned = width % 8 == saved.shape[1] % 16 == 0
     fits = saved.itemsize == 2 and saved.numel() * width > 0 and aligned
-    return fits and use_tma_matmul(saved.device)
+    return fits and is_hopper(saved.device)
 
 
 def _run(

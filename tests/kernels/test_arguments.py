@@ -9,6 +9,7 @@ from gatefuse import kernels
 from gatefuse.kernels import eager, fused
 
 X = randn(2, 5, 4)
+HEADS = X[:, :, None]
 TARGET = torch.zeros(2, 5, dtype=torch.int64, device=DEVICE)
 REFUSALS = {
     r"value must have shape \[2, 5, 1\], got \[2, 5, 4\]": lambda k: k.gated_scan(X[..., :1], X),
@@ -35,8 +36,20 @@ REFUSALS = {
     "x .* with cu_seqlens": lambda k: k.mean_pool(X, cu_seqlens=indices(0, 5)),
     "cu_seqlens must rise within 0 to 5": lambda k: k.mean_pool(X[:1], 2, cu_seqlens=indices(0, 9)),
     "lengths must have shape": lambda k: k.segment_mean(X, TARGET, TARGET[:, :1]),
+    r"q must have shape \[batch, time, heads, dim\]": lambda k: k.pooled_attention(X, X, X),
+    r"k must have shape \[2, 5, 1, 4\]": lambda k: k.pooled_attention(HEADS, HEADS[:1], HEADS),
+    "v must have the dtype of q": lambda k: k.pooled_attention(HEADS, HEADS, HEADS.half()),
+    r"resets must have shape \[2, 5\]": lambda k: attend(k, resets=TARGET.T.bool()),
+    "chunk_size must be an integer of at least 1, got 2.0": lambda k: attend(k, chunk_size=2.0),
+    "local .* at least 1, got 0": lambda k: attend(k, local=0),
+    "top .* at least 0, got -1": lambda k: attend(k, top=-1),
+    "window .* at least 1, got 0": lambda k: attend(k, window=0),
     "residual must have shape": lambda k: k.add_rms_norm(X, X[0], X[0, 0]),
 }
+
+
+def attend(backend, **options):
+    return backend.pooled_attention(HEADS, HEADS, HEADS, **options)
 
 
 @pytest.mark.parametrize("message", REFUSALS)
@@ -48,6 +61,7 @@ def test_refusal_names_the_argument(backend, message):
 @pytest.mark.parametrize("shape", [(0, 5, 4), (2, 0, 4), (2, 5, 0)], ids=str)
 def test_empty_tensors_give_what_eager_gives(shape):
     x, target = randn(*shape), TARGET[: shape[0], : shape[1]]
+    chunks = {"resets": target.bool(), "chunk_size": 2, "local": 1}
     calls = [
         ("linear_scan", {"a": x, "b": x}),
         ("gated_scan", {"gate": x, "value": x, "logits": True, "gate_bias": randn(shape[2])}),
@@ -59,6 +73,8 @@ def test_empty_tensors_give_what_eager_gives(shape):
         ("mean_pool", {"x": x}),
         ("mean_pool", {"x": x, "chunk_size": 2}),
         ("segment_mean", {"x": x, "starts": target, "lengths": target}),
+        ("pooled_attention", dict.fromkeys("qkv", x[:, :, None]) | chunks),
+        ("pooled_attention", dict.fromkeys("qkv", x[..., None]) | chunks),
         ("add_rms_norm", {"x": x, "residual": x, "weight": randn(shape[2])}),
     ]
     for name, arguments in calls:

@@ -48,6 +48,15 @@ def test_every_kernel_builds_and_fits_in_shared_memory(target):
             assert max(shared) <= SHARED_MEMORY[target], name
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_pooled_attention_fits_in_shared_memory_at_every_head_size(target):
+    builds = build(target, "heads")
+    assert len(builds["chunk_backward_kernel"]) == 5
+    for name, shared in builds.items():
+        assert max(shared, default=0) <= SHARED_MEMORY[target], name
+
+
 def test_fifty_lengths_need_few_compilations():
     counts = build("sm_90", "lengths")
     assert counts["scan_forward_kernel"] == counts["scan_backward_kernel"] == 1

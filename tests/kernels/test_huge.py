@@ -25,6 +25,9 @@ OPS = {
     "cross_entropy": lambda x: fused.cross_entropy(x.flatten(1), last_of(x), reduction="none"),
     "mean_pool": lambda x: fused.mean_pool(x, 64),
     "segment_mean": lambda x: fused.segment_mean(x, last_of(x, 1), 2 * last_of(x, 1)),
+    "pooled_attention": lambda x: fused.pooled_attention(
+        *[x.unflatten(2, (-1, min(x.shape[2], 64)))] * 3, local=32, top=0
+    ),
     "add_rms_norm": lambda x: fused.add_rms_norm(x, None, x.new_ones(x.shape[-1])),
 }
 
@@ -46,6 +49,24 @@ def test_last_rows_equal_a_separate_run(op, shape):
     x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
     for got, wanted in zip(last_rows(x), last_rows(x[-2:].detach().clone()), strict=True):
         assert_close(got, wanted, 1e-3)
+
+
+def test_pooled_attention_on_a_long_row_is_linear_in_memory_and_passes_32_bit_offsets():
+    length, tail = 2**20 + 77, 5000  # the partial results have over 2^31 elements
+    x = torch.randn(1, length, 8, 64, dtype=torch.bfloat16, device="cuda")
+    resets = torch.arange(length, device="cuda")[None] == length - tail
+
+    def last_document(x, resets):
+        y = fused.pooled_attention(x.requires_grad_(), x.flip(3), x, resets=resets)
+        (gradient,) = torch.autograd.grad(y, x, y.detach())
+        return y[:, -tail:].detach(), gradient[:, -tail:]
+
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    whole = last_document(x, resets)
+    assert torch.cuda.max_memory_allocated() - before < 12 * x.nbytes
+    for got, wanted in zip(whole, last_document(x[:, -tail:].detach().clone(), None), strict=True):
+        assert_close(got, wanted, 2e-2)
 
 
 def test_linear_loss_holds_a_fraction_of_its_logits():

@@ -145,7 +145,7 @@ def test_only_wanted_gradients_are_computed(monkeypatch, x_wanted, weight_wanted
 
 
 def test_row_kernels_serve_bf16_on_other_gpus(monkeypatch):
-    monkeypatch.setattr(chunked, "use_tma_matmul", lambda device: False)
+    monkeypatch.setattr(chunked, "is_hopper", lambda device: False)
     monkeypatch.setattr(chunked, "exp_logits", None)
     x, weight = (
         randn(150, 16, dtype=torch.bfloat16),

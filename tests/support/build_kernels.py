@@ -1,8 +1,8 @@
 """Compile kernels for a GPU that need not be there: `build_kernels.py TARGET WHAT`.
 
 The ops run on CPU tensors, with each launch replaced by a compilation of exactly that launch.
-Prints, as JSON, the shared memory of each kernel's builds, for all `cases` or for the `matmuls`.
-`lengths` compiles nothing, and prints how many builds fifty lengths would need.
+Prints, as JSON, the shared memory of each kernel's builds: for all `cases`, for the `matmuls`, or
+for wide `heads`. `lengths` compiles nothing, and prints how many builds fifty lengths would need.
 """
 
 import collections
@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cases import CASES, function, targets
+from cases import CASES, function, packed_heads, targets
 from comparison import evaluate, randn
 from gatefuse.kernels import fused
 
@@ -26,7 +26,11 @@ TARGETS = {
 }
 # These take long to build, and launch no kernel that another case does not.
 SLOW_REPEATS = {"linear_scan", "gated_scan", "gated_scan-plain", "linear_cross_entropy-per-token"}
-MATMUL_CASES = ["swiglu_mlp", "linear_cross_entropy"]
+MATMUL_CASES = ["swiglu_mlp", "linear_cross_entropy", "pooled_attention"]
+# The widest head for each choice of attention tiles.
+HEAD_SIZES = [(torch.bfloat16, size) for size in (64, 128, 256)] + [
+    (torch.float32, size) for size in (64, 256)
+]
 
 
 class AbsentGpu:
@@ -43,7 +47,7 @@ def replace_launches(target, action):
     for found in pkgutil.walk_packages(fused.__path__, f"{fused.__name__}."):
         module = importlib.import_module(found.name)
         module.launch = lambda kernel, programs, device, /, **arguments: action(kernel, arguments)
-        module.use_tma_matmul = lambda device: True
+        module.is_hopper = lambda device: True
         names |= {name for name in vars(module) if name.endswith("_kernel")}
     return names
 
@@ -57,20 +61,34 @@ def run_lengths():
         evaluate(fused.mean_pool, {"x": x, "chunk_size": 16})
         evaluate(fused.add_rms_norm, {"x": x, "residual": x, "weight": x[0, 0]})
         evaluate(fused.cross_entropy, {"logits": x, "target": targets(32, 2, length)})
+        heads = dict.fromkeys("qkv", x[:, :, None])
+        evaluate(fused.pooled_attention, heads | {"chunk_size": 16, "local": 16, "top": 2})
         loss = {"x": x, "weight": x[0, :3], "target": targets(3, 2, length)}
         evaluate(fused.linear_cross_entropy, loss)
 
 
-def shared_memory(target, cases):
+def run_cases(cases):
+    for case in cases:
+        evaluate(function(fused, case), CASES[case](torch.bfloat16))
+
+
+def run_head_sizes():
+    for dtype, head_dim in HEAD_SIZES:
+        heads = packed_heads(dtype, 1, 600, 2, head_dim)
+        evaluate(fused.pooled_attention, heads)
+
+
+def shared_memory(target, run):
     builds = collections.defaultdict(dict)
 
     def build(kernel, arguments):
+        if target != "sm_90":
+            arguments.pop("maxnreg", None)  # set only on Hopper
         compiled = kernel.warmup(**arguments, enable_fp_fusion=True, grid=(1,))
         builds[kernel.__name__][compiled.hash] = compiled.metadata.shared
 
     names = replace_launches(target, build)
-    for case in cases:
-        evaluate(function(fused, case), CASES[case](torch.bfloat16))
+    run()
     return {name: list(builds[name].values()) for name in names}
 
 
@@ -91,5 +109,9 @@ if __name__ == "__main__":
     if what == "lengths":
         print(json.dumps(count_builds(target)))
     else:
-        cases = MATMUL_CASES if what == "matmuls" else [c for c in CASES if c not in SLOW_REPEATS]
-        print(json.dumps(shared_memory(target, cases)))
+        runs = {
+            "cases": lambda: run_cases([case for case in CASES if case not in SLOW_REPEATS]),
+            "matmuls": lambda: run_cases(MATMUL_CASES),
+            "heads": run_head_sizes,
+        }
+        print(json.dumps(shared_memory(target, runs[what])))

@@ -45,6 +45,37 @@ def _bucket(bucket_ends: tl.tensor, slot: tl.tensor) -> tuple[tl.tensor, tl.tens
     return tl.load(bucket_ends + slot - 1, slot > 0, other=0), tl.load(bucket_ends + slot)
 
 
+@triton.jit
+def _load_pairs(
+    pairs: tl.tensor, start: tl.tensor, end: tl.tensor, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block of a bucket, and its mask. Unsigned indices make the gathers' arithmetic cheaper."""
+    mask = tl.arange(0, BLOCK_M) < end - start
+    return tl.load(pairs + start + tl.arange(0, BLOCK_M), mask, other=0).to(tl.uint32), mask
+
+
+@triton.jit
+def _masked_qk(
+    q: tl.tensor,
+    k: tl.tensor,
+    offs_m: tl.tensor,
+    bounds: tl.tuple,
+    CHUNK: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:
+    """`q·kᵀ`, with `-inf` for the keys past the chunk or within a query's sliding window.
+
+    A bucket is sorted by query, so only its first CHUNK - 1 windows can overlap the chunk.
+    """
+    earlier_pairs, first_query, tile = bounds
+    qk = dot(q, k.T, tl.full((q.shape[0], BLOCK_N), 0, ACC_DTYPE))
+    if (earlier_pairs < CHUNK - 1) | (CHUNK % BLOCK_N != 0):
+        last = tl.minimum(offs_m.to(tl.int32) - first_query, CHUNK - 1) - tile * BLOCK_N
+        qk = tl.where(tl.arange(0, BLOCK_N)[None, :] <= last[:, None], qk, -INF)
+    return qk
+
+
 @triton.jit(do_not_specialize=["length", "slots", "local"])
 def chunk_forward_kernel(
     queries: tl.tuple,
@@ -80,12 +111,10 @@ def chunk_forward_kernel(
         pairs += head_offset(batch_head, heads, length) * TOP
         partial_lse += head_offset(batch_head, heads, length) * (TOP * TILES)
         for start_m in range(begin, end, BLOCK_M):
-            mask_m = start_m + tl.arange(0, BLOCK_M) < end
-            pair = tl.load(pairs + start_m + tl.arange(0, BLOCK_M), mask_m, other=0)
+            pair, mask_m = _load_pairs(pairs, start_m, end, BLOCK_M)
             q = load_rows(queries, batch_head, pair // TOP, mask_m, dims)
-            qk = dot(q, k.T, tl.full((BLOCK_M, BLOCK_N), 0, ACC_DTYPE))
-            last_key = tl.minimum(pair // TOP - local, start + CHUNK - 1)
-            qk = tl.where(offs_n[None, :] <= last_key[:, None], qk, -INF)
+            bounds = (start_m - begin, start + local, tile)
+            qk = _masked_qk(q, k, pair // TOP, bounds, CHUNK, ACC_DTYPE, BLOCK_N)
             row_max = finite_or_zero(tl.max(qk, axis=1)) * QK_SCALE
             p = tl.exp2(qk * QK_SCALE - row_max[:, None])
             row_sum = tl.sum(p, axis=1)
@@ -123,7 +152,6 @@ def chunk_backward_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Scores are transposed, `[keys, queries]`, so that they enter dK and dV from registers."""
     SCALE: tl.constexpr = HEAD_DIM**-0.5
     batch_head, block = locate(tl.program_id(0), slots * TILES, heads)
     slot, tile, dims = block // TILES, block % TILES, head_dims(HEAD_DIM, BLOCK_D)
@@ -134,31 +162,33 @@ def chunk_backward_kernel(
         mask_n = offs_n < start + CHUNK
         k = load_rows(keys, batch_head, offs_n, mask_n, dims)
         v = load_rows(values, batch_head, offs_n, mask_n, dims)
-        first_query = tl.where(mask_n, offs_n + local, length)
         tokens = head_offset(batch_head, heads, length)
-        d_k = tl.full((BLOCK_N, BLOCK_D), 0, ACC_DTYPE)
-        d_v = tl.full((BLOCK_N, BLOCK_D), 0, ACC_DTYPE)
-        zeros = tl.full((BLOCK_N, BLOCK_M), 0, ACC_DTYPE)
+        pairs, lse, delta = pairs + tokens * TOP, lse + tokens, delta + tokens
+        # dK and dV are transposed, so that queries stay the rows of the scores: a thread then
+        # gathers lse and delta for 2 rows, and not for 16 columns.
+        d_k = tl.full((BLOCK_D, BLOCK_N), 0, ACC_DTYPE)
+        d_v = tl.full((BLOCK_D, BLOCK_N), 0, ACC_DTYPE)
         for start_m in range(begin, end, BLOCK_M):
-            mask_m = start_m + tl.arange(0, BLOCK_M) < end
-            pair = tl.load(pairs + tokens * TOP + start_m + tl.arange(0, BLOCK_M), mask_m, other=0)
+            pair, mask_m = _load_pairs(pairs, start_m, end, BLOCK_M)
             offs_m = pair // TOP
             q = load_rows(queries, batch_head, offs_m, mask_m, dims)
             grad_out = load_rows(d_y, batch_head, offs_m, mask_m, dims)
-            row_lse = tl.load(lse + tokens + offs_m, mask_m, other=0.0)
-            row_delta = tl.load(delta + tokens + offs_m, mask_m, other=0.0)
-            qk = tl.where(offs_m[None, :] >= first_query[:, None], dot(k, q.T, zeros), -INF)
-            p = tl.exp2(qk * (SCALE * LOG2_E) - row_lse[None, :])
-            d_scores = downcast(p * (dot(v, grad_out.T, zeros) - row_delta[None, :]), q.dtype)
-            d_v = dot(downcast(p, v.dtype), grad_out, d_v)
-            d_k = dot(d_scores, q, d_k)
-            d_q = dot(k.T, d_scores, tl.full((BLOCK_D, BLOCK_M), 0, ACC_DTYPE))
+            row_lse = tl.load(lse + offs_m, mask_m, other=0.0)
+            row_delta = tl.load(delta + offs_m, mask_m, other=0.0)
+            bounds = (start_m - begin, start + local, tile)
+            qk = _masked_qk(q, k, offs_m, bounds, CHUNK, ACC_DTYPE, BLOCK_N)
+            p = tl.exp2(qk * (SCALE * LOG2_E) - row_lse[:, None])
+            d_p = dot(grad_out, v.T, tl.full((BLOCK_M, BLOCK_N), 0, ACC_DTYPE))
+            d_scores = downcast(p * (d_p - row_delta[:, None]), q.dtype)
+            d_q = dot(d_scores, k, tl.full((BLOCK_M, BLOCK_D), 0, ACC_DTYPE))
+            d_v = dot(grad_out.T, downcast(p, v.dtype), d_v)
+            d_k = dot(q.T, d_scores, d_k)
             part = pair.to(tl.int64) * TILES + tile
-            store_rows(partial_dq, batch_head, part, mask_m, dims, (d_q * SCALE).T)
+            store_rows(partial_dq, batch_head, part, mask_m, dims, d_q * SCALE)
 
         # Chunks do not overlap, so no other program touches these rows.
-        d_k = d_k * SCALE + upcast(load_rows(d_keys, batch_head, offs_n, mask_n, dims), ACC_DTYPE)
-        d_v += upcast(load_rows(d_values, batch_head, offs_n, mask_n, dims), ACC_DTYPE)
+        d_k = d_k.T * SCALE + upcast(load_rows(d_keys, batch_head, offs_n, mask_n, dims), ACC_DTYPE)
+        d_v = d_v.T + upcast(load_rows(d_values, batch_head, offs_n, mask_n, dims), ACC_DTYPE)
         store_rows(d_keys, batch_head, offs_n, mask_n, dims, d_k)
         store_rows(d_values, batch_head, offs_n, mask_n, dims, d_v)
 

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import acc_dtype_of, next_power_of_2
+from .._device_functions import load_rows
+from .._launch import acc_dtype_of, is_hopper, next_power_of_2
 
 MAX_HEAD_DIM = 256  # a program holds whole heads
 
@@ -21,16 +22,18 @@ class Config(NamedTuple):
     block_n: int  # keys, or in `top_k` chunks
     num_warps: int
     num_stages: int
+    maxnreg: int | None = None  # with 4 warps, 128 fits 4 programs on an SM and 168 fits 3
 
 
-# For 16-bit inputs with head_dim <= 64.
+# For 16-bit inputs with head_dim <= 64. The chunk kernels load indices and then gather, and Triton
+# shares the stages between those two levels: it takes 5 to prefetch the gathers.
 CONFIGS = {
     "top_k": Config(64, 32, 4, 1),
-    "chunk_forward": Config(64, 64, 4, 3),
-    "chunk_backward": Config(64, 64, 4, 3),
+    "chunk_forward": Config(64, 64, 4, 5, 128),
+    "chunk_backward": Config(64, 64, 4, 5),
     "window_forward": Config(64, 64, 4, 3),
-    "window_dq": Config(64, 64, 4, 3),
-    "window_dkdv": Config(64, 64, 4, 3),
+    "window_dq": Config(64, 64, 4, 3, 168),
+    "window_dkdv": Config(32, 64, 4, 3),
     "delta": Config(64, 64, 4, 1),
 }
 
@@ -49,7 +52,8 @@ def launch_arguments(name: str, q: Tensor) -> dict[str, Any]:
     _, length, heads, head_dim = q.shape
     block_d = next_power_of_2(head_dim, 16, MAX_HEAD_DIM)
     config = _pick_config(name, block_d, q.itemsize)
-    return {
+    limit = {"maxnreg": config.maxnreg} if config.maxnreg and is_hopper(q.device) else {}
+    return limit | {
         "length": length,
         "heads": heads,
         "HEAD_DIM": head_dim,
@@ -73,6 +77,21 @@ def locate(program: tl.tensor, blocks: tl.tensor, heads: tl.tensor) -> tuple[tl.
 def head_offset(batch_head: tl.tuple, heads: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Where one head starts in a contiguous `[B, heads, size]` tensor."""
     return (batch_head[0] * heads + batch_head[1]) * size
+
+
+@triton.jit
+def load_block(
+    tensor: tl.tuple,
+    batch_head: tl.tuple,
+    start: tl.tensor,
+    stop: tl.tensor,
+    dims: tl.tuple,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """BLOCK rows from `start`, zero from `stop` on. In a loop, only a scalar offset varies."""
+    pointer = tensor[0] + tl.cast(start, tl.int64) * tensor[2]
+    shifted, rows = (pointer, tensor[1], tensor[2], tensor[3], tensor[4]), tl.arange(0, BLOCK)
+    return load_rows(shifted, batch_head, rows, rows < stop - start, dims)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ from .._device_functions import (
     store_rows,
     upcast,
 )
-from .tiling import head_offset, locate
+from .tiling import head_offset, load_block, locate
 
 
 @triton.jit
@@ -53,6 +53,13 @@ def _query_stop(
 
 
 @triton.jit
+def _keep_columns(scores: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """`-inf` outside each row's columns `first` to `last`. One unsigned comparison tests both."""
+    offset = tl.arange(0, scores.shape[1])[None, :] - first[:, None]
+    return tl.where(offset.to(tl.uint32) <= (last - first).to(tl.uint32)[:, None], scores, -INF)
+
+
+@triton.jit
 def _masked_qk(
     q: tl.tensor, k: tl.tensor, start_n: tl.tensor, bounds: tl.tuple, ACC_DTYPE: tl.constexpr
 ) -> tl.tensor:
@@ -60,9 +67,7 @@ def _masked_qk(
     start_m, first_key, first_shared_key = bounds
     qk = dot(q, k.T, tl.full((q.shape[0], k.shape[0]), 0, ACC_DTYPE))
     if (start_n < first_shared_key) | (start_n + k.shape[0] - 1 > start_m):
-        offs_m = start_m + tl.arange(0, q.shape[0])[:, None]
-        offs_n = start_n + tl.arange(0, k.shape[0])[None, :]
-        qk = tl.where((offs_n >= first_key[:, None]) & (offs_n <= offs_m), qk, -INF)
+        qk = _keep_columns(qk, first_key - start_n, start_m - start_n + tl.arange(0, q.shape[0]))
     return qk
 
 
@@ -108,11 +113,11 @@ def window_forward_kernel(
     row_max, row_sum = tl.full((BLOCK_M,), -INF, ACC_DTYPE), tl.full((BLOCK_M,), 0, ACC_DTYPE)
     acc = tl.full((BLOCK_M, BLOCK_D), 0, ACC_DTYPE)
     if choices is not None:
-        for part in tl.static_range(PARTS):
+        for part in tl.range(PARTS, loop_unroll_factor=4):
             chosen = _is_chosen(choices, token, mask_m, part // (PARTS // TOP), TOP)
             part_lse = tl.load(partial_lse + token * PARTS + part, chosen, other=-INF)
             row_max = tl.maximum(row_max, part_lse)
-        for part in tl.static_range(PARTS):
+        for part in tl.range(PARTS, loop_unroll_factor=4):
             chosen = _is_chosen(choices, token, mask_m, part // (PARTS // TOP), TOP)
             part_lse = tl.load(partial_lse + token * PARTS + part, chosen, other=-INF)
             weight = tl.exp2(part_lse - finite_or_zero(row_max))
@@ -121,9 +126,8 @@ def window_forward_kernel(
             row_sum, acc = row_sum + weight, acc + part_y * weight[:, None]
 
     for start_n in range(begin, tl.minimum(start_m + BLOCK_M, length), BLOCK_N):
-        offs_n = start_n + tl.arange(0, BLOCK_N)
-        k = load_rows(keys, batch_head, offs_n, offs_n < length, dims)
-        v = load_rows(values, batch_head, offs_n, offs_n < length, dims)
+        k = load_block(keys, batch_head, start_n, length, dims, BLOCK_N)
+        v = load_block(values, batch_head, start_n, length, dims, BLOCK_N)
         qk = _masked_qk(q, k, start_n, bounds, ACC_DTYPE)
         new_max = tl.maximum(row_max, tl.max(qk, axis=1) * QK_SCALE)
         shift = finite_or_zero(new_max)
@@ -202,16 +206,15 @@ def window_dq_kernel(
         tl.store(delta + token, row_delta, mask_m)
     else:
         row_delta = tl.load(delta + token, mask_m, other=0.0)
-        for part in tl.static_range(PARTS):
+        for part in tl.range(PARTS, loop_unroll_factor=4):
             chosen = _is_chosen(choices, token, mask_m, part // (PARTS // TOP), TOP)
             rows = offs_m.to(tl.int64) * PARTS + part
             acc += upcast(load_rows(partial_dq, batch_head, rows, chosen, dims), ACC_DTYPE)
         acc *= 1 / SCALE  # the partial results are scaled already
 
     for start_n in range(begin, tl.minimum(start_m + BLOCK_M, length), BLOCK_N):
-        offs_n = start_n + tl.arange(0, BLOCK_N)
-        k = load_rows(keys, batch_head, offs_n, offs_n < length, dims)
-        v = load_rows(values, batch_head, offs_n, offs_n < length, dims)
+        k = load_block(keys, batch_head, start_n, length, dims, BLOCK_N)
+        v = load_block(values, batch_head, start_n, length, dims, BLOCK_N)
         d_p = dot(grad_out, v.T, tl.full((BLOCK_M, BLOCK_N), 0, ACC_DTYPE))
         qk = _masked_qk(q, k, start_n, bounds, ACC_DTYPE)
         p = tl.exp2(qk * (SCALE * LOG2_E) - row_lse[:, None])
@@ -219,7 +222,7 @@ def window_dq_kernel(
     store_rows(d_queries, batch_head, offs_m, mask_m, dims, acc * SCALE)
 
 
-@triton.jit(do_not_specialize=["length", "local"])
+@triton.jit(do_not_specialize=["local"])  # a length divisible by 16 vectorises lse and delta
 def window_dkdv_kernel(
     queries: tl.tuple,
     keys: tl.tuple,
@@ -254,17 +257,15 @@ def window_dkdv_kernel(
     d_k, d_v = tl.full((BLOCK_N, BLOCK_D), 0, ACC_DTYPE), tl.full((BLOCK_N, BLOCK_D), 0, ACC_DTYPE)
     zeros = tl.full((BLOCK_N, BLOCK_M), 0, ACC_DTYPE)
     for start_m in range(start_n, end, BLOCK_M):
-        offs_m = start_m + tl.arange(0, BLOCK_M)
-        mask_m = offs_m < length
-        q = load_rows(queries, batch_head, offs_m, mask_m, dims)
-        grad_out = load_rows(d_y, batch_head, offs_m, mask_m, dims)
-        row_lse = tl.load(lse + tokens + offs_m, mask_m, other=0.0)
-        row_delta = tl.load(delta + tokens + offs_m, mask_m, other=0.0)
+        q = load_block(queries, batch_head, start_m, length, dims, BLOCK_M)
+        grad_out = load_block(d_y, batch_head, start_m, length, dims, BLOCK_M)
+        rows, first_token = tl.arange(0, BLOCK_M), tokens + start_m
+        row_lse = tl.load(lse + first_token + rows, rows < length - start_m, other=0.0)
+        row_delta = tl.load(delta + first_token + rows, rows < length - start_m, other=0.0)
         qk = dot(k, q.T, zeros)
         d_p = dot(v, grad_out.T, zeros)
         if (start_m < start_n + BLOCK_N - 1) | (start_m + BLOCK_M > shared_stop):
-            visible = (offs_m[None, :] >= offs_n[:, None]) & (offs_m[None, :] < stop[:, None])
-            qk = tl.where(visible, qk, -INF)
+            qk = _keep_columns(qk, offs_n - start_m, stop - 1 - start_m)
         p = tl.exp2(qk * (SCALE * LOG2_E) - row_lse[None, :])
         d_v = dot(downcast(p, v.dtype), grad_out, d_v)
         d_k = dot(downcast(p * (d_p - row_delta[None, :]), q.dtype), q, d_k)
