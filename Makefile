@@ -4,22 +4,25 @@ TORCH ?= torch
 ARGS ?=
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test test-full lint
 
 train: .venv/.installed
 	$(BIN)/python train.py kernels=fused $(ARGS)
 
 test: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup -m 'not full'
+
+test-full: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy src/gatefuse benchmarks train.py
+	$(BIN)/mypy src/gatefuse benchmarks examples train.py
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install '$(TORCH)' --editable .
+	$(BIN)/pip install --no-compile '$(TORCH)' --editable .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed

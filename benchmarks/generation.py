@@ -15,7 +15,7 @@ from gatefuse.models.generation import Sampling
 from gatefuse.recipes import cli
 from gatefuse.recipes.base.errors import UserError
 from gatefuse.recipes.config.settings import Settings
-from gatefuse.recipes.folders.model import ModelFolder
+from gatefuse.recipes.folders.model import StoredModel
 from gatefuse.recipes.inference.loading import load_for
 from gatefuse.recipes.reporting.tables import Table, number, show
 from gatefuse.recipes.tasks.objective import Objective
@@ -45,7 +45,7 @@ def measure(objective: Objective, batch: int, context: int, tokens: int) -> list
 def run(settings: Settings) -> None:
     if not settings.checkpoint:
         raise UserError("this benchmark needs checkpoint: a run or a model folder")
-    objective = load_for(settings, ModelFolder.open(settings.checkpoint)).objective
+    objective = load_for(settings, StoredModel.open(settings.checkpoint)).objective
     rows = [measure(objective, *case, settings.generate.max_new_tokens) for case in CASES]
     header = ("Batch", "Context", "ms a step", "Tokens/s", "Peak MiB")
     show(Table(hardware.device_name(objective.device), header, rows))

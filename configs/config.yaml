@@ -3,6 +3,7 @@ defaults:
   - gatefuse_settings # recipes/config/settings.py
   - kernels: auto
   - model: tiny
+  - architecture: means
   - data: stdlib
   - tokenizer: bytes
   - optimizer: adamw
@@ -18,14 +19,3 @@ hydra:
     dir: .
   sweep:
     subdir: ${job_folder:${hydra.job.num},${hydra.overrides.task}}
-  help:
-    template: |
-      gatefuse trains a gated recurrent language model on fused Triton kernels.
-
-      Usage: gatefuse [GROUP=OPTION ...] [KEY=VALUE ...]    or, in a checkout, python train.py ...
-             gatefuse -m kernels=eager,fused                runs a sweep
-
-      == Groups and their options ==
-      $APP_CONFIG_GROUPS
-      == Keys and their values ==
-      $CONFIG

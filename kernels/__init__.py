@@ -1,4 +1,4 @@
-"""Ten ops in two backends with the same signatures: `fused` (Triton) and `eager` (PyTorch).
+"""Eleven ops in two backends with the same signatures: `fused` (Triton) and `eager` (PyTorch).
 
 This folder needs only torch and Triton, and can be copied into another project as it is.
 `fused` is imported on first use, so everything else works without Triton.
@@ -9,12 +9,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import eager
+from ._plugins import register_backend
 from ._selection import OP_NAMES, Ops, select
 
 if TYPE_CHECKING:
     from . import fused
 
-__all__ = ["OP_NAMES", "Ops", "eager", "fused", "select"]
+__all__ = ["OP_NAMES", "Ops", "eager", "fused", "register_backend", "select"]
 
 
 def __getattr__(name: str) -> ModuleType:

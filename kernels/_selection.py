@@ -8,49 +8,61 @@ from types import ModuleType
 from torch import Tensor
 
 from . import eager
+from ._plugins import BUILT_IN, PLUGINS, SWITCHES, Functions, built_around, offering
 
-OP_NAMES = ("scan", "swiglu", "loss", "softmax", "pool", "norm")
-BACKENDS = ("fused", "eager")
+OP_NAMES = tuple(SWITCHES)
+COMPOSITES = {"scan": ["packed_scan"], "swiglu": ["swiglu_mlp"], "softmax": ["banded_attention"]}
 
 
 @dataclass(frozen=True)
 class Ops:
-    """What the layers call. Build one with `select`; the fields are not a stable interface."""
+    """What layers call: every public function by its name. Build one with `select`."""
 
     backends: dict[str, str]
+    gated_scan: Callable[..., tuple[Tensor, Tensor]]
+    linear_scan: Callable[..., tuple[Tensor, Tensor]]
+    swiglu: Callable[..., Tensor]
+    linear_cross_entropy: Callable[..., Tensor]
+    cross_entropy: Callable[..., Tensor]
+    pooled_attention: Callable[..., Tensor]
+    softmax: Callable[..., Tensor]
+    log_softmax: Callable[..., Tensor]
+    segment_mean: Callable[..., Tensor]
+    mean_pool: Callable[..., Tensor]
+    add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
+    # The composites, which are not a stable interface.
     packed_scan: Callable[..., tuple[Tensor, Tensor]]
     swiglu_mlp: Callable[..., Tensor]
-    linear_cross_entropy: Callable[..., Tensor]
     banded_attention: Callable[..., Tensor]
-    segment_mean: Callable[..., Tensor]
-    add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
 
     def compile_ahead(self, passes: Callable[[], object]) -> None:
         """Shorten the first real call of `passes`. See `fused.compile_ahead`."""
         if "fused" in self.backends.values():
-            _fused().compile_ahead(passes)
+            _module("fused").compile_ahead(passes)
 
 
-def _fused() -> ModuleType:
-    return importlib.import_module(".fused", __package__)
+def _module(backend: str) -> ModuleType:
+    return importlib.import_module(".fused", __package__) if backend == "fused" else eager
 
 
 def select(default: str = "eager", **overrides: str) -> Ops:
-    """Take every op from `default`, except those named: `select("fused", scan="eager")`."""
-    for name in overrides:
-        if name not in OP_NAMES:
-            raise ValueError(f"unknown op {name!r}: expected one of {', '.join(OP_NAMES)}")
-    for name, backend in {"default": default, **overrides}.items():
-        if backend not in BACKENDS:
-            raise ValueError(f"{name} must be 'fused' or 'eager', got {backend!r}")
-    backends = {name: overrides.get(name, default) for name in OP_NAMES}
-    source = {name: _fused() if each == "fused" else eager for name, each in backends.items()}
-    return Ops(
-        backends=backends,
-        packed_scan=source["scan"].packed_scan,
-        swiglu_mlp=source["swiglu"].swiglu_mlp,
-        linear_cross_entropy=source["loss"].linear_cross_entropy,
-        banded_attention=source["softmax"].banded_attention,
-        segment_mean=source["pool"].segment_mean,
-        add_rms_norm=source["norm"].add_rms_norm,
-    )
+    """Take every op from `default`, except those named: `select("fused", scan="eager")`.
+
+    An override may name a backend from `register_backend`. What it lacks comes from `default`.
+    """
+    for switch in overrides:
+        if switch not in SWITCHES:
+            raise ValueError(f"unknown op {switch!r}: expected one of {', '.join(OP_NAMES)}")
+    for switch, backend in {"default": default, **overrides}.items():
+        if backend not in (known := [*BUILT_IN, *offering(switch)]):
+            raise ValueError(f"{switch} must be {' or '.join(map(repr, known))}, got {backend!r}")
+
+    backends = {switch: overrides.get(switch, default) for switch in SWITCHES}
+    functions: Functions = {}
+    for switch, backend in backends.items():
+        module = _module(backend if backend in BUILT_IN else default)
+        names = [*SWITCHES[switch], *COMPOSITES.get(switch, ())]
+        functions |= {name: getattr(module, name) for name in names}
+        own = PLUGINS.get(backend, {})
+        functions |= built_around({name: own[name] for name in names if name in own})
+    return Ops(backends, **functions)

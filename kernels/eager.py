@@ -1,6 +1,7 @@
 """Every op in plain PyTorch: the specification of the fused kernels, and their baseline."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -354,19 +355,26 @@ def attend_chunks(
 
 
 # The composites below are not public. Layers call them, and `fused` has faster forms of each.
+# A plugin's function takes the place of the last argument.
 
 
 def packed_scan(
-    packed: Tensor, gate_bias: Tensor, state: Tensor | None, resets: Tensor | None
+    packed: Tensor,
+    gate_bias: Tensor,
+    state: Tensor | None,
+    resets: Tensor | None,
+    scan: Callable[..., tuple[Tensor, Tensor]] = gated_scan,
 ) -> tuple[Tensor, Tensor]:
     gate, value, out_gate = packed.chunk(3, dim=-1)
-    return gated_scan(
+    return scan(
         gate, value, state, resets=resets, logits=True, gate_bias=gate_bias, out_gate=out_gate
     )
 
 
-def swiglu_mlp(x: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
-    return F.linear(swiglu(F.linear(x, up_weight)), down_weight)
+def swiglu_mlp(
+    x: Tensor, up_weight: Tensor, down_weight: Tensor, activation: Callable[..., Tensor] = swiglu
+) -> Tensor:
+    return F.linear(activation(F.linear(x, up_weight)), down_weight)
 
 
 def banded_attention(
@@ -377,6 +385,7 @@ def banded_attention(
     chunk: int,
     window: int,
     recency: float,
+    softmax: Callable[..., Tensor] = torch.softmax,
 ) -> Tensor:
     """Token `t` attends to an empty slot, and to the slots from `first[t]` up to `stop[t]`.
 
@@ -412,6 +421,6 @@ def banded_attention(
         slopes = (recency * 256 ** (-head / heads)).to(scores.dtype)[:, None, None]
         ages = ((stop - 1 - slot) * (offset < band)).to(scores.dtype)
         scores = torch.addcmul(scores, slopes, ages[:, :, None], value=-1)
-    weights = torch.where(visible[:, :, None], scores, -math.inf).softmax(-1, dtype=scores.dtype)
+    weights = softmax(torch.where(visible[:, :, None], scores, -math.inf), -1, dtype=scores.dtype)
     y = (weights @ bands(values)).transpose(2, 3).flatten(1, 2)
     return y[:, :length] if padding else y

@@ -2,13 +2,23 @@
 
 from .classifier import Classifier
 from .language_model import LanguageModel
+from .mixers.attention import Attention
 
 
-def flops_per_token(model: LanguageModel) -> float:
-    """Six per matmul weight that a token passes, or two if it is frozen. Nothing else counts."""
+def flops_per_token(model: LanguageModel, seq_len: int) -> float:
+    """Six per multiply-add, or two if it is frozen, of the matmul weights and of attention.
+
+    Attention counts the keys that a causal query sees in a row of one document.
+    """
     chunk, has_head = model.config.pooled_chunk, isinstance(model, Classifier)
-    return sum(
+    flops = sum(
         (6 if weight.requires_grad else 2) * weight.numel() / (chunk if "key_value" in name else 1)
         for name, weight in model.named_parameters()
         if weight.ndim == 2 and (name.startswith("blocks.") or not has_head)
     )
+    for layer in model.modules():
+        if isinstance(layer, Attention):
+            window = min(layer.window or seq_len, seq_len)
+            keys = window - window * (window - 1) / (2 * seq_len)
+            flops += (6 if layer.key_shift.requires_grad else 2) * 2 * layer.width * keys
+    return flops

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .block import BlockState
 from .cuda_graph import CudaGraph
-from .language_model import LanguageModel
+from .language_model import LanguageModel, has_plugins, has_state
 from .precision import autocast
 
 PREFILL_TOKENS = 8192  # a pass, over all rows, so that memory does not grow with a text's length
@@ -58,12 +58,20 @@ class Decoder:
     def device(self) -> torch.device:
         return self.model.embedding.weight.device
 
+    @property
+    def _packs(self) -> bool:
+        """Whether a row of many documents costs no more than they do one by one."""
+        return has_state(self.model) and "attention" not in self.model.config.mixers
+
     def rows_per_pass(self, length: int) -> int:
         return max(PREFILL_TOKENS // length, 1)
 
     @torch.no_grad()
     def prefill(self, tokens: Tensor) -> Iterator[tuple[Tensor, list[BlockState] | None]]:
         """The hidden states of `tokens` `[B, T]` chunk by chunk, each with the state after it."""
+        if not has_state(self.model):
+            yield self._forward(tokens.to(self.device), None)
+            return
         state: list[BlockState] | None = self.model.initial_state(len(tokens))
         for chunk in tokens.split(max(PREFILL_TOKENS // len(tokens), 1), dim=1):
             hidden, state = self._forward(chunk.to(self.device), state)
@@ -92,6 +100,8 @@ class Decoder:
         sums = torch.zeros(len(documents), self.model.config.width, device=self.device)
         if not documents:
             return sums
+        if len(documents) > 1 and not self._packs:
+            return torch.cat([self.document_means([ids]) for ids in documents])
         row = np.concatenate([part for ids in documents for part in ([self.end_of_text], ids)])
         bounds, offset = np.cumsum([0, *(1 + len(ids) for ids in documents)]), 0
         for hidden, _ in self.prefill(torch.from_numpy(row.astype(np.int64))[None]):
@@ -114,20 +124,37 @@ class Decoder:
         for row, prompt in zip(rows, prompts, strict=True):
             row[len(row) - len(prompt) :] = prompt
         ((hidden, state),) = deque(self.prefill(torch.from_numpy(rows)), maxlen=1)
-        state = tree_map_only(Tensor, torch.clone, state)  # which `step` then updates in place
-
-        def step(tokens: Tensor) -> Tensor:
-            hidden, after = self._forward(tokens, state)
-            for old, new in zip(tree_leaves(state), tree_leaves(after), strict=True):
-                if old is not None:
-                    old.copy_(new)
-            return self.model.logits(hidden[:, -1].float())
-
-        advance = CudaGraph(step) if self.device.type == "cuda" else step
+        logits, advance = self.model.logits(hidden[:, -1].float()), self._stepper(rows, state)
         generator = torch.Generator(self.device).manual_seed(seed)
-        logits = self.model.logits(hidden[:, -1].float())
-        del hidden
+        del hidden, state
         while True:
             tokens = sampling.choose(logits, generator)
             yield tokens[:, 0].tolist()
             logits = advance(tokens)
+
+    def _stepper(self, read: np.ndarray, state: list[BlockState] | None) -> Callable[..., Tensor]:
+        """A function from the next tokens `[B, 1]` to the logits that follow them."""
+        text = torch.from_numpy(read).to(self.device) if state is None else None
+
+        def step(tokens: Tensor) -> Tensor:
+            nonlocal state, text
+            if text is not None:
+                tokens = text = torch.cat([text, tokens], dim=1)
+            hidden, state = self._forward(tokens, state)
+            return self.model.logits(hidden[:, -1].float())
+
+        def step_in_place(tokens: Tensor) -> Tensor:
+            nonlocal state
+            logits = step(tokens)
+            for old, new in zip(tree_leaves(static), tree_leaves(state), strict=True):
+                if old is not None:
+                    old.copy_(new)
+            state = static
+            return logits
+
+        # A CUDA graph needs a state of fixed size, and layers that never wait for the GPU.
+        fixed = "attention" not in self.model.config.mixers and not has_plugins(self.model)
+        if not (fixed and self.device.type == "cuda"):
+            return step
+        static = state = tree_map_only(Tensor, torch.clone, state)
+        return CudaGraph(step_in_place)

@@ -1,6 +1,7 @@
 """The language model: an embedding, blocks on a residual stream, and the embedding as the head."""
 
-from typing import cast
+import itertools
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 from ..kernels import Ops, select
 from ..kernels._contract import autocast_dtype
+from ..kernels._plugins import BUILT_IN
 from .block import Block, BlockState
-from .config import ModelConfig
+from .config import BUILT_IN_MIXERS, ModelConfig
 from .layers import INIT_STD, AddRMSNorm, SwiGLUMLP
+from .mixers.attention import Attention
 from .mixers.pooled_means import PooledHeads
-from .mixers.recurrence import Recurrence
 
 
 class LanguageModel(nn.Module):
@@ -22,9 +24,12 @@ class LanguageModel(nn.Module):
         self.config, self.ops = config, ops or select()
         self.embedding = nn.Embedding(vocab_size, config.width)
         nn.init.normal_(self.embedding.weight, std=INIT_STD)
-        every = config.pooled_every
+        self.embedding_norm = (
+            nn.RMSNorm(config.width, 1e-6, False) if config.embedding_norm else nn.Identity()
+        )
+        every, mixers = config.pooled_every, itertools.cycle(config.mixers)
         self.blocks = nn.ModuleList(
-            Block(config, every > 0 and number % every == 0, self.ops)
+            Block(config, next(mixers), every > 0 and number % every == 0, self.ops)
             for number in range(1, config.layers + 1)
         )
         self.dropout = nn.Dropout(config.dropout)
@@ -34,10 +39,7 @@ class LanguageModel(nn.Module):
 
     def initial_state(self, batch: int) -> list[BlockState]:
         """The state to give `forward` with the first piece of a text."""
-        blocks = cast(list[Block], self.blocks)
-        return [
-            BlockState(None, b.pooled.initial_state(batch) if b.pooled else None) for b in blocks
-        ]
+        return [block.initial_state(batch) for block in cast(list[Block], self.blocks)]
 
     def forward(
         self, tokens: Tensor, resets: Tensor | None = None, state: list[BlockState] | None = None
@@ -46,7 +48,7 @@ class LanguageModel(nn.Module):
 
         `resets` `[B, T]` is true where a document starts; nothing crosses such a boundary.
         """
-        x, residual = self.embedding(tokens), None
+        x, residual = self.embedding_norm(self.embedding(tokens)), None
         # The stream keeps the dtype with which it starts. fp16 has too little range for it.
         if autocast_dtype(x) == torch.bfloat16 and not self.config.residual_in_fp32:
             x = x.bfloat16()
@@ -75,9 +77,22 @@ class LanguageModel(nn.Module):
         """Apply `torch.compile` to each layer and to the loss, in place.
 
         Every layer starts and ends with a matmul, so there is nothing to fuse across layers, and
-        each kind is compiled once whatever the depth.
+        each kind is compiled once whatever the depth. Attention compiles itself.
         """
-        for module in self.modules():
-            if isinstance(module, AddRMSNorm | Recurrence | PooledHeads | SwiGLUMLP):
-                module.compile(fullgraph=True, dynamic=False)
-        self._score = torch.compile(self._score, fullgraph=True, dynamic=False)
+        options: dict[str, Any] = {"fullgraph": not has_plugins(self), "dynamic": False}
+        mixers = [block.mixing for block in cast(list[Block], self.blocks)]
+        layers = [m for m in self.modules() if isinstance(m, AddRMSNorm | PooledHeads | SwiGLUMLP)]
+        for layer in dict.fromkeys([*mixers, *layers]):
+            if not isinstance(layer, Attention):
+                layer.compile(**options)
+        self._score = torch.compile(self._score, **options)
+
+
+def has_plugins(model: LanguageModel) -> bool:
+    backends, mixers = set(model.ops.backends.values()), set(model.config.mixers)
+    return not (backends <= {*BUILT_IN} and mixers <= {*BUILT_IN_MIXERS})
+
+
+def has_state(model: LanguageModel) -> bool:
+    """Without it, generation must read the whole text again for each token."""
+    return all(hasattr(block.mixing, "initial_state") for block in model.blocks)

@@ -1,11 +1,19 @@
 """The norm and the MLP. Each takes the ops to run on, eager by default."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from ..kernels import Ops, select
+from .config import ModelConfig
 
 INIT_STD = 0.02
+
+
+def output_std(config: ModelConfig) -> float:
+    """For a projection that writes to the residual stream, as in GPT-2."""
+    return INIT_STD / math.sqrt(2 * config.layers)
 
 
 def linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:

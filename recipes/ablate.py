@@ -16,11 +16,15 @@ from .training.job import Job
 def run(settings: Settings) -> Record:
     if settings.trainer.world_size > 1:
         raise UserError("an ablation compares kernels on one device: leave out trainer.devices")
-    arms, job = plan(settings), Job.prepare(settings)
+    job = Job.prepare(settings)
+    settings, arms = job.settings, plan(job.settings)
 
-    from .measuring.ablation import publishing, report, results, running
+    from .measuring.ablation import gate, publishing, report, results, running
 
     conditions = results.conditions_of(job)
+    stored = settings.ablate.baseline
+    baseline = gate.read_baseline(stored, conditions, arms) if stored else None
+    running.check_arms(arms, job)
     folder, file, key = job.folder, job.folder / "results.json", digest(conditions)[:8]
 
     with folder.locked(), tempfile.TemporaryDirectory() as caches:
@@ -39,10 +43,11 @@ def run(settings: Settings) -> Record:
             records[arm.name] = running.run_arm(arm, shared, own, Path(caches), labels)
             atomic.write_json(file, results.assemble(job, conditions, arms, records))
         final = atomic.finite(results.assemble(job, conditions, arms, records))
+        final["gate"] = baseline and gate.judge(final, baseline)
         atomic.write_json(file, final)
         report.report(final, folder.path)
         if missing:
             publishing.publish(final, shared.wandb, folder.path)
-    if final["parity"]["passed"] is False:
+    if final["parity"]["passed"] is False or (baseline and not final["gate"]["passed"]):
         raise VerdictFailed(final)
     return final

@@ -7,8 +7,9 @@ from unittest.mock import patch
 from .base import atomic, machine, processes
 from .base.errors import UserError, VerdictFailed
 from .base.formats import Record
-from .config import stored
-from .config.arguments import for_hydra
+from .config import plugins, stored
+from .config.arguments import by_key, for_hydra
+from .config.checks import check_budgets
 from .config.compose import compose, explained, own_hydra, resolve
 from .config.settings import Settings
 from .folders.model import with_checkpoint
@@ -39,22 +40,25 @@ def run(*arguments: str) -> Record:
 def settings_of(typed: list[str], config_name: str = "config") -> Settings:
     """Typed keys beat `config=FILE`, which beats a stored run, which beats `configs/`."""
     with explained():
+        check_budgets(by_key(typed))
         config = compose(typed, config_name)
-        overrides = typed
-        if config.config:
-            overrides = typed = [*stored.from_file(config.config, typed), *typed]
+        from_file = stored.from_file(config.config, typed) if config.config else []
+        overrides = typed = [*from_file, *typed]
         if config.run_dir and (earlier := RunFolder.at(config.run_dir).stored_run()):
             inherited, typed = stored.from_run(earlier, typed)
             overrides = [*inherited, *overrides]
         if config.config or config.run_dir:
             config = compose(overrides, config_name)
-        return with_checkpoint(resolve(config, typed))
+        command = [each for each in typed if each not in from_file]
+        return with_checkpoint(resolve(config, typed, command))
 
 
 def execute(settings: Settings) -> Record:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    fused = settings.recipe in ("ablate", "bench") or "fused" in settings.kernels.per_op().values()
-    if fused and settings.device == "cpu" and not machine.triton_interprets():
+    only_eager = set(settings.kernels.per_op().values()) == {"eager"} and not settings.plugins
+    uses_triton = settings.recipe in ("ablate", "bench") or not only_eager
+    if uses_triton and settings.device == "cpu" and not machine.triton_interprets():
         # Triton may be imported already, and then only a new process can have its interpreter.
         return processes.call(execute, settings, environment={"TRITON_INTERPRET": "1"})
+    plugins.load(settings)
     return importlib.import_module(f".{settings.recipe}", __package__).run(settings)

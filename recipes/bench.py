@@ -14,7 +14,7 @@ from .reporting.tables import show
 
 def run(settings: Settings, peers: Mapping[str, Sequence[Any]] | None = None) -> Record:
     """`peers` are further implementations, by op."""
-    from .measuring.ops.report import bench_table, write_report
+    from .measuring.ops.report import answer, bench_table, failed_rows, write_report
     from .measuring.ops.suite import measure_ops
     from .measuring.ops.workloads import GPU_SHAPES
 
@@ -26,9 +26,8 @@ def run(settings: Settings, peers: Mapping[str, Sequence[Any]] | None = None) ->
             atomic.write_json(folder / "bench.json", results)
         write_report(atomic.finite(results), folder.path)
     show(bench_table(results))
-    say(f"\nThe table, bench.json and bench.html are in {folder}")
-    if any(
-        row["name"] == "fused" and row["status"] in ("wrong", "failed") for row in results["rows"]
-    ):
+    say(f"\n{answer(results)}", "bold")
+    say(f"The table, bench.json and bench.html are in {folder}")
+    if failed_rows(results):
         raise VerdictFailed(results)
     return results

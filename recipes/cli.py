@@ -1,9 +1,12 @@
 """The command line: Hydra's flags and sweeps, error messages and exit codes."""
 
 import os
+import shlex
 import signal
 import sys
+import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from unittest.mock import patch
 
 import hydra
@@ -12,9 +15,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from . import api
-from .base.errors import UserError, VerdictFailed
+from .base import machine
+from .base.errors import UserError, VerdictFailed, reason
+from .base.terminal import say, warn
 from .config import arguments, compose
-from .config.settings import Settings
+from .config.help import help_text
+from .config.settings import TRAINING_RECIPES, CompareSettings, Settings
 
 
 def main(recipe: Callable[[Settings], object] = api.execute) -> None:
@@ -24,30 +30,14 @@ def main(recipe: Callable[[Settings], object] = api.execute) -> None:
     flags = [each for each in given if each not in typed]
     if not compose.on_gpu(typed):
         os.environ["TRITON_INTERPRET"] = "1"
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # errors then reach the handlers below
-    added = compose.default_experiment(typed)
-    if "-m" in flags or "--multirun" in flags:
-        added.append(_sweep_folder(typed))
     failures: list[Exception] = []
-
-    def job(_: DictConfig) -> None:
-        state = HydraConfig.get()
-        overrides = [each for each in state.overrides.task if each not in added]
-        if state.mode == RunMode.MULTIRUN:
-            overrides.append(f"run_dir={arguments.quote(state.runtime.output_dir)}")
-        try:
-            recipe(api.settings_of(overrides, str(state.job.config_name)))
-        except (UserError, VerdictFailed) as failure:  # the rest of a sweep still runs
-            failures.append(failure)
-
-    compose.register_schema()
-    OmegaConf.register_new_resolver(
-        "job_folder", lambda *job: arguments.job_folder(typed, *job), replace=True
-    )
     try:
-        # Hydra wants its overrides side by side, with no flag between them.
-        with patch.object(sys, "argv", [sys.argv[0], *added, *typed, *flags]), compose.explained():
-            hydra.main(f"pkg://{compose.CONFIGS}", "config", compose.VERSION_BASE)(job)()
+        with compose.explained():
+            if flags in (["--help"], ["-h"]):
+                with compose.own_hydra():
+                    say(help_text(compose.compose(typed, "config")))
+            else:
+                _run_jobs(recipe, typed, flags, failures)
     except UserError as failure:
         failures.append(failure)
     except KeyboardInterrupt as stop:
@@ -57,6 +47,52 @@ def main(recipe: Callable[[Settings], object] = api.execute) -> None:
         sys.exit("\n".join(dict.fromkeys(messages)) or 1)
 
 
-def _sweep_folder(typed: list[str]) -> str:
-    folder = arguments.by_key(typed).get("run_dir", "null")
-    return f"hydra.sweep.dir={arguments.new_run_dir('sweep') if folder == 'null' else folder}"
+def _run_jobs(
+    recipe: Callable[[Settings], object],
+    typed: list[str],
+    flags: list[str],
+    failures: list[Exception],
+) -> None:
+    added, folder = compose.default_choices(typed), arguments.by_key(typed).get("run_dir", "null")
+    if "-m" in flags or "--multirun" in flags:
+        folder = str(arguments.new_run_dir("sweep")) if folder == "null" else folder
+        added.append(f"hydra.sweep.dir={folder}")
+    swept: list[tuple[Settings, str]] = []  # each finished training job, and its sweep's folder
+
+    def job(_: DictConfig) -> None:
+        state = HydraConfig.get()
+        overrides = [each for each in state.overrides.task if each not in added]
+        if sweeps := state.mode == RunMode.MULTIRUN:
+            overrides.append(f"run_dir={arguments.quote(state.runtime.output_dir)}")
+        try:
+            recipe(settings := api.settings_of(overrides, str(state.job.config_name)))
+        except (UserError, VerdictFailed) as failure:
+            failures.append(failure.with_traceback(None))  # whose frames would hold GPU memory
+            failure.__context__ = failure.__cause__ = None
+            if sweeps and isinstance(failure, UserError):
+                warn(f"job {state.job.num} failed, and the sweep goes on: {failure}")
+        except Exception as error:
+            if not sweeps:
+                raise
+            traceback.print_exc()
+            failures.append(
+                UserError(f"job {state.job.num}: {type(error).__name__}: {reason(error)}")
+            )
+        else:
+            if sweeps and settings.recipe in TRAINING_RECIPES and recipe is api.execute:
+                swept.append((settings, state.sweep.dir))
+
+    compose.register_schema()
+    OmegaConf.register_new_resolver(
+        "job_folder", lambda *job: arguments.job_folder(typed, *job), replace=True
+    )
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # errors then reach `main`
+    # Hydra wants its overrides side by side, with no flag between them.
+    with patch.object(sys, "argv", [sys.argv[0], *added, *typed, *flags]):
+        hydra.main(f"pkg://{compose.CONFIGS}", "config", compose.VERSION_BASE)(job)()
+    if swept and machine.is_first_rank():
+        from . import compare
+
+        runs = CompareSettings([settings.run_dir for settings, _ in swept])
+        command = ["gatefuse", *(each for each in sys.argv[1:] if not each.startswith("run_dir="))]
+        compare.run(replace(swept[0][0], compare=runs, run_dir=swept[0][1]), shlex.join(command))

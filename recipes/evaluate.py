@@ -9,14 +9,14 @@ from .base.terminal import say
 from .config.settings import Settings
 from .data.corpus import prepare
 from .data.files import note_reading
-from .folders.model import ModelFolder
+from .folders.model import StoredModel
 from .folders.run import RunFolder
 from .reporting.scores import scores_table
 from .reporting.tables import show
 
 
 def run(settings: Settings) -> Record:
-    model, options = ModelFolder.open(str(settings.checkpoint)), settings.evaluate
+    model, options = StoredModel.open(str(settings.checkpoint)), settings.evaluate
     task, cache = tasks.stored_task(model.labels), Path(str(settings.cache_dir))
     corpus = prepare(task.columns(settings.data), model.tokenizer, cache, only_valid=True)
     rows = task.held_out(corpus, model.seq_len, options.max_tokens)

@@ -9,12 +9,12 @@ from .base.formats import VERSIONS, Record
 from .base.terminal import counter, say
 from .config.settings import Settings
 from .data.files import find_files, guessed_files, note_reading, read_texts
-from .folders.model import ModelFolder
+from .folders.model import StoredModel
 from .folders.run import RunFolder
 
 
 def run(settings: Settings) -> Record:
-    folder, prompts = ModelFolder.open(str(settings.checkpoint)), _prompts(settings)
+    folder, prompts = StoredModel.open(str(settings.checkpoint)), _prompts(settings)
 
     from .inference.loading import load_for  # only now, so that a mistake is reported at once
 

@@ -11,14 +11,14 @@ from .base.formats import VERSIONS, Record
 from .base.terminal import counter, say
 from .config.settings import Settings
 from .data.files import find_files, guessed_files, note_reading, read_texts
-from .folders.model import ModelFolder
+from .folders.model import StoredModel
 from .folders.run import RunFolder
 
 BATCH = 256  # texts
 
 
 def run(settings: Settings) -> Record:
-    folder, given = ModelFolder.open(str(settings.checkpoint)), settings.predict.input
+    folder, given = StoredModel.open(str(settings.checkpoint)), settings.predict.input
     outputs = tasks.stored_task(folder.labels).outputs
     if (output := settings.predict.output or outputs[0]) not in outputs:
         raise UserError(

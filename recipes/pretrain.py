@@ -1,5 +1,9 @@
 """`recipe=pretrain`: train a language model, and show a sample of it."""
 
+import shlex
+import sys
+from pathlib import Path
+
 from .base import machine
 from .base.formats import Record
 from .base.terminal import say
@@ -12,11 +16,41 @@ def run(settings: Settings) -> Record:
     job = Job.prepare(settings)
     summary = launch(job)
     if machine.is_first_rank():
-        from .inference.loading import load
-
-        # Eager kernels write the sample: it is short, and they have nothing to compile.
-        model = load(job.folder / "model", "eager", settings.device)
-        prompt = job.corpus.tokenizer.decode(job.corpus.valid.tokens[:12].tolist())
-        say("\nSample", "bold")
-        say(prompt + model.generate(prompt, max_new_tokens=64, seed=settings.seed))
+        _show_sample(job)
+        _show_next_commands(settings)
     return summary
+
+
+def _show_sample(job: Job) -> None:
+    from .inference.loading import load
+
+    # Eager kernels write the sample: it is short, and they have nothing to compile.
+    model = load(job.folder / "model", "eager", job.settings.device)
+    prompt = job.corpus.tokenizer.decode(job.corpus.valid.tokens[:12].tolist())
+    text = prompt + model.generate(prompt, max_new_tokens=64, top_k=20, seed=job.settings.seed)
+    say("\nSample", "bold")
+    # A young model writes stray bytes and control characters, and the prompt may end inside one.
+    say("".join(c for c in text if c in "\n\t" or (c.isprintable() and c != "\ufffd")))
+
+
+def _show_next_commands(settings: Settings) -> None:
+    program = ["python", "train.py"] if Path(sys.argv[0]).name == "train.py" else ["gatefuse"]
+    plugins = [f"plugins=[{','.join(settings.plugins)}]"] * bool(settings.plugins)
+    commands = {
+        "continue a text": [
+            "recipe=generate",
+            f"checkpoint={settings.run_dir}",
+            *plugins,
+            "prompt=The",
+        ],
+        "fused against eager": ["recipe=ablate"],
+        "against a Transformer": [
+            "-m",
+            "architecture=means,transformer",
+            "seed=0,1,2",
+            "train.seconds=10",
+        ],
+    }
+    say("\nNext", "bold")
+    for purpose, arguments in commands.items():
+        say(f"{shlex.join([*program, *arguments])}  # {purpose}")

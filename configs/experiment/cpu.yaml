@@ -3,6 +3,7 @@
 defaults:
   - override /model: tiny
   - override /tokenizer: bytes
+  - override /optimizer: adamw_tiny
 
 experiment: cpu
 train:

@@ -10,13 +10,14 @@ from .errors import UserError, reason
 Record = dict[str, Any]  # the content of a stored file, or a part of it
 
 VERSIONS = {
-    "model": 1,
+    "model": 2,
     "checkpoint": 2,
     "command": 1,
     "summary": 1,
     "corpus": 1,
     "results": 1,
     "bench": 1,
+    "comparison": 1,
     "evaluation": 1,
     "predictions": 1,
     "generations": 1,

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
@@ -13,6 +14,11 @@ console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 def say(message: str = "", style: str | None = None, end: str = "\n") -> None:
     """Control characters, which a model can generate, are replaced."""
     console.print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", message), style=style, end=end)
+
+
+def note(message: str) -> None:
+    """On stderr, so that it stays out of a generated text that goes down a pipe."""
+    print(message, file=sys.stderr)
 
 
 def warn(message: str) -> None:

@@ -2,22 +2,34 @@
 
 import re
 import secrets
+import shlex
 import time
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from .settings import Settings
+
 TEXT_KEYS = {
-    *("run_dir", "cache_dir", "checkpoint", "config", "tokenizer.name", "dashboard.results"),
+    *(
+        "run_dir",
+        "cache_dir",
+        "checkpoint",
+        "config",
+        "tokenizer.name",
+        "dashboard.results",
+        "ablate.baseline",
+    ),
     *("prompt", "prompt_file", "data.label_column"),
     *("data.text_column", "data.separator", "data.name", "data.subset", "data.revision"),
     *("data.train_split", "data.valid_split", "data.document_start"),
     *("wandb.project", "wandb.entity", "wandb.group"),
 }
-PATH_LIST_KEYS = {"data.train", "data.valid", "predict.input"}
+PATH_LIST_KEYS = {"data.train", "data.valid", "predict.input", "compare.runs", "plugins"}
 
 
 def key_of(override: str) -> str:
@@ -57,7 +69,14 @@ def for_hydra(argument: str) -> str:
     key, equals, value = argument.partition("=")
     if equals and key.lstrip("+") in TEXT_KEYS | PATH_LIST_KEYS:
         return f"{key}={_quote_value(key.lstrip('+'), value)}"
+    if key.startswith("model.mixer_options"):  # which has no fixed keys
+        return f"++{argument}"
     return argument
+
+
+def listed(value: Any) -> list[str]:
+    """The entries of a key that takes one path or a list of them."""
+    return [] if value is None else list(map(str, value if isinstance(value, list) else [value]))
 
 
 def literal(value: Any) -> str:
@@ -77,3 +96,15 @@ def job_folder(sweep: list[str], number: int, overrides: list[str]) -> str:
     swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
     name = "_".join([str(number), *(f"{key}={by_key(overrides)[key]}" for key in swept)])
     return re.sub(r"[^\w.=+-]", "-", name)[:120]
+
+
+def shell_command(settings: Settings) -> str:
+    """The command line that repeats a job, in a new folder."""
+    arguments = {"experiment": f"experiment={settings.experiment}"}
+    for override in settings.command:
+        key = key_of(override)
+        text = attrgetter(key)(settings) if key in TEXT_KEYS | PATH_LIST_KEYS else None
+        plain = re.sub(r"'([\w./-]+)'", r"\1", override) if key in PATH_LIST_KEYS else override
+        arguments[key] = f"{key}={text}" if isinstance(text, str) else plain
+    arguments.pop("run_dir", None)
+    return shlex.join(["gatefuse", *arguments.values()])

@@ -6,10 +6,10 @@ import re
 from operator import attrgetter
 
 from ..base.errors import UserError
-from .settings import TRAINING_RECIPES, KernelSettings, Settings
+from .settings import BUDGETS, TRAINING_RECIPES, Settings
 
 CHOICES = {
-    **{f"kernels.{op}": ("fused", "eager", "auto") for op in vars(KernelSettings())},
+    "kernels.default": ("fused", "eager", "auto"),
     "precision": ("bf16", "fp16", "fp32"),
     "data.source": ("stdlib", "files", "hub"),
     "tokenizer.kind": ("bytes", "bpe", "pretrained"),
@@ -28,7 +28,8 @@ RANGES = {
         train.validate_every train.checkpoint_every train.keep_checkpoints train.validation_tokens
         trainer.devices trainer.num_nodes data.max_tokens optimizer.lr optimizer.clip
         ablate.timing_steps bench.rounds generate.max_new_tokens generate.top_k generate.batch_size
-        evaluate.max_tokens evaluate.max_position""",
+        evaluate.max_tokens evaluate.max_position train.tokens train.epochs train.seconds
+        train.keep_every""",
     ),
     "0 or more": (
         lambda value: 0 <= value < 2**63,
@@ -59,6 +60,8 @@ def check(settings: Settings) -> None:
     if settings.training_recipe:
         _check_batch(settings)
     _check_data(settings)
+    if sum(attrgetter(key)(settings) is not None for key in BUDGETS[1:]) > 1:
+        raise UserError(f"give only one of {', '.join(BUDGETS)}")
     _check_recipe(settings)
 
 
@@ -67,11 +70,23 @@ def _check_recipe(settings: Settings) -> None:
         raise UserError(f"recipe={settings.recipe} needs checkpoint: a run or a model folder")
     if settings.recipe == "predict" and not settings.predict.input:
         raise UserError("recipe=predict needs predict.input: a file, a folder, a glob or a list")
+    if settings.recipe == "compare" and not settings.compare.runs:
+        raise UserError("recipe=compare needs compare.runs: run folders, or a folder of them")
+    if settings.recipe == "ablate" and settings.train.seconds:
+        raise UserError(
+            "an ablation compares its arms at equal steps: give train.steps, train.tokens or "
+            "train.epochs. For equal time, sweep: -m kernels=eager,fused train.seconds=..."
+        )
     prompts = [each for each in (settings.prompt, settings.prompt_file) if each is not None]
     if len(prompts) > 1:
         raise UserError("give prompt or prompt_file, not both")
     if prompts and settings.recipe != "generate":
         raise UserError("a prompt is read only with recipe=generate: add that")
+
+
+def check_budgets(typed: dict[str, str]) -> None:
+    if len(given := [key for key in BUDGETS if typed.get(key, "null") != "null"]) > 1:
+        raise UserError(f"{' and '.join(given)} each set the length of the run: give only one")
 
 
 def _check_batch(settings: Settings) -> None:

@@ -17,7 +17,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from ..base import machine
 from ..base.errors import UserError, reason
-from .arguments import by_key, new_run_dir
+from .arguments import by_key, listed, new_run_dir
 from .checks import check
 from .settings import KernelSettings, Settings, WandbSettings
 
@@ -56,17 +56,21 @@ def on_gpu(overrides: list[str]) -> bool:
     )
 
 
-def default_experiment(overrides: list[str]) -> list[str]:
-    if "experiment" in by_key(overrides):
-        return []
-    return [f"experiment={'quick' if on_gpu(overrides) else 'cpu'}"]
+def default_choices(overrides: list[str]) -> list[str]:
+    """The options that depend on the machine, or on another key."""
+    given = by_key(overrides)
+    experiment = given.get("experiment", "quick" if on_gpu(overrides) else "cpu")
+    choices = {"experiment": experiment}
+    if experiment == "cpu" and given.get("checkpoint", "null") != "null":
+        choices["optimizer"] = "adamw"  # this experiment's own rate would wreck a trained model
+    return [f"{group}={option}" for group, option in choices.items() if group not in given]
 
 
 def compose(overrides: list[str], name: str) -> DictConfig:
-    return hydra.compose(name, [*default_experiment(overrides), *overrides])
+    return hydra.compose(name, [*default_choices(overrides), *overrides])
 
 
-def resolve(config: DictConfig, typed: list[str]) -> Settings:
+def resolve(config: DictConfig, typed: list[str], command: list[str]) -> Settings:
     """The checked settings, with what each `auto` and each absent folder means on this machine."""
     try:
         settings = cast(Settings, OmegaConf.to_object(config))
@@ -95,13 +99,15 @@ def resolve(config: DictConfig, typed: list[str]) -> Settings:
         wandb=replace(wandb, project_is_default=is_default),
         run_dir=str(Path(settings.run_dir or new_run_dir(settings.recipe)).expanduser()),
         cache_dir=str(Path(settings.cache_dir or machine.default_cache_dir()).expanduser()),
+        plugins=listed(settings.plugins),
         typed=tuple(typed),
+        command=tuple(command),
     )
 
 
 def _resolve_kernels(kernels: KernelSettings, gpu: bool) -> KernelSettings:
     has_triton = importlib.util.find_spec("triton") is not None
-    chosen = {"default": kernels.default, **kernels.per_op()}
+    chosen = kernels.as_arguments()
     if "fused" in chosen.values() and not has_triton:
         raise UserError("fused kernels need Triton, which is not installed: use kernels=eager")
     auto = "fused" if gpu and has_triton else "eager"

@@ -1,7 +1,9 @@
 """What release 1 knew and its run folders do not say."""
 
+from dataclasses import asdict
 from typing import Any
 
+from ...models.config import ModelConfig
 from ..base import machine
 from .arguments import literal
 
@@ -36,3 +38,10 @@ def typed_for_the_machine(stored: dict[str, Any]) -> list[str]:
         "cache_dir": str(machine.default_cache_dir()),
     }
     return [f"{key}={literal(stored[key])}" for key, value in usual.items() if stored[key] != value]
+
+
+def without_later_defaults(model: ModelConfig) -> dict[str, Any]:
+    """`model` as release 1 wrote it, and any later key that is not at its default."""
+    values, defaults = asdict(model), asdict(ModelConfig(64, 1, 1, 0))
+    known = list(values)[: list(values).index("mixers")]
+    return {key: value for key, value in values.items() if key in known or value != defaults[key]}

@@ -11,6 +11,7 @@ from omegaconf import MISSING
 
 from ...models.config import ModelConfig
 
+BUDGETS = ("train.steps", "train.tokens", "train.epochs", "train.seconds")
 TRAINING_RECIPES = ("pretrain", "finetune")
 NOT_A_KEY = {"omegaconf_ignore": True}
 
@@ -18,12 +19,16 @@ NOT_A_KEY = {"omegaconf_ignore": True}
 @dataclass(frozen=True)
 class KernelSettings:
     default: str = MISSING  # fused, eager or auto; set by `kernels=`
-    scan: str | None = None  # like the five below: this op's own backend
-    swiglu: str | None = None
-    loss: str | None = None
-    softmax: str | None = None
-    pool: str | None = None
-    norm: str | None = None
+    scan: str | None = None  # the scan's own backend: fused, eager, auto or a plugin's
+    swiglu: str | None = None  # likewise for the MLP's activation
+    loss: str | None = None  # likewise for the cross-entropy
+    softmax: str | None = None  # likewise for the pooled heads' attention
+    pool: str | None = None  # likewise for the means
+    norm: str | None = None  # likewise for the RMS norm
+
+    def as_arguments(self) -> dict[str, str]:
+        """For `kernels.select`."""
+        return {"default": self.default, **self.per_op()}
 
     def per_op(self) -> dict[str, str]:
         return {op: own or self.default for op, own in vars(self).items() if op != "default"}
@@ -45,7 +50,7 @@ class DataSettings:
     name: str | None = None  # hub: the data set
     subset: str | None = None  # hub: its configuration
     revision: str | None = None  # hub: a branch, tag or commit
-    train_split: str = "train"  # hub
+    train_split: str = "train"  # hub: the split to train on
     valid_split: str | None = None  # hub: without it, a part of `train_split` is held out
     document_start: str | None = None  # hub: join rows, up to one that this regex matches whole
 
@@ -59,29 +64,34 @@ class TokenizerSettings:
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: str = MISSING  # set by `optimizer=`
+    name: str = MISSING  # adamw or muon; set by `optimizer=`
     lr: float = 1e-3  # the peak learning rate
-    beta1: float = 0.9  # AdamW's, like beta2
-    beta2: float = 0.95
-    momentum: float = 0.95  # Muon's
+    beta1: float = 0.9  # AdamW's decay of the gradient's mean
+    beta2: float = 0.95  # AdamW's decay of its square
+    momentum: float = 0.95  # Muon's momentum
     weight_decay: float = 0.1  # on matrices only
     clip: float | None = 1.0  # the largest gradient norm
     schedule: str = "cosine"  # after warm-up: cosine, or wsd (stable, then a linear decay)
-    warmup_fraction: float = 0.1  # of train.steps
-    decay_fraction: float = 0.2  # wsd: of train.steps
+    warmup_fraction: float = 0.1  # the warm-up's share of the steps
+    decay_fraction: float = 0.2  # wsd: the decay's share of the steps
     final_lr_fraction: float = 0.1  # of lr, at the last step
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: int = MISSING  # optimiser steps, as are all intervals; the experiment sets these
+    steps: int = MISSING  # optimiser steps; the experiment sets this and other keys here
+    tokens: int | None = None  # or: as many steps as train on this many tokens
+    epochs: float | None = None  # or: as many as read the data this often
+    seconds: float | None = None  # or: as many as take this long, timed in a short trial
     seq_len: int = MISSING  # tokens per row
     batch_size: int = MISSING  # rows per step, over all devices
     micro_batch_size: int | None = None  # rows per pass; by default a device's whole share
-    log_every: int = MISSING
-    validate_every: int = MISSING
-    checkpoint_every: int = MISSING
-    keep_checkpoints: int = 2
+    log_every: int = MISSING  # steps between rows of metrics
+    validate_every: int = MISSING  # steps between validations
+    checkpoint_every: int = MISSING  # steps between checkpoints
+    keep_checkpoints: int = 2  # older ones are deleted
+    keep_best: bool = False  # also keep the model of the lowest validation loss, in best/
+    keep_every: int | None = None  # also keep a model every so many steps, in models/step-N/
     validation_tokens: int | None = MISSING  # at most this many are scored; null for all
 
 
@@ -89,7 +99,7 @@ class TrainSettings:
 class TrainerSettings:
     accelerator: str = "auto"  # auto, gpu or cpu
     devices: int = 1  # per node
-    num_nodes: int = 1
+    num_nodes: int = 1  # set by torchrun
     strategy: str = "auto"  # auto or ddp; ddp_gloo lets ranks share a GPU
 
     @property
@@ -101,8 +111,8 @@ class TrainerSettings:
 class WandbSettings:
     mode: str | None = None  # online, offline or disabled; by default as wandb is set up
     project: str = "gatefuse"  # unless typed, it yields to a project in wandb's own settings
-    entity: str | None = None
-    group: str | None = None
+    entity: str | None = None  # the user or team
+    group: str | None = None  # shows runs together
     project_is_default: bool = field(default=False, metadata=NOT_A_KEY)
 
 
@@ -113,7 +123,7 @@ class FinetuneSettings:
 
 @dataclass(frozen=True)
 class GenerateSettings:
-    max_new_tokens: int = 128
+    max_new_tokens: int = 128  # a text also ends at the end-of-text token
     temperature: float = 0.8  # 0 is greedy
     top_k: int | None = None  # sample among this many likeliest tokens
     top_p: float | None = None  # and among the fewest whose probabilities reach this sum
@@ -138,13 +148,19 @@ class AblateSettings:
     arms: list[str] | None = None  # by default eager and fused, on a GPU also with +compile
     per_op: bool = False  # add fused with each op in turn switched to eager
     timing_steps: int = 40  # every arm is timed over these first steps
+    baseline: str | None = None  # an earlier results.json; fail if a speedup has fallen since
 
 
 @dataclass(frozen=True)
 class BenchSettings:
-    ops: list[str] | None = None  # by default all
+    ops: list[str] | None = None  # the functions to time; by default all
     compiled: bool | None = None  # also time compiled eager; by default on a GPU
     rounds: int = 5  # the median of this many timings is reported
+
+
+@dataclass(frozen=True)
+class CompareSettings:
+    runs: Any = None  # run folders, folders of them or globs, alone or in a list
 
 
 @dataclass(frozen=True)
@@ -154,8 +170,10 @@ class DashboardSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    recipe: str = MISSING
-    experiment: str = MISSING
+    recipe: str = MISSING  # what to do
+    experiment: str = MISSING  # a model, a tokenizer, an optimiser and a batch that go together
+    architecture: str = "means"  # the kinds of layer; sets model.* keys
+    plugins: Any = None  # files or modules that register mixers or backends; never read from a file
     kernels: KernelSettings = field(default_factory=KernelSettings)
     compile: bool = False  # torch.compile on each layer and on the loss
     cuda_graphs: bool = False  # replay a step's passes, and Muon, as graphs; on one GPU only
@@ -175,15 +193,17 @@ class Settings:
     predict: PredictSettings = field(default_factory=PredictSettings)
     ablate: AblateSettings = field(default_factory=AblateSettings)
     bench: BenchSettings = field(default_factory=BenchSettings)
+    compare: CompareSettings = field(default_factory=CompareSettings)
     dashboard: DashboardSettings = field(default_factory=DashboardSettings)
-    seed: int = 0
-    run_dir: str | None = None  # by default a new folder under runs/
+    seed: int = 0  # of the weights, the batches and sampling
+    run_dir: str | None = None  # by default a new folder under runs/; an existing run resumes
     cache_dir: str | None = None  # for tokenised text; by default gatefuse in the user's cache
-    checkpoint: str | None = None  # a run folder or a model folder to start from
-    prompt: str | None = None  # for recipe=generate
+    checkpoint: str | None = None  # a model folder, a checkpoint file or a run folder
+    prompt: str | None = None  # the text to continue
     prompt_file: str | None = None  # or: a text file, or a file with a prompt a record
     config: str | None = None  # a YAML file of settings, such as a run's config.yaml
-    typed: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # the overrides behind all this
+    typed: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # every override, a file's too
+    command: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # those that the user gave
 
     @property
     def training_recipe(self) -> str | None:
@@ -198,5 +218,10 @@ class Settings:
     def as_dict(self) -> dict[str, Any]:
         """The keys as they are stored and logged."""
         values = asdict(self)
-        del values["config"], values["typed"], values["wandb"]["project_is_default"]
+        del (
+            values["config"],
+            values["typed"],
+            values["command"],
+            values["wandb"]["project_is_default"],
+        )
         return values

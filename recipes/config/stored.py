@@ -5,22 +5,30 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 
 from ..base.errors import UserError, reason
+from ..base.terminal import warn
 from . import release1
 from .arguments import by_key, key_of, literal
 from .compose import options_of
-from .settings import TRAINING_RECIPES, Settings
+from .settings import BUDGETS, TRAINING_RECIPES, Settings
 
+ARCHITECTURE_KEYS = ("mixers", "pooled_every", "embedding_norm", "zero_init")
 SECTIONS = {name: kind for name, kind in get_type_hints(Settings).items() if is_dataclass(kind)}
 GROUPS = ("kernels", "model", "data", "tokenizer", "optimizer")  # each sets its own section
 # Groups that are stored by name, with the keys that choosing another option replaces.
-PRESETS = {"recipe": (), "experiment": ("model", "tokenizer", "optimizer", "train")}
+PRESETS = {
+    "recipe": (),
+    "experiment": ("model", "tokenizer", "optimizer", "train"),
+    "architecture": tuple(f"model.{key}" for key in ARCHITECTURE_KEYS),
+}
 MACHINE = ("kernels", "trainer", "precision", "cuda_graphs", "train.micro_batch_size", "cache_dir")
 FIXED = ("recipe", "model", "optimizer", "finetune", "seed", "train.batch_size", "train.seq_len")
 TOKENS = ("data", "tokenizer")  # these may change, such as a path, while the tokens do not
-OTHER_RECIPES = ("ablate", "bench", "dashboard", "generate", "evaluate", "predict")
+OTHER_RECIPES = ("ablate", "bench", "dashboard", "generate", "evaluate", "predict", "compare")
+
+NEVER_TAKEN = ("run_dir", "cache_dir", "config", "plugins")
 
 Values = dict[str, Any]  # by dotted key
 
@@ -67,8 +75,11 @@ def _overrides(values: Values, typed: dict[str, str], kept: set[str]) -> list[st
     """`values`, less the keys of each typed group, unless they are `kept`."""
     replaced = [group for group in GROUPS if group in typed]
     for preset, sections in PRESETS.items():
-        if preset in values and typed.get(preset, values[preset]) != values[preset]:
+        own = values.get(preset, DEFAULTS[preset])
+        if own != MISSING and typed.get(preset, own) != own:
             replaced += sections
+    if any(typed.get(key, "null") != "null" for key in BUDGETS):
+        replaced += BUDGETS
     choices = {key: value for key, value in values.items() if key in (*GROUPS, *PRESETS)}
     return [
         *(f"{group}={option}" for group, option in choices.items() if group not in typed),
@@ -85,7 +96,9 @@ def from_file(file: str, typed: list[str]) -> list[str]:
     values = read_values(Path(file).expanduser())
     if unknown := sorted(values.keys() - {*DEFAULTS, *GROUPS}):
         raise UserError(f"{file}: unknown key {unknown[0]}; --help lists the keys")
-    shared = {key: values[key] for key in values if key not in ("run_dir", "cache_dir", "config")}
+    if values.get("plugins") and "plugins" not in by_key(typed):
+        warn(f"{file} names plugins, which run code and so must be typed: give plugins=[...]")
+    shared = {key: values[key] for key in values if key not in NEVER_TAKEN}
     return _overrides(shared, by_key(typed), set())
 
 
@@ -101,7 +114,7 @@ def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
     def is_repeated(key: str) -> bool:
         if within(key, *MACHINE):
             return not restates and not (within(key, "kernels") and "kernels" in now)
-        return key != "config"
+        return key not in ("config", "plugins")
 
     def is_what_its_group_meant(key: str) -> bool:
         """Whether the stored value is the one that the typed option gave when the run began."""
@@ -113,9 +126,10 @@ def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
         )
         return (then.get(group) == now[group] and key not in then) or stored[key] == in_release_1
 
-    values = {key: stored[key] for key in stored if not within(key, *MACHINE, "run_dir", "config")}
-    if values["experiment"] not in options_of("experiment"):  # it came from a folder of the user's
-        del values["experiment"]
+    values = {key: stored[key] for key in DEFAULTS if not within(key, *MACHINE, *NEVER_TAKEN)}
+    for preset in PRESETS:
+        if values[preset] not in options_of(preset):  # it came from a folder of the user's
+            del values[preset]
     inherited = _overrides(values, now, set(filter(is_what_its_group_meant, values)))
     repeated = [each for each in earlier if key_of(each) not in now and is_repeated(key_of(each))]
     machine = [each for each in repeated if within(key_of(each), *MACHINE)]
@@ -125,7 +139,7 @@ def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
 def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool) -> Values:
     """Each changed key with its old and new value. Raises if the run would not be the same run."""
     before, now = DEFAULTS | flatten(stored), flatten(settings.as_dict())
-    unremarkable = ("run_dir", "cache_dir", "experiment", "wandb", *OTHER_RECIPES)
+    unremarkable = (*NEVER_TAKEN, "experiment", "architecture", "wandb", *OTHER_RECIPES)
     changes = {
         key: [before[key], value]
         for key, value in now.items()

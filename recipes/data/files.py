@@ -10,6 +10,7 @@ from typing import Any
 
 from ..base.errors import UserError
 from ..base.terminal import say, warn
+from ..config.arguments import listed
 from ..config.settings import DataSettings
 from . import records
 from .cells import Document
@@ -34,8 +35,8 @@ def suffix(path: Path) -> str:
 def find_files(given: Any, key: str, notes: Counter[str]) -> list[Path]:
     """Each file once: a list in its own order, a folder or a glob in the order of names."""
     files: list[Path] = []
-    for entry in given if isinstance(given, list) else [given]:
-        named = Path(str(entry)).expanduser()
+    for entry in listed(given):
+        named = Path(entry).expanduser()
         # `Path.glob` takes no absolute pattern.
         matches = [named] if named.exists() else map(Path, glob.glob(str(named), recursive=True))  # noqa: PTH207
         found = [file for match in sorted(matches) for file in _files_under(match, notes)]

@@ -22,6 +22,7 @@ class Split:
     text_bytes: int
     labels: np.ndarray  # each document's place in `label_names`; empty where there are none
     label_names: list[str]
+    text_digest: str | None  # the same under any tokenizer; release 1's cache has none
 
     @classmethod
     def open(cls, stem: Path, tokenizer: Tokenizer, metadata: dict[str, Any]) -> "Split":
@@ -37,6 +38,7 @@ class Split:
             metadata["text_bytes"],
             mapped("labels", "<i4", metadata["documents"] if metadata["label_names"] else 0),
             metadata["label_names"],
+            metadata.get("text_sha256"),
         )
 
 
@@ -48,6 +50,7 @@ class SplitWriter:
             for kind in ("tokens", "offsets", "labels")
         }
         self.digests = {kind: hashlib.sha256() for kind in self.files}
+        self.text_digest = hashlib.sha256()
         self.label_ids: dict[str, int] = {}
         self.tokens = self.documents = self.text_bytes = 0
 
@@ -58,6 +61,7 @@ class SplitWriter:
     def add(self, piece: Piece, ids: np.ndarray) -> None:
         if self.full:
             return
+        self.text_digest.update((f"\0{piece.label}\0" * piece.first + piece.text).encode())
         if piece.first and piece.label is not None:
             number = self.label_ids.setdefault(piece.label, len(self.label_ids))
             self._write("labels", np.array([number], "<i4"))
@@ -87,5 +91,6 @@ class SplitWriter:
             "documents": self.documents,
             "text_bytes": self.text_bytes,
             "label_names": list(self.label_ids),
+            "text_sha256": self.text_digest.hexdigest(),
             "sha256": [digest.hexdigest() for digest in self.digests.values()],
         }

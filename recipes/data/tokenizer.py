@@ -56,9 +56,13 @@ class Tokenizer:
         return cls(model)
 
     @classmethod
+    def from_json(cls, text: str) -> "Tokenizer":
+        return cls(tokenizers.Tokenizer.from_str(text))
+
+    @classmethod
     def from_file(cls, path: Path) -> "Tokenizer":
         try:
-            return cls(tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig")))
+            return cls.from_json(path.read_text(encoding="utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"cannot read {path} as a tokenizer: {reason(error)}") from None
 

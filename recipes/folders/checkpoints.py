@@ -41,12 +41,13 @@ def read(path: Path) -> Record | None:
     return check_version(content, "checkpoint", path)
 
 
-def newest(folder: RunFolder) -> Record | None:
+def newest(folder: RunFolder, quiet: bool = False) -> Record | None:
     """The content of the newest whole checkpoint; None for a run that has none yet."""
     for path in reversed(folder.checkpoints()):
         if content := read(path):
             return content
-        warn(f"{path} is damaged, or holds more than plain values; passing over it")
+        if not quiet:
+            warn(f"{path} is damaged, or holds more than plain values; passing over it")
     if folder.checkpoints():
         raise UserError(
             f"no checkpoint in {folder / 'checkpoints'} is whole: choose another run_dir"

@@ -1,57 +1,97 @@
-"""The model folder: `config.json`, `model.safetensors` and `tokenizer.json`. It holds no code."""
+"""A stored model: a model folder, a checkpoint file, or the newest weights of a run folder.
+
+A model folder holds `config.json`, `model.safetensors` and `tokenizer.json`, and no code.
+"""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...models.config import ModelConfig
-from ..base import atomic
+from ..base import atomic, machine
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, read_json
-from ..config.settings import Settings, TokenizerSettings
+from ..base.terminal import note
+from ..config.release1 import without_later_defaults
+from ..config.settings import DataSettings, Settings, TokenizerSettings
+from ..data.corpus import prepare
 from ..data.tokenizer import Tokenizer
+from .run import RunFolder
 
-if TYPE_CHECKING:  # reading a folder's sizes and tokenizer needs no torch
+if TYPE_CHECKING:  # reading a model folder's sizes and tokenizer needs no torch
     from ...models import LanguageModel
 
 
 @dataclass(frozen=True)
-class ModelFolder:
+class StoredModel:
     path: Path
     config: ModelConfig
+    architecture: str
     tokenizer: Tokenizer
     seq_len: int  # of the rows that it was trained on
     labels: list[str]  # of its classifier; empty for a language model
+    checkpoint: dict[str, Any] | None = None  # mapped, so that a live run may prune the file
 
     @classmethod
-    def open(cls, folder: str | Path) -> "ModelFolder":
-        """`folder` is a model folder, or a run folder that holds one."""
-        given = Path(folder).expanduser()
-        path = given if (given / "config.json").exists() else given / "model"
-        if not (path / "config.json").exists():
-            raise UserError(f"{given} is neither a model folder nor the folder of a finished run")
+    def open(cls, given: str | Path) -> "StoredModel":
+        from_run, path = RunFolder.at(given), Path(given).expanduser()
+        if (path / "config.json").exists():
+            return cls._of_folder(path)
+        if path.is_file() or from_run.is_unfinished():
+            return cls._of_checkpoint(path)
+        if (path / "model/config.json").exists():
+            return cls._of_folder(path / "model")
+        raise UserError(f"{path} is neither a model folder, a checkpoint, nor a run that has one")
+
+    @classmethod
+    def _of_folder(cls, path: Path) -> "StoredModel":
         stored = read_json(path / "config.json", "model")
         try:
-            config = ModelConfig(**stored["model"])
-            seq_len, labels = int(stored["seq_len"]), list(map(str, stored["labels"]))
-        except (KeyError, TypeError, ValueError) as error:
+            model = ModelConfig(**stored["model"]), str(stored.get("architecture", "means"))
+            rows = int(stored["seq_len"]), list(map(str, stored["labels"]))
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged: {reason(error)}") from None
-        return cls(path, config, Tokenizer.from_file(path / "tokenizer.json"), seq_len, labels)
+        return cls(path, *model, Tokenizer.from_file(path / "tokenizer.json"), *rows)
+
+    @classmethod
+    def _of_checkpoint(cls, path: Path) -> "StoredModel":
+        from . import checkpoints
+
+        stored = checkpoints.read(path) if path.is_file() else checkpoints.newest(RunFolder(path))
+        if stored is None:
+            raise UserError(
+                f"{path} is damaged, or is not a checkpoint: give a run or a model folder"
+            )
+        settings = stored["settings"]
+        if "tokenizer" in stored:
+            tokenizer, labels = Tokenizer.from_json(stored["tokenizer"]), stored["labels"]
+        else:
+            tokenizer, labels = _vocabularies_of_release_1(stored, path)
+        model = ModelConfig(**settings["model"]), settings.get("architecture", "means")
+        return cls(path, *model, tokenizer, settings["train"]["seq_len"], labels, stored)
 
     def digest(self) -> str:
+        if self.checkpoint:
+            weights = self.checkpoint["state_dict"].values()
+            return hashlib.sha256(b"".join(w.numpy().tobytes() for w in weights)).hexdigest()
         with (self.path / "model.safetensors").open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
 
     def load_weights(self, model: "LanguageModel", labels: list[str]) -> None:
-        """`labels` are those of `model`. Unless they are this folder's, it keeps its own head."""
+        """`labels` are those of `model`. Unless they are the stored ones, it keeps its own head."""
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
-        file = self.path / "model.safetensors"
+        file = self.path if self.checkpoint else self.path / "model.safetensors"
         try:
-            weights = load_file(file)
+            if self.checkpoint:
+                note(f"Using the weights of step {self.checkpoint['step']}, from {self.path}")
+                stored = self.checkpoint["state_dict"]
+                weights = {name.removeprefix("model."): stored[name] for name in stored}
+            else:
+                weights = load_file(file)
             if labels != self.labels:
                 weights.pop("head.weight", None)
                 weights |= {"head.weight": model.get_parameter("head.weight")} if labels else {}
@@ -59,37 +99,79 @@ class ModelFolder:
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {file}: {reason(error)}") from None
         except RuntimeError:
-            raise UserError(
-                f"{file} does not fit the config.json and tokenizer beside it"
-            ) from None
+            raise UserError(f"{file} does not fit its stored sizes, tokenizer or plugin") from None
 
     def save(self, model: "LanguageModel") -> None:
         from safetensors.torch import save
 
+        sizes = without_later_defaults(self.config)
+        is_release_1s = sizes.keys() == without_later_defaults(ModelConfig(64, 1, 1, 0)).keys()
         config = {
-            "format_version": VERSIONS["model"],
+            "format_version": 1 if is_release_1s else VERSIONS["model"],
             "model_type": "gatefuse",
+            "architecture": self.architecture,
             "vocab_size": self.tokenizer.vocab_size,
             "eos_token_id": self.tokenizer.end_of_text,
             "seq_len": self.seq_len,
             "labels": self.labels,
-            "model": asdict(self.config),
+            "model": sizes,
         }
+        # Copies, since safetensors refuses the tied or strided weights that a plugin may have.
+        weights = {
+            name: w.to("cpu", copy=True).contiguous() for name, w in model.state_dict().items()
+        }
+        atomic.make_folder(self.path.parent, "run_dir")
         with atomic.replacing(self.path) as draft:
             draft.mkdir()
             (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
             (draft / "tokenizer.json").write_text(self.tokenizer.to_json(), "utf-8")
-            (draft / "model.safetensors").write_bytes(save(model.state_dict(), {"format": "pt"}))
+            (draft / "model.safetensors").write_bytes(save(weights, {"format": "pt"}))
+
+
+def _vocabularies_of_release_1(stored: dict[str, Any], path: Path) -> tuple[Tokenizer, list[str]]:
+    """Its checkpoints have no tokenizer or labels, so they come from the run's model or data."""
+    settings, run = stored["settings"], path.absolute().parents[1] if path.is_file() else path
+    if (run / "model/config.json").exists() and (run / "checkpoints").exists():
+        finished = StoredModel.open(run / "model")
+        return finished.tokenizer, finished.labels
+    try:
+        start = settings["checkpoint"] and StoredModel.open(settings["checkpoint"]).tokenizer
+        labelled = settings["recipe"] == "finetune"
+        if not labelled and (start or settings["tokenizer"]["kind"] == "bytes"):
+            return start or Tokenizer.of_bytes(), []
+        column = (settings["data"]["label_column"] or "label") if labelled else None
+        data = DataSettings(**settings["data"] | {"label_column": column})
+        cache = Path(settings["cache_dir"])
+        cache = cache if cache.exists() else machine.default_cache_dir()
+        corpus = prepare(data, start or TokenizerSettings(**settings["tokenizer"]), cache)
+        if corpus.fingerprint != stored["data_fingerprint"]:
+            raise UserError(f"{corpus.name} has changed")
+    except UserError as error:
+        raise UserError(
+            f"{path} is from gatefuse 0.1, and its tokenizer and labels must be rebuilt from the "
+            f"data that it was trained on, but {error}. Put that back, or give a model folder"
+        ) from None
+    return corpus.tokenizer, sorted(corpus.train.label_names)
+
+
+def starting_model(settings: Settings) -> StoredModel | None:
+    """What training from `checkpoint` starts with. A resumed run can do without a lost one."""
+    if not (settings.checkpoint and settings.training_recipe):
+        return None
+    own = RunFolder.at(settings.run_dir)
+    is_lost = own.checkpoints() and not Path(settings.checkpoint).expanduser().exists()
+    return StoredModel.open(own.checkpoints()[-1] if is_lost else settings.checkpoint)
 
 
 def with_checkpoint(settings: Settings) -> Settings:
-    """`settings` with the model and the tokenizer that training from `checkpoint` will have."""
-    if not (settings.checkpoint and settings.training_recipe):
+    """`settings` with the model and the tokenizer that come with `checkpoint`."""
+    if (start := starting_model(settings)) is None:
         return settings
-    start = ModelFolder.open(settings.checkpoint)
-    tokenizer = TokenizerSettings("pretrained", name=str(start.path / "tokenizer.json"))
+    name = start.path if start.checkpoint else start.path / "tokenizer.json"
+    tokenizer = TokenizerSettings("pretrained", name=str(name))
     return replace(
         settings,
         model=replace(start.config, dropout=settings.model.dropout),
+        architecture=start.architecture,
         tokenizer=TokenizerSettings("bytes") if start.tokenizer.is_bytes else tokenizer,
     )

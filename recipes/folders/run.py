@@ -57,6 +57,15 @@ class RunFolder:
         """Oldest first. A copy under another name is the user's."""
         return sorted((self / "checkpoints").glob(f"step-{'[0-9]' * 9}.ckpt"))
 
+    def is_unfinished(self) -> bool:
+        """Whether its newest weights are in a checkpoint, and not in `model/`."""
+        if not (saved := self.checkpoints()):
+            return False
+        if not ((self / "summary.json").exists() and (self / "model").exists()):
+            return True
+        finished_at = read_json(self / "summary.json", "summary").get("steps", 0)
+        return int(saved[-1].stem.removeprefix("step-")) > finished_at
+
     def write_settings(self, settings: Settings) -> None:
         self.run_id()
         command = {"format_version": VERSIONS["command"], "overrides": settings.typed}

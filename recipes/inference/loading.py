@@ -13,13 +13,15 @@ from torch import Tensor
 
 from ...kernels import Ops, select
 from ...models import Classifier
+from ...models.config import BUILT_IN_MIXERS
 from ...models.generation import Sampling
 from ...models.precision import DTYPES
 from .. import tasks
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..config.plugins import require_mixers
 from ..config.settings import GenerateSettings, Settings
-from ..folders.model import ModelFolder
+from ..folders.model import StoredModel
 from ..tasks.objective import Objective
 
 CONTEXT = 8  # tokens of a prompt that the decoder sees; they settle spaces at the seam
@@ -28,14 +30,18 @@ CONTEXT = 8  # tokens of a prompt that the decoder sees; they settle spaces at t
 class LoadedModel:
     """`model` is the torch module, and `labels` are its classes, if it is a classifier."""
 
-    def __init__(self, folder: ModelFolder, ops: Ops, device: torch.device, precision: str) -> None:
+    def __init__(self, folder: StoredModel, ops: Ops, device: torch.device, precision: str) -> None:
         if precision not in DTYPES:
             raise ValueError(f"precision must be one of {', '.join(DTYPES)}, got {precision!r}")
         self._folder, self.labels = folder, folder.labels
         task = tasks.stored_task(folder.labels)
-        with torch.device("meta"):  # which spares the random start, and the caller's random state
-            self.model = task.model(folder.config, folder.tokenizer.vocab_size, ops)
-        folder.load_weights(self.model.to_empty(device=device).eval(), self.labels)
+        require_mixers(folder.config)
+        # The meta device spares the random start, but a plugin may have unstored tensors.
+        own = set(folder.config.mixers) <= set(BUILT_IN_MIXERS)
+        with torch.random.fork_rng([]), torch.device("meta" if own else "cpu"):
+            model = task.model(folder.config, folder.tokenizer.vocab_size, ops)
+        self.model = (model.to_empty(device=device) if own else model.to(device)).eval()
+        folder.load_weights(self.model, self.labels)
         self.tokenizer = folder.tokenizer.model
         self.objective = Objective(
             task, self.model, folder.tokenizer.end_of_text, DTYPES[precision]
@@ -113,17 +119,17 @@ def load(
     *,
     precision: str = "fp32",
 ) -> LoadedModel:
-    """Load a model folder or a run folder: by default on the GPU and fused, if there is one."""
+    """Load a model folder, a checkpoint or a run folder: by default fused, on a GPU if any."""
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if kernels not in ("auto", "fused", "eager"):
         raise ValueError(f"kernels must be auto, fused or eager, got {kernels!r}")
     if kernels == "auto":
         can_fuse = device.type == "cuda" and importlib.util.find_spec("triton")
         kernels = "fused" if can_fuse else "eager"
-    return LoadedModel(ModelFolder.open(folder), select(kernels), device, precision)
+    return LoadedModel(StoredModel.open(folder), select(kernels), device, precision)
 
 
-def load_for(settings: Settings, folder: ModelFolder) -> LoadedModel:
+def load_for(settings: Settings, folder: StoredModel) -> LoadedModel:
     """`folder` with the kernels, the device and the precision of a command line."""
-    ops = select(**settings.kernels.per_op())
+    ops = select(**settings.kernels.as_arguments())
     return LoadedModel(folder, ops, torch.device(settings.device), str(settings.precision))

@@ -21,11 +21,19 @@ th, td { padding: .25rem .45rem; text-align: right; border-bottom: 1px solid #dd
          white-space: nowrap }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 p { color: #444; margin: .4rem 0 }
+h1 + p { font-size: 1.2rem; color: inherit }
+pre { background: #f3f3f3; padding: .6rem; white-space: pre-wrap; margin: 0 }
 img { width: 36rem; max-width: 100%; margin: 1.2rem 1rem 0 0; vertical-align: top }
 """
 
 
+class Command(str):
+    """The command line that repeats a report."""
+
+
 def _html(part: Table | Axes | str) -> str:
+    if isinstance(part, Command):
+        return f"<p>To repeat it:</p><pre>{escape(part)}</pre>"
     if isinstance(part, str):
         return f"<p>{escape(part)}</p>"
     if isinstance(part, Axes):

@@ -38,7 +38,8 @@ def lines(
         )
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
+    for label in axes.legend(frameon=False).get_texts():
+        label.set(parse_math=False, fontsize=9)
     return axes
 
 

@@ -168,6 +168,7 @@ class LabelledRows(_Packer):
         # Shuffled, so that a cap on a file sorted by label does not keep the first labels alone.
         rows = self.pack(np.random.default_rng(0).permutation(len(self.lengths)))
         self.rows = rows if max_tokens is None else rows[: max(max_tokens // seq_len, 1)]
+        self.size = sum(map(len, self.rows))
 
     def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]:
         for start in range(rank * size, len(self.rows), world_size * size):

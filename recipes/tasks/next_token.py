@@ -48,7 +48,7 @@ class NextToken(Task):
     def scores(self, counts: Counter[Any], rows: ValidationRows) -> Record:
         return {
             "val_loss": counts["nats"] / rows.targets,
-            "val_bits_per_byte": counts["text nats"] / math.log(2) / max(rows.text_bytes, 1),
+            "val_bits_per_byte": counts["text nats"] / math.log(2) / max(rows.size, 1),
         }
 
     def further_scores(
@@ -104,9 +104,7 @@ class ValidationRows:
         self.tokens = valid.tokens if max_tokens is None else valid.tokens[: max_tokens + 1]
         self.targets = len(self.tokens) - 1
         is_whole = len(self.tokens) == len(valid.tokens)
-        self.text_bytes = (
-            valid.text_bytes if is_whole else corpus.tokenizer.count_bytes(self.tokens)
-        )
+        self.size = valid.text_bytes if is_whole else corpus.tokenizer.count_bytes(self.tokens)
 
     def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]:
         span = size * self.seq_len

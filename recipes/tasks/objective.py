@@ -8,6 +8,7 @@ from torch import Tensor, distributed, nn
 
 from ...models import LanguageModel
 from ...models.generation import Decoder
+from ...models.language_model import has_plugins
 from ...models.precision import autocast
 from ..base.formats import Record
 from .task import IGNORED, Rows, Task
@@ -41,6 +42,8 @@ class Objective(nn.Module):
         return self.losses(micro_batch, "sum") / (batch[:, 1] != IGNORED).sum().clamp(min=1)
 
     def compile_kernels(self, rows: Tensor) -> None:
+        if has_plugins(self.model):  # their code would run on values that nothing has computed
+            return
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         self.model.ops.compile_ahead(lambda: torch.autograd.grad(self.losses(rows, "sum"), weights))
 

@@ -38,6 +38,8 @@ class Batches(Protocol):
 class Rows(Protocol):
     """Validation rows, which the ranks share out."""
 
+    size: int  # how much of the held-out data they hold, in a unit that no tokenizer changes
+
     def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]: ...
 
 

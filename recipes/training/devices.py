@@ -18,7 +18,7 @@ from .job import Job
 
 @contextlib.contextmanager
 def fabric_for(job: Job) -> Iterator[Fabric]:
-    """Also keeps an earlier job out of this one's figures, and explains a lack of memory."""
+    """Also explains a lack of memory."""
     logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
     for module in ("lightning", "torch._inductor", "torch._dynamo"):
         warnings.filterwarnings("ignore", module=module)
@@ -27,10 +27,7 @@ def fabric_for(job: Job) -> Iterator[Fabric]:
     environment = TorchElasticEnvironment() if trainer.world_size > 1 else LightningEnvironment()
     fabric = Fabric(num_nodes=trainer.num_nodes, plugins=environment, **_placement(job))
     fabric.launch()
-    gc.collect()
     torch.compiler.reset()
-    if fabric.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(fabric.device)
     try:
         yield fabric
     except torch.OutOfMemoryError:
@@ -38,6 +35,14 @@ def fabric_for(job: Job) -> Iterator[Fabric]:
             f"out of memory with {job.micro_batch_size} rows of {job.settings.train.seq_len} "
             "tokens a pass: lower train.micro_batch_size, which leaves the results as they are"
         ) from None
+
+
+def clear_memory(device: torch.device) -> None:
+    """Keeps what ran before out of this run's figures."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def _placement(job: Job) -> Record:

@@ -1,12 +1,14 @@
 """What a training run needs before torch is imported: its data, its task, and where it starts."""
 
-from dataclasses import dataclass
+import bisect
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import tasks
+from ..config.plugins import require_mixers
 from ..config.settings import Settings
 from ..data.corpus import Corpus, prepare
-from ..folders.model import ModelFolder
+from ..folders.model import StoredModel, starting_model
 from ..folders.run import RunFolder
 from ..tasks.task import Batches, Rows, Task
 
@@ -14,7 +16,7 @@ from ..tasks.task import Batches, Rows, Task
 @dataclass(frozen=True)
 class Job:
     settings: Settings
-    start: ModelFolder | None
+    start: StoredModel | None
     corpus: Corpus
     task: Task
     batches: Batches
@@ -22,23 +24,31 @@ class Job:
 
     @classmethod
     def prepare(cls, settings: Settings) -> "Job":
-        start = ModelFolder.open(settings.checkpoint) if settings.checkpoint else None
+        require_mixers(settings.model)
+        start = starting_model(settings)
         tokenizer = start.tokenizer if start else settings.tokenizer
         kind, train = tasks.BY_RECIPE[settings.training_recipe], settings.train
         corpus = prepare(kind.columns(settings.data), tokenizer, Path(str(settings.cache_dir)))
         task = kind.of(corpus)
         batches = task.batches(corpus, train.seq_len, train.batch_size, settings.seed)
         validation = task.held_out(corpus, train.seq_len, train.validation_tokens)
-        return cls(settings, start, corpus, task, batches, validation)
+        job = cls(settings, start, corpus, task, batches, validation)
+        if train.tokens:
+            return job.with_steps(-(-train.tokens // job.step_tokens))
+        return job.with_steps(_steps_for_epochs(batches, train.epochs)) if train.epochs else job
+
+    def with_steps(self, steps: int) -> "Job":
+        train = replace(self.settings.train, steps=steps)
+        return replace(self, settings=replace(self.settings, train=train))
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder.at(self.settings.run_dir)
 
-    def model_folder(self, name: str) -> ModelFolder:
-        model, seq_len = self.settings.model, self.settings.train.seq_len
-        return ModelFolder(
-            self.folder / name, model, self.corpus.tokenizer, seq_len, self.task.labels
+    def model_folder(self, name: str) -> StoredModel:
+        model = self.settings.model, self.settings.architecture, self.corpus.tokenizer
+        return StoredModel(
+            self.folder / name, *model, self.settings.train.seq_len, self.task.labels
         )
 
     @property
@@ -55,3 +65,11 @@ class Job:
         if self.settings.trainer.accelerator == "gpu":
             return "gpu"
         return "interpreter" if "fused" in self.settings.kernels.per_op().values() else "cpu"
+
+
+def _steps_for_epochs(batches: Batches, epochs: float) -> int:
+    """The fewest steps that read the data so often."""
+    enough = 1
+    while batches.epochs(enough) < epochs:
+        enough *= 2
+    return bisect.bisect_left(range(enough), epochs, key=batches.epochs)

@@ -3,6 +3,7 @@
 from ..base import machine, processes
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..config import plugins
 from ..config.settings import Settings
 from .job import Job
 
@@ -20,4 +21,5 @@ def launch(job: Job) -> Record:
 
 
 def _run_rank(settings: Settings) -> Record:
+    plugins.load(settings)
     return launch(Job.prepare(settings))

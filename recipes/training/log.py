@@ -3,7 +3,7 @@
 import contextlib
 
 from ..base import atomic, machine
-from ..base.formats import VERSIONS, Record
+from ..base.formats import VERSIONS, Record, digest
 from ..base.terminal import say
 from ..data.files import note_reading
 from ..reporting.progress import ProgressBar
@@ -21,6 +21,7 @@ class RunLog(contextlib.ExitStack):
         self.folder, self.speaks = state.job.folder, state.fabric.is_global_zero
         settings, device = state.settings, hardware.device_name(state.fabric.device)
         self.metadata: Record = {
+            "architecture": settings.architecture,
             "kernels": state.model.ops.backends,
             "execution": self.job.execution,
             "compile": settings.compile,
@@ -29,6 +30,11 @@ class RunLog(contextlib.ExitStack):
             "parameters": sum(weight.numel() for weight in state.model.parameters()),
             "micro_batch_size": self.job.micro_batch_size,
             "data_fingerprint": self.job.corpus.fingerprint,
+            "validation": {  # what `recipe=compare` needs to know of the scored text
+                "text": self.job.corpus.valid.text_digest,
+                "tokenizer": digest(self.job.corpus.tokenizer.to_json()),
+                "size": self.job.validation.size,
+            },
             "device": device,
             "devices": settings.trainer.world_size,
             "peak_flops": hardware.peak_flops(device, settings.precision),

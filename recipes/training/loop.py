@@ -5,10 +5,12 @@ from ..base.errors import Stopped, UserError
 from ..base.formats import Record
 from ..config.stored import changes_since
 from ..folders import checkpoints
-from .devices import fabric_for
+from .budget import steps_for_seconds
+from .devices import clear_memory, fabric_for
 from .job import Job
 from .log import RunLog
 from .metrics import Metrics, Step, is_due
+from .preflight import check_plugins
 from .profiling import Profiler
 from .signals import stop_signal
 from .state import TrainState, initial_model
@@ -22,8 +24,12 @@ def train(
     Returns the final state, the steps taken and the summary. `arm` labels an arm of an ablation
     in wandb; such a run saves no weights.
     """
-    every, last_step = job.settings.train, last_step or job.settings.train.steps
     with fabric_for(job) as fabric:
+        check_plugins(job, fabric.device)
+        if job.settings.train.seconds:
+            job = job.with_steps(steps_for_seconds(job, fabric))
+        clear_memory(fabric.device)
+        every, last_step = job.settings.train, last_step or job.settings.train.steps
         state = TrainState(job, fabric, model or initial_model(job))
         metrics, writes = Metrics(state, last_step), fabric.is_global_zero and arm is None
 
@@ -41,11 +47,16 @@ def train(
                 signal = signal_received()
                 validates = is_due(step, every.validate_every, last_step)
                 saves = signal or is_due(step, every.checkpoint_every, last_step)
+                keeps = every.keep_every and step % every.keep_every == 0
                 # Rows are read one step late, so that the GPU has work queued while the host waits.
-                rows = metrics.rows(through=step if validates or saves else None)
+                rows = metrics.rows(through=step if validates or saves or keeps else None)
                 if validates:
                     rows[-1] |= metrics.add_scores(state.validate())
                 log.write(rows)
+                if validates and every.keep_best and metrics.improved and writes:
+                    job.model_folder("best").save(state.model)
+                if keeps and writes:
+                    job.model_folder(f"models/step-{step}").save(state.model)
                 if saves and writes:
                     content = state.state_dict() | {"metrics": metrics.state_dict()}
                     checkpoints.save(job.folder, content, every.keep_checkpoints)
@@ -72,5 +83,5 @@ def _resume(state: TrainState, metrics: Metrics) -> Record:
     same_tokens = checkpoint["data_fingerprint"] == job.corpus.fingerprint
     changes = changes_since(checkpoint["settings"], job.settings, same_tokens)
     state.load_state_dict(checkpoint)
-    metrics.latest = checkpoint["metrics"]
+    metrics.load_state_dict(checkpoint["metrics"])
     return changes

@@ -15,6 +15,8 @@ from . import hardware
 from .state import TrainState
 from .timing import WARMUP_STEPS, Timestamp, after_warmup
 
+COMPILING_STEPS = 3
+CLOCKS = ("perf/train_seconds", "perf/steady_seconds")
 SCORES = ("loss", "best_loss", "bits_per_byte", "accuracy", "macro_f1")
 
 
@@ -41,9 +43,10 @@ class Metrics:
         self.pending: deque[tuple[int, Tensor, float, Timestamp, Timestamp]] = deque()
         self.steps: list[Step] = []  # of this process
         self.reported = 0  # how many of them a row has covered
-        self.latest: Record = {"perf/train_seconds": 0.0}  # of every metric; kept in checkpoints
+        self.latest: Record = dict.fromkeys(CLOCKS, 0.0)  # of every metric; kept in checkpoints
+        self.improved = False  # whether the last validation was the best
         peak = hardware.peak_flops(hardware.device_name(self.device), state.settings.precision)
-        flops = flops_per_token(state.model)
+        flops = flops_per_token(state.model, state.settings.train.seq_len)
         self.mfu_per_token = peak and flops / peak / state.fabric.world_size
 
     def start_clock(self) -> None:
@@ -87,6 +90,12 @@ class Metrics:
             )
         self.steps.append(step)
         self.latest["perf/train_seconds"] += step.seconds
+        # The first steps compile and capture, so they count later, at the pace of the next one.
+        late = min(COMPILING_STEPS, self.last_step - self.steps[0].number)
+        if len(self.steps) > late:
+            self.latest["perf/steady_seconds"] += step.seconds * (
+                1 + late * (len(self.steps) == late + 1)
+            )
 
     def _row(self, step: Step) -> Record:
         timed = [each.seconds for each in self.steps[max(self.reported, WARMUP_STEPS) :]]
@@ -99,7 +108,7 @@ class Metrics:
             "train/grad_norm": step.grad_norm,
             "train/tokens": step.number * self.job.step_tokens,
             "train/epochs": self.job.batches.epochs(step.number),
-            "perf/train_seconds": self.latest["perf/train_seconds"],
+            **{clock: self.latest[clock] for clock in CLOCKS},
             "perf/tokens_per_second": rate,
             "perf/mfu": self._mfu(rate),
             "perf/peak_memory_bytes": hardware.peak_memory(self.device),
@@ -113,6 +122,7 @@ class Metrics:
         """Returns what a validation adds to its row. Only the summary holds a table of scores."""
         losses = [scores["val_loss"], self.latest.get("val/best_loss")]
         best = min((each for each in losses if each is not None), default=None)
+        self.improved = best != losses[1]
         named = {key.replace("val_", "val/"): value for key, value in scores.items()}
         self.latest |= named | {"val/best_loss": best}
         return {key: self.latest[key] for key in (*named, "val/best_loss") if "/" in key}
@@ -132,7 +142,15 @@ class Metrics:
             "mfu": self._mfu(rate),
             "peak_memory_bytes": hardware.peak_memory(self.device),
             "first_step_seconds": self.steps[0].seconds,
+            "steady_seconds": self.latest["perf/steady_seconds"],
         }
 
     def state_dict(self) -> Record:
         return self.latest | {"figures": self.figures()}
+
+    def load_state_dict(self, stored: Record) -> None:
+        figures = stored["figures"]
+        rate = figures["tokens_per_second"]  # from which follows the clock that release 1 lacks
+        steady = figures["steps"] * self.job.step_tokens / rate if rate else 0.0
+        self.latest = {"perf/steady_seconds": steady, **stored}
+        self.latest["figures"] = figures | {"steady_seconds": self.latest["perf/steady_seconds"]}

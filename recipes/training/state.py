@@ -3,6 +3,8 @@
 The batch and the dropout seed are functions of the step, so no data position or random state is.
 """
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from lightning.fabric import Fabric
@@ -11,8 +13,10 @@ from torch import Tensor
 from ...kernels import select
 from ...models import LanguageModel
 from ...models.cuda_graph import CudaGraph, graphed_backward
+from ...models.language_model import has_plugins
 from ...models.precision import DTYPES
 from ..base.formats import Record
+from ..config.plugins import CAPTURE_REMEDY, blaming
 from ..tasks.objective import Objective
 from .job import Job
 from .optimizer import build_optimizers, learning_rate
@@ -21,7 +25,7 @@ from .optimizer import build_optimizers, learning_rate
 def initial_model(job: Job, **backends: str) -> LanguageModel:
     """Built on the CPU, so that a seed gives the same weights on every device."""
     torch.manual_seed(job.settings.seed)
-    ops = select(**backends or job.settings.kernels.per_op())
+    ops = select(**backends or job.settings.kernels.as_arguments())
     model = job.task.model(job.settings.model, job.corpus.tokenizer.vocab_size, ops)
     model.activation_checkpointing = job.settings.activation_checkpointing
     job.task.freeze(model, job.settings)
@@ -61,7 +65,13 @@ class TrainState:
         if self.settings.cuda_graphs:
             self.graph = self.graph or graphed_backward(self._accumulate, self.model, batch)
             self._seed_dropout(0)
-            return self.graph(batch)
+            capturing = has_plugins(self.model) and self.graph.calls < 2
+            with (
+                blaming(f"capturing {self.settings.plugins}", CAPTURE_REMEDY)
+                if capturing
+                else nullcontext()
+            ):
+                return self.graph(batch)
         loss = self._accumulate(batch)
         if self.fabric.world_size > 1:  # Fabric's own all_reduce would wait for the GPU
             torch.distributed.all_reduce(loss)
@@ -117,6 +127,8 @@ class TrainState:
             "optimizer_states": [optimizer.state_dict() for optimizer in self.optimizers],
             "scaler": self.scaler.state_dict(),
             "settings": self.settings.as_dict(),
+            "tokenizer": self.job.corpus.tokenizer.to_json(),
+            "labels": self.job.task.labels,
             "data_fingerprint": self.job.corpus.fingerprint,
         }
 

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from .kernels import select
 from .models import LanguageModel, ModelConfig
 from .models.block import BlockState
+from .models.language_model import has_state
 from .recipes.base.formats import check_version
 from .recipes.data.tokenizer import end_token
 
@@ -109,7 +110,11 @@ class GatefuseForCausalLM(transformers.PreTrainedModel, transformers.GenerationM
             hidden, _state = LanguageModel.forward(model, input_ids, resets)
         else:
             done, state = carry.resume(input_ids)
-            state = state or LanguageModel.initial_state(model, len(input_ids))
+            if state is None:
+                done = 0
+                state = (
+                    LanguageModel.initial_state(model, len(input_ids)) if has_state(model) else None
+                )
             hidden, state = LanguageModel.forward(
                 model, input_ids[:, done:], resets[:, done:], state
             )

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 from comparison import DEVICE, assert_close, randn
 from gatefuse.kernels import OP_NAMES, eager, select
 from gatefuse.models import LanguageModel, ModelConfig, PooledHeads
+from gatefuse.models.flops import flops_per_token
+from gatefuse.models.mixers import attention
 
 CONFIG = ModelConfig(
     16,
@@ -21,6 +23,9 @@ CONFIG = ModelConfig(
     pooled_window=3,
     pooled_recency=0.5,
     pooled_head_dim=8,
+)
+TRANSFORMER = dataclasses.replace(
+    CONFIG, mixers=["window", "attention"], attention_window=6, pooled_every=0, embedding_norm=True
 )
 VOCAB = 19
 
@@ -51,10 +56,11 @@ def gradients(model):
     return dict(zip(["loss", *names], [loss, *torch.autograd.grad(loss, weights)], strict=True))
 
 
-@pytest.fixture(params=["fused", "eager"])
+@pytest.fixture(params=["fused", "eager", "transformer"])
 def model(request, monkeypatch):
     monkeypatch.setattr(eager, "_QUERY_BLOCK", 8)  # so that short rows have several blocks
-    return build(request.param)
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 8)
+    return build(config=TRANSFORMER) if request.param == "transformer" else build(request.param)
 
 
 def test_no_output_depends_on_a_later_token(model):
@@ -83,7 +89,7 @@ def assert_pieces_give_the_whole(model, tokens, resets, cuts):
         hidden, state = model(tokens[:, start:end], resets[:, start:end], state)
         assert_close(hidden, whole[:, start:end])
         sizes.add(sum(x.numel() for x in tree_leaves(state) if x is not None))
-    assert len(sizes) == 1
+    assert len(sizes) == 1 or "attention" in model.config.mixers
 
 
 def test_pieces_with_carried_state_give_what_the_whole_gives(model):
@@ -93,7 +99,8 @@ def test_pieces_with_carried_state_give_what_the_whole_gives(model):
 
 @given(st.sets(st.integers(1, 59), max_size=12), st.sets(st.integers(0, 59), max_size=4))
 def test_any_pieces_give_what_the_whole_gives(cuts, starts):
-    assert_pieces_give_the_whole(build(), text(1, 60), marks(60, 0, *starts), sorted(cuts))
+    for model in (build(), build(config=TRANSFORMER)):
+        assert_pieces_give_the_whole(model, text(1, 60), marks(60, 0, *starts), sorted(cuts))
 
 
 def test_pooled_heads_match_a_loop_over_tokens(monkeypatch):
@@ -115,7 +122,9 @@ def test_pooled_heads_match_a_loop_over_tokens(monkeypatch):
     assert_close(heads(x, marks(41, 7, 30))[0][0], torch.stack(wanted))
 
 
-@pytest.mark.parametrize("switched", [None, *OP_NAMES])
+@pytest.mark.parametrize(
+    "switched", [None, *(pytest.param(op, marks=pytest.mark.full) for op in OP_NAMES)]
+)
 def test_fused_gradients_equal_eager_with_any_op_switched(switched):
     got = gradients(build("fused", **({switched: "eager"} if switched else {})))
     for name, wanted in gradients(build()).items():
@@ -168,7 +177,7 @@ def test_compiling_ahead_compiles_every_kernel_and_loads_none(monkeypatch):
         assert_close(got[name], wanted, 2e-5)
 
 
-def test_a_step_uses_every_op():
+def test_a_step_uses_an_op_of_every_switch():
     ops, used = select(), set()
 
     def spy(name):
@@ -177,8 +186,8 @@ def test_a_step_uses_every_op():
     names = {field.name for field in dataclasses.fields(ops)} - {"backends"}
     spied = dataclasses.replace(ops, **{name: spy(name) for name in names})
     gradients(LanguageModel(CONFIG, VOCAB, ops=spied).to(DEVICE))
-    assert used == names
-    assert len(names) == len(OP_NAMES)
+    composites = {"packed_scan", "swiglu_mlp", "banded_attention"}
+    assert used == {*composites, "linear_cross_entropy", "segment_mean", "add_rms_norm"}
 
 
 @pytest.mark.parametrize("backend", ["fused", "eager"])
@@ -225,3 +234,21 @@ def test_weights_start_as_designed():
         assert layer.weight.std().item() == pytest.approx(0.02 / 4, rel=0.05)
     time_constants = 1 / block.recurrence.gate_bias.sigmoid()
     assert_close(time_constants, 2 ** torch.linspace(1, 8, 128))
+
+
+def test_zero_init_starts_every_block_as_the_identity():
+    config = ModelConfig(128, 2, 256, 0, mixers=["recurrence", "window"], zero_init=True)
+    for block in LanguageModel(config, VOCAB).blocks:
+        for layer in (block.mixing.project, block.mlp.up):
+            assert layer.weight.std().item() == pytest.approx(128**-0.5, rel=0.05)
+        assert not block.mixing.out.weight.any()
+        assert not block.mlp.down.weight.any()
+
+
+def test_flops_count_the_keys_that_attention_sees():
+    recurrent = dataclasses.replace(TRANSFORMER, mixers=["recurrence"])
+    more = flops_per_token(build(config=TRANSFORMER), 10) - flops_per_token(
+        build(config=recurrent), 10
+    )
+    keys = sum(min(t, 6) + t for t in range(1, 11)) / 10
+    assert more == pytest.approx(12 * 16 * keys)

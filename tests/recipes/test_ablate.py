@@ -1,7 +1,9 @@
 """Real ablations, of the kernels as they are and with a fault planted in their backward pass."""
 
+import html
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -10,8 +12,21 @@ import torch
 import gatefuse
 from comparison import DEVICE
 from gatefuse.kernels import fused
+from gatefuse.recipes.measuring.ablation import speed
 from gatefuse.recipes.tasks.objective import Objective
-from running import ROOT, calls_in_this_process, command, read_json, refusal, train, wandb_runs
+from gatefuse.recipes.training import hardware
+from gatefuse.recipes.training.job import Job
+from running import (
+    ROOT,
+    calls_in_this_process,
+    command,
+    read_config,
+    read_json,
+    refusal,
+    settings_of,
+    train,
+    wandb_runs,
+)
 
 GPU = DEVICE == "cuda"
 SCAN = fused.packed_scan
@@ -67,6 +82,9 @@ def test_true_kernels_pass_and_only_a_gpu_shows_a_speedup(passed):
     assert (fused["speedup"] is not None) == GPU
     assert fused["losses"] == pytest.approx(eager["losses"], abs=0.01)
     page = (passed / "report.html").read_text(encoding="utf-8")
+    assert "</h1>\n<p>Parity passed, and " in page
+    repeat = shlex.split(html.unescape(re.search("<pre>(.*)</pre>", page)[1]))[1:]
+    assert settings_of(*repeat, f"run_dir={passed}").as_dict() == read_config(passed)
     assert page.count('src="data:image/svg') == page.count("src=") == (5 if GPU else 3)
 
 
@@ -110,6 +128,7 @@ def test_planted_fault_fails_the_verdict(ablation, fault, monkeypatch, arms_in_t
     assert [arm["status"] for arm in results["arms"]] == ["ok", "ok"]
     assert results["parity"]["passed"] is False
     assert "first step: worst gradient" in results["parity"]["reason"]
+    assert "the op at fault is scan (fused);" in results["parity"]["reason"]
     assert command(*arguments) == 1
 
 
@@ -155,3 +174,20 @@ def test_dashboard_without_a_login_writes_a_page_and_says_how_to_sync(
     output = capsys.readouterr().out
     assert output.count("warning") == 1
     assert all(text in output for text in ("wandb login", "wandb sync", "cannot read runs/results"))
+
+
+def test_speed_gate_sets_the_exit_code_and_refuses_what_it_cannot_judge(
+    ablation, monkeypatch, capsys, arms_in_this_process
+):
+    monkeypatch.setattr(Job, "execution", "gpu")  # so that a CPU's step times count
+    monkeypatch.setattr(hardware, "peak_memory", lambda device: 2**30)
+    monkeypatch.setattr(speed, "_spread", lambda rates: 0.01)  # a busy machine's could be any
+    ablation = (*ablation, "ablate.arms=[eager,eager]", "train.steps=8", "run_dir=run")
+    stored = gatefuse.run(*ablation)
+    for factor, code in [(0.5, 0), (1e3, 1)]:
+        changed = stored["arms"][1] | {"speedup": factor * stored["arms"][1]["speedup"]}
+        Path("before.json").write_text(json.dumps(stored | {"arms": [stored["arms"][0], changed]}))
+        assert command(*ablation, "ablate.baseline=before.json") == code
+    assert "The speed gate failed: eager#2 over eager." in capsys.readouterr().out
+    assert "differs in seed" in refusal(*ablation, "ablate.baseline=before.json", "seed=1")
+    assert "no speedup" in refusal(*ablation, "ablate.baseline=run", "ablate.arms=[eager]")

@@ -39,6 +39,17 @@ def test_wrong_fused_kernel_is_not_timed_and_fails_the_run(monkeypatch):
     assert (row["status"], row.get("seconds")) == ("wrong", None)
 
 
+def test_plugin_is_checked_and_timed_beside_ours():
+    source = "register_backend('mine', swiglu=eager.swiglu, softmax=lambda x: 2 * x.softmax(-1))"
+    Path("mine.py").write_text(f"from gatefuse.kernels import eager, register_backend\n{source}")
+    assert command(*BENCH, "plugins=[mine.py]", "bench.ops=[swiglu,softmax]") == 1
+    right, wrong = (
+        row for row in read_json(Path("run/bench.json"))["rows"] if row["name"] == "mine"
+    )
+    assert (right["seconds"] > 0, wrong["status"]) == (True, "wrong")
+    assert "</h1>\n<p>These kernels are wrong" in Path("run/bench.html").read_text("utf-8")
+
+
 def test_missing_failing_and_wrong_peers_are_shown_as_such():
     (workload,) = workloads.workloads(["softmax"], torch.device(DEVICE), torch.float32)
     peers = {

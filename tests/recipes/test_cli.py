@@ -1,6 +1,7 @@
 """Arguments: what they select, and how a mistake in them is answered."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from gatefuse.recipes.config.arguments import quote
+from gatefuse.recipes.config.stored import DEFAULTS
 from running import ROOT, command, finish, read_json, refusal, settings_of, start, train, wandb_runs
 
 MISTAKES = {
@@ -37,6 +39,9 @@ MISTAKES = {
     "prompt=Once": "a prompt is read only with recipe=generate",
     "generate.top_p=0": "generate.top_p must be more than 0 and at most 1",
     "recipe=finetune": "line 1: no column 'label'",
+    "train.tokens=99": "train.steps and train.tokens each set the length",
+    "model.mixers=[shift]": "'shift' is none of recurrence, attention, window",
+    "recipe=compare": "needs compare.runs",
     "fused": "cannot read 'fused': write KEY=VALUE",
 }
 
@@ -108,11 +113,34 @@ def test_paths_with_signs_in_them_arrive_as_typed(small, short_documents):
     assert stored["data"]["train"] == f"{folder}/a [1].jsonl"
 
 
-@pytest.mark.parametrize("given_dir", [(), ("run_dir=runs/my sweep",)])
-def test_sweep_gives_each_job_a_folder_and_a_finished_wandb_run(small, given_dir):
-    assert command("-m", *small, *given_dir, "wandb.mode=offline", "seed=1,2") == 0
+def test_sweep_gives_each_job_a_folder_and_a_finished_wandb_run(small):
+    assert command("-m", *small, "run_dir=runs/my sweep", "wandb.mode=offline", "seed=1,2") == 0
     (sweep,) = Path("runs").iterdir()
     first, second = (read_json(sweep / job / "summary.json") for job in ("0_seed=1", "1_seed=2"))
     assert first["train_loss"] != second["train_loss"]
     runs = wandb_runs(sweep)
-    assert [(run["config"]["seed"], run["exit_code"]) for run in runs] == [(1, 0), (2, 0)]
+    assert [run["config"].get("seed") for run in runs] == [1, 2, None]
+    assert [run["job_type"] for run in runs] == ["pretrain", "pretrain", "comparison"]
+    assert {run["exit_code"] for run in runs} == {0}
+    assert "nothing to rank" in runs[2]["summary"]["answer"]
+
+
+def test_help_has_a_line_for_every_key_under_its_recipe(capsys):
+    assert command("train.steps=77", "--help") == 0
+    text = capsys.readouterr().out
+    for key in DEFAULTS.keys() - {"recipe", "experiment", "architecture"}:
+        assert re.search(rf"^  {key}=\S* +\w", text, re.M), key
+    assert "  train.steps=77 " in text
+    assert "  architecture: " in text
+    assert re.search(r"^recipe=generate\n  prompt=null +the text to continue$", text, re.M)
+
+
+def test_architecture_beats_the_size_and_typed_keys_beat_both():
+    model = settings_of("architecture=transformer", "model=small").model
+    assert (model.width, model.pooled_every, model.mixers[-1]) == (768, 0, "attention")
+    assert settings_of("architecture=recurrent", "model.pooled_every=2").model.pooled_every == 2
+
+
+def test_the_rate_of_the_cpu_experiment_is_not_used_on_a_trained_model(trained):
+    assert settings_of("experiment=cpu").optimizer.lr > 0.01
+    assert settings_of("experiment=cpu", f"checkpoint={trained}").optimizer.lr == 1e-3

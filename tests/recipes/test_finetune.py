@@ -17,7 +17,7 @@ from gatefuse.recipes.config.settings import DataSettings
 from gatefuse.recipes.data.corpus import prepare
 from gatefuse.recipes.tasks.classify import LabelledBatches
 from preparing import BYTES, corpus_of, documents
-from running import json_lines, metric, read_json, refusal, train, weights
+from running import ROOT, json_lines, metric, read_json, refusal, train, weights
 
 WORDS = {"007": ["gate", "scan"], "NA": ["holds", "forgets"], "$a_b$ <é>": ["café", "token"]}
 
@@ -151,8 +151,13 @@ def test_head_alone_leaves_the_rest_and_scratch_needs_no_checkpoint(arguments, t
         assert metric(each, "val/loss")[-1] < metric(each)[0]
 
 
-def test_two_ranks_give_the_figures_of_one(arguments):
-    arguments = (*arguments, "trainer.accelerator=cpu")
+def test_two_ranks_give_the_figures_of_one_and_each_imports_the_plugins(arguments):
+    mixer = (
+        f"plugins=[{ROOT}/examples/shift.py]",
+        "model.mixers=[shift,window]",
+        "checkpoint=null",
+    )
+    arguments = (*arguments, *mixer, "trainer.accelerator=cpu")
     train(*arguments, "trainer.devices=2", "run_dir=two")
     one = train(*arguments, "run_dir=one")
     for name in ("train/loss", "val/loss", "val/accuracy"):

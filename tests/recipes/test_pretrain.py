@@ -1,6 +1,8 @@
 """A training run: what it computes, and what it leaves."""
 
 import math
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -14,12 +16,15 @@ from gatefuse.kernels import OP_NAMES
 from gatefuse.recipes.tasks.objective import Objective
 from running import (
     ROOT,
+    command,
     finish,
     json_lines,
     metric,
     read_config,
     read_json,
     refusal,
+    settings_of,
+    signal_after,
     start,
     train,
     wandb_runs,
@@ -108,3 +113,50 @@ def test_checkpoint_key_brings_weights_architecture_and_tokenizer(small, finishe
     assert metric(run_dir)[0] < metric(finished)[0] - 0.1
     stored = read_config(run_dir)
     assert (stored["model"]["width"], stored["tokenizer"]["kind"]) == (32, "bytes")
+
+
+def test_first_run_on_a_cpu_learns_and_ends_with_commands_that_work(capsys):
+    run_dir = train("trainer.accelerator=cpu", "data.max_tokens=400000", "cache_dir=cache")
+    assert metric(run_dir)[-1] < metric(run_dir)[0] - 1
+    output = capsys.readouterr().out
+    assert "\ufffd" not in output
+    assert all(line.expandtabs().isprintable() for line in output.splitlines())
+    commands = [shlex.split(line, comments=True)[1:] for line in output.splitlines()[-3:]]
+    assert command(*commands[0]) == 0
+    assert [settings_of(*each).recipe for each in commands] == ["generate", "ablate", "pretrain"]
+
+
+def test_best_and_periodic_models_are_kept(small):
+    keys = ("train.keep_best=true", "train.keep_every=2", "train.validate_every=2")
+    schedule = ("optimizer.lr=0.5", "optimizer.warmup_fraction=1")  # which ends too high
+    run_dir = train(*small, *keys, *schedule)
+    losses = metric(run_dir, "val/loss")
+    assert min(losses) < losses[-1]
+    assert sorted(path.name for path in (run_dir / "models").iterdir()) == [
+        "step-2",
+        "step-4",
+        "step-6",
+    ]
+    files = ["best", f"models/step-{2 + 2 * losses.index(min(losses))}", "models/step-6", "model"]
+    best, at_best, last, final = (
+        (run_dir / each / "model.safetensors").read_bytes() for each in files
+    )
+    assert best == at_best != last == final
+
+
+def test_run_folder_means_its_newest_weights_finished_or_not(small, finished, monkeypatch, capsys):
+    def embedding(given):
+        return gatefuse.load(given, "eager", "cpu").model.embedding.weight
+
+    shutil.copytree(finished, "run")
+    signal_after("gatefuse.recipes.tasks.objective:Objective.forward", 1, 15, monkeypatch.setattr)
+    assert command("run_dir=run", "train.steps=9", "wandb.mode=disabled") == 128 + 15
+    alone = shutil.copy("run/checkpoints/step-000000007.ckpt", "alone.ckpt")
+    assert torch.equal(embedding("run"), embedding(alone))
+    assert not torch.equal(embedding("run"), embedding("run/model"))
+    assert "weights of step 7" in capsys.readouterr().err
+
+    train(*small, "checkpoint=alone.ckpt", "run_dir=next")
+    Path(alone).unlink()
+    assert gatefuse.run("run_dir=next", "train.steps=7")["steps"] == 7
+    assert "is not a checkpoint" in refusal("recipe=generate", "checkpoint=next/config.yaml")

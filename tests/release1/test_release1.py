@@ -18,6 +18,7 @@ from running import ROOT, json_lines, read_config, read_json, settings_of, train
 STORED = Path(__file__).with_name("stored")
 COMMANDS, METRICS = read_json(STORED / "commands.json"), read_json(STORED / "metrics.json")
 STOPPED = ["adamw", "muon", "finetune-adamw"]
+MOVED_DEFAULTS = ["optimizer=adamw"]  # as docs/configuration.md lists them
 CPU = "trainer.accelerator=cpu"
 OF_THE_MACHINE = {
     "versions",
@@ -69,7 +70,7 @@ def keys(value, prefix=""):
 
 @pytest.mark.parametrize("name", METRICS)
 def test_new_run_has_the_losses_and_the_summary_of_release_1(name):
-    summary = gatefuse.run(*COMMANDS[name], CPU)
+    summary = gatefuse.run(*MOVED_DEFAULTS, *COMMANDS[name], CPU)
     assert_same_run(Path(summary["run_dir"]), name)
     if file := {"adamw": "summary.json", "finetune-muon": "classifier-summary.json"}.get(name):
         assert_same_values(summary, read_json(Path("results", file)), tolerance_of(name))
@@ -92,14 +93,15 @@ def other_defaults(monkeypatch):
     changes = {
         "model/tiny.yaml": {"width": 64, "layers": 3, "pooled_recency": 0.5},
         "optimizer/adamw.yaml": {"lr": 0.02, "schedule": "wsd"},
+        "architecture/means.yaml": {"model": {"zero_init": True, "mixers": ["window"]}},
         "optimizer/muon.yaml": {"lr": 0.02, "weight_decay": 0},
         "data/files.yaml": {"valid_fraction": 0.3},
         "tokenizer/bytes.yaml": {"kind": "bpe"},
     }
     for file, values in changes.items():
-        (configs / file).write_text(
-            yaml.dump(yaml.safe_load((configs / file).read_text()) | values)
-        )
+        text = (configs / file).read_text()
+        package = text.partition("\n")[0] * text.startswith("# @package")
+        (configs / file).write_text(f"{package}\n{yaml.dump(yaml.safe_load(text) | values)}")
     rows = {"steps": 3, "seq_len": 32, "batch_size": 8, "validation_tokens": 64}
     rows |= {"log_every": 2, "validate_every": 3, "checkpoint_every": 3}
     experiment = {"experiment": "cpu", "seed": 7, "train": rows}
@@ -125,9 +127,42 @@ def test_model_folders_give_the_same_results(file):
     assert_same_values(result, wanted)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the stored ones were interpreted")
 @pytest.mark.parametrize("file", ["results.json", "bench.json"])
 def test_measurements_keep_their_keys(file, arms_in_this_process):
-    assert keys(gatefuse.run(*COMMANDS[file])) >= keys(read_json(Path("results", file)))
+    got, wanted = (
+        gatefuse.run(*MOVED_DEFAULTS, *COMMANDS[file], "precision=fp32"),
+        read_json(Path("results", file)),
+    )
+    assert keys(got) >= keys(wanted)
+    assert got.get("workload") == wanted.get("workload")  # so that a history goes on
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_stopped_run_is_a_checkpoint_with_the_tokenizer_and_labels_of_its_data(name):
+    loaded = gatefuse.load(name, "eager", "cpu")
+    stored = torch.load(next(Path(name, "checkpoints").iterdir()))["state_dict"]
+    assert torch.equal(loaded.model.embedding.weight, stored["model.embedding.weight"])
+    assert loaded.labels == ["cell", "text"] * ("finetune" in name)
+
+
+def test_stopped_classifier_without_its_data_says_what_is_missing():
+    Path("labelled.csv").unlink()
+    with pytest.raises(gatefuse.UserError, match=r"tokenizer and labels .* labelled\.csv"):
+        gatefuse.load("finetune-adamw")
+
+
+def test_its_runs_are_compared_with_new_ones():
+    old = train("run_dir=adamw", CPU)
+    shutil.copy("results/summary.json", old)
+    shutil.copy(STORED / "adamw/config.yaml", old)
+    (old / "command.json").unlink()
+    new = train(*COMMANDS["adamw"], "experiment=cpu", CPU)
+    groups = gatefuse.run("recipe=compare", f"compare.runs=[{old},{new}]")["groups"]
+    assert [(group["rank"], group["runs"]) for group in groups] == [
+        (1, [str(new)]),
+        (2, [str(old)]),
+    ]
 
 
 def test_stored_ablation_shows_in_the_dashboard():

@@ -23,7 +23,13 @@ def short_documents(tmp_path_factory):
 def small(short_documents):
     """The arguments of a run that takes a moment, on the GPU if there is one."""
     return (
-        *("experiment=cpu", "precision=fp32", "kernels=eager", "wandb.mode=disabled"),
+        *(
+            "experiment=cpu",
+            "optimizer=adamw",
+            "precision=fp32",
+            "kernels=eager",
+            "wandb.mode=disabled",
+        ),
         *(
             "data=files",
             f"data.train={short_documents}",

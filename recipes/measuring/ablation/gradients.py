@@ -1,16 +1,28 @@
-"""How far an arm's loss and gradients are from exact, beside how far eager's own are."""
+"""How far an arm's loss and gradients are from exact, beside how far eager's own are.
+
+One batch is one draw of the rounding errors. A small parameter's error lies in few directions, so
+the ratio of two such draws has a long tail. An arm that comes near a limit is therefore measured
+on more batches, and judged on them all together.
+"""
+
+import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ....models.mixers.check import randomise_zeros
 from ...base.formats import Record
 from ...tasks.objective import Objective
 from ...training.job import Job
 from ...training.state import TrainState, initial_model
+from .parity import MAX_BATCHES, is_clear, shares_of_limit
 
 BOUNDARIES_PER_ROW = 2
 FP16_LOSS_SCALE = 2.0**14
+
+Tensors = dict[str, Tensor]
 
 
 def probe_batch(job: Job, step: int) -> Tensor:
@@ -22,9 +34,10 @@ def probe_batch(job: Job, step: int) -> Tensor:
     return torch.from_numpy(batch)
 
 
-def _measure(objective: Objective, batch: Tensor, micro_batch: int) -> dict[str, Tensor]:
+def _measure(objective: Objective, weights: Tensors, batch: Tensor, micro_batch: int) -> Tensors:
     """The loss and every gradient, in smaller passes if need be."""
     model = objective.model.eval()
+    model.load_state_dict(weights)
     scale = FP16_LOSS_SCALE if objective.dtype == torch.float16 else 1.0
     while True:
         model.zero_grad()
@@ -42,42 +55,74 @@ def _measure(objective: Objective, batch: Tensor, micro_batch: int) -> dict[str,
     return {"loss": torch.stack(shares).sum().detach(), **gradients}
 
 
-def _errors(got: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, float]:
-    """Relative norms. A gradient that is missing counts as zeros."""
-    return {
-        name: float((got.get(name, 0.0) - wanted).norm() / wanted.norm().clamp(min=1e-30))
-        for name, wanted in exact.items()
-    }
+class GradientCheck:
+    """Exact means eager in fp32. Where the arm itself is fp32, it means fp64."""
+
+    def __init__(self, job: Job, arm: Objective) -> None:
+        self.job, self.arm, self.precision = job, arm, str(job.settings.precision)
+        exact = torch.float64 if arm.dtype == torch.float32 else torch.float32
+        self.eager, self.exact = self.built(arm.dtype), self.built(exact).to(exact)
+
+    def built(self, dtype: torch.dtype, **backends: str) -> Objective:
+        model = initial_model(self.job, default="eager", **backends)
+        return Objective(self.job.task, model, self.arm.end_of_text, dtype).to(self.arm.device)
+
+    def pooled_errors(
+        self, weights: Tensors, step: int, arms: dict[str, Objective]
+    ) -> Iterator[Record]:
+        """After each batch from `step` on, the relative errors over all of them so far."""
+        squares: dict[str, dict[str, float]] = {name: {} for name in (*arms, "eager", "exact")}
+        size = self.job.micro_batch_size
+        for number in range(step, step + MAX_BATCHES):
+            batch = probe_batch(self.job, number).to(self.arm.device)
+            exact = _measure(self.exact, weights, batch, max(size // 4, 1))
+            for name, sums in squares.items():  # against zeros, the error is the size itself
+                objective = (arms | {"eager": self.eager}).get(name)
+                got = _measure(objective, weights, batch, size) if objective else {}
+                for key, wanted in exact.items():
+                    sums[key] = sums.get(key, 0) + float((got.get(key, 0) - wanted).norm()) ** 2
+            yield {
+                name: {
+                    key: math.sqrt(sums[key] / max(squares["exact"][key], 1e-60)) for key in sums
+                }
+                for name, sums in squares.items()
+                if name != "exact"
+            } | {"batches": number - step + 1}
+
+    def stage(self, weights: Tensors, step: int) -> Record:
+        """The errors of the arm and of eager, and the ops at fault if the arm's are too large."""
+        for errors in self.pooled_errors(weights, step, {"arm": self.arm}):
+            shares = shares_of_limit(errors["arm"], errors["eager"], self.precision)
+            if is_clear(max(shares.values()), errors["batches"]):
+                break
+        failed = [key for key, share in shares.items() if share > 1]
+        return errors | {"at_fault": self._at_fault(weights, step, failed, errors["batches"])}
+
+    def _at_fault(self, weights: Tensors, step: int, failed: list[str], batches: int) -> list[str]:
+        """Each op that breaks a failed limit by itself, with every other op eager."""
+        own = {op: name for op, name in self.arm.model.ops.backends.items() if name != "eager"}
+        if not failed:
+            return []
+        alone = {op: self.built(self.arm.dtype, **{op: name}) for op, name in own.items()}
+        errors = next(
+            e for e in self.pooled_errors(weights, step, alone) if e["batches"] == batches
+        )
+        shares = {op: shares_of_limit(errors[op], errors["eager"], self.precision) for op in own}
+        worst = {op: max(shares[op][key] for key in failed) for op in own}
+        # An error just past the limit may need the other ops' rounding to get there.
+        guilty = [op for op in own if worst[op] > 1] or [max(own, key=worst.__getitem__)]
+        return [f"{op} ({own[op]})" for op in guilty if worst[op] > 0.75]
 
 
 def compare_gradients(state: TrainState) -> Record:
-    """By stage and by parameter, the errors of the arm and of eager at the same precision.
-
-    Exact means eager in fp32. Where the arm itself is fp32, it means fp64.
-    """
-    job, arm, device = state.job, state.objective, state.fabric.device
+    """By stage: at the first step, and at the trained weights."""
     state.graph = None
     for optimizer in state.optimizers:
         optimizer.state.clear()
-    exact_dtype = torch.float64 if arm.dtype == torch.float32 else torch.float32
-    eager, exact = (
-        Objective(job.task, initial_model(job, default="eager"), arm.end_of_text, dtype).to(device)
-        for dtype in (arm.dtype, exact_dtype)
+    check = GradientCheck(state.job, state.objective)
+    randomise_zeros(check.eager.model)
+    first, trained = (
+        {name: weight.clone() for name, weight in model.state_dict().items()}
+        for model in (check.eager.model, state.model)
     )
-    exact.to(exact_dtype)
-    stages = {"first step": (0, _copy(eager)), "trained": (state.step, _copy(arm))}
-    compared = {}
-    for stage, (step, weights) in stages.items():
-        for objective in (arm, eager, exact):
-            objective.model.load_state_dict(weights)
-        batch, size = probe_batch(job, step).to(device), job.micro_batch_size
-        wanted = _measure(exact, batch, max(size // 4, 1))
-        compared[stage] = {
-            "arm": _errors(_measure(arm, batch, size), wanted),
-            "eager": _errors(_measure(eager, batch, size), wanted),
-        }
-    return compared
-
-
-def _copy(objective: Objective) -> dict[str, Tensor]:
-    return {name: weight.clone() for name, weight in objective.model.state_dict().items()}
+    return {"first step": check.stage(first, 0), "trained": check.stage(trained, state.step)}

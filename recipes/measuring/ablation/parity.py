@@ -9,9 +9,11 @@ import statistics
 from dataclasses import asdict, dataclass
 
 from ...base.formats import Record
-from .arms import CANDIDATE, REFERENCE, Arm
+from .arms import CANDIDATE, REFERENCE, Arm, is_candidate
 
 GRADIENT_FACTOR = 2  # times eager's error
+MAX_BATCHES = 8  # over which errors are pooled, while they are between these shares of a limit
+CLEAR_PASS, CLEAR_FAILURE = 0.75, 4
 CURVE_FACTOR = 3  # times the twin's gap, which is a single draw of a chaotic process
 
 
@@ -28,6 +30,10 @@ class Floors:
 FLOORS_16, FLOORS_32 = Floors(1e-3, 1e-3, 0.01, 0.02), Floors(1e-6, 1e-5, 1e-4, 1e-4)
 
 
+def _floors(precision: str) -> Floors:
+    return FLOORS_32 if precision == "fp32" else FLOORS_16
+
+
 def _check(name: str, got: float | None, eager: float | None, factor: int, floor: float) -> Record:
     """Stored results hold null where a value was not finite; that fails."""
     got, eager = (math.nan if each is None else each for each in (got, eager))
@@ -35,35 +41,50 @@ def _check(name: str, got: float | None, eager: float | None, factor: int, floor
     return {"name": name, "value": got, "eager": eager, "limit": limit, "passed": got <= limit}
 
 
-def _gradient_checks(record: Record, floors: Floors) -> list[Record]:
+def _error_check(name: str, errors: Record, eager: Record, precision: str) -> Record:
+    floor = _floors(precision).loss if name == "loss" else _floors(precision).gradient
+    return _check(name, errors[name], eager[name], GRADIENT_FACTOR, floor)
+
+
+def shares_of_limit(errors: Record, eager: Record, precision: str) -> dict[str, float]:
+    """For the loss and each gradient. Over 1 fails."""
+    checks = (_error_check(name, errors, eager, precision) for name in errors)
+    shares = {check["name"]: check["value"] / check["limit"] for check in checks}
+    return {name: math.inf if math.isnan(share) else share for name, share in shares.items()}
+
+
+def is_clear(worst_share: float, batches: int) -> bool:
+    """Whether so many batches settle a stage. Failing takes four, unless the error is gross."""
+    return not CLEAR_PASS < worst_share <= (CLEAR_FAILURE if batches < 4 else CLEAR_FAILURE / 2)
+
+
+def _gradient_checks(record: Record, precision: str) -> list[Record]:
     """Per stage: the loss, and the parameter that is nearest to its limit or furthest past it."""
-    checks = []
+    checks: list[Record] = []
     for stage, errors in record["gradients"].items():
-        where = f"{record['name']}, {stage}"
-        loss, *gradients = (
-            _check(
-                f"{where}: {name if name == 'loss' else f'worst gradient ({name})'}",
-                error,
-                errors["eager"][name],
-                GRADIENT_FACTOR,
-                floors.loss if name == "loss" else floors.gradient,
+        shares = shares_of_limit(errors["arm"], errors["eager"], precision)
+        worst = max((name for name in shares if name != "loss"), key=shares.__getitem__)
+        for name, title in {"loss": "loss", worst: f"worst gradient ({worst})"}.items():
+            check = _error_check(name, errors["arm"], errors["eager"], precision)
+            named = {"name": f"{record['name']}, {stage}: {title}", "batches": errors["batches"]}
+            checks.append(
+                check | named | {"at_fault": [] if check["passed"] else errors["at_fault"]}
             )
-            for name, error in errors["arm"].items()
-        )
-        checks += [loss, max(gradients, key=lambda c: (not c["passed"], c["value"] / c["limit"]))]
     return checks
 
 
-def _curve_checks(fused: Record, eager: Record, twin: Record, floors: Floors) -> list[Record]:
+def _curve_checks(arm: Record, eager: Record, twin: Record, floors: Floors) -> list[Record]:
     def mean_gap(record: Record) -> float:
         pairs = zip(record["losses"], eager["losses"], strict=True)
         return statistics.fmean(abs(a - b) for a, b in pairs)
 
-    mean_gaps = (mean_gap(fused), mean_gap(twin))
-    gap, twin_gap = (abs(record["val_loss"] - eager["val_loss"]) for record in (fused, twin))
+    mean_gaps, of = (mean_gap(arm), mean_gap(twin)), f"{arm['name']}, " * (arm["name"] != CANDIDATE)
+    gaps = [abs((record["val_loss"] or 0) - (eager["val_loss"] or 0)) for record in (arm, twin)]
     return [
-        _check("training loss: mean gap to eager", *mean_gaps, CURVE_FACTOR, floors.curve),
-        _check("validation loss: gap to eager", gap, twin_gap, CURVE_FACTOR, floors.validation),
+        _check(f"{of}training loss: mean gap to eager", *mean_gaps, CURVE_FACTOR, floors.curve),
+        _check(
+            f"{of}validation loss: gap to eager", gaps[0], gaps[1], CURVE_FACTOR, floors.validation
+        ),
     ]
 
 
@@ -71,23 +92,25 @@ def verdict(
     arms: list[Arm], records: dict[str, Record], twin: str | None, precision: str
 ) -> Record:
     """`passed` is null where nothing failed, but the arms chosen leave a part unchecked."""
-    floors = FLOORS_32 if precision == "fp32" else FLOORS_16
+    floors, candidates = _floors(precision), [arm.name for arm in arms if is_candidate(arm.name)]
     done = {name: record for name, record in records.items() if record["status"] == "ok"}
-    curves = [CANDIDATE, REFERENCE, twin] if twin else []
-    needed = curves or [arm.name for arm in arms if arm.name == CANDIDATE]
+    needed = [*candidates, REFERENCE, twin] if twin else candidates
     missing = [name for name in needed if name not in done]
 
     checks = []
     for arm in arms:
         if arm.checks_gradients and arm.name in done:
-            checks += _gradient_checks(done[arm.name], floors)
-    if twin and not missing:
-        checks += _curve_checks(done[CANDIDATE], done[REFERENCE], done[twin], floors)
+            checks += _gradient_checks(done[arm.name], precision)
+    for name in candidates:
+        if twin and {name, REFERENCE, twin} <= done.keys():
+            checks += _curve_checks(done[name], done[REFERENCE], done[twin], floors)
 
     failed = [check["name"] for check in checks if not check["passed"]]
     passed: bool | None
     if failed:
-        passed, reason = False, f"failed: {'; '.join(failed)}"
+        ops = ", ".join(dict.fromkeys(op for check in checks for op in check.get("at_fault", [])))
+        blame = f"the op at fault is {ops}" if ops else "no single op's gradient is at fault"
+        passed, reason = False, f"failed: {blame}; {'; '.join(failed)}"
     elif missing:
         passed, reason = False, f"failed: it needs {' and '.join(missing)}, which did not finish"
     elif not twin:

@@ -17,6 +17,7 @@ def labels_of(conditions: Record) -> Record:
 
 def summary_metrics(results: Record) -> dict[str, float]:
     metrics = {"parity/passed": results["parity"]["passed"]}
+    metrics["gate/passed"] = (results.get("gate") or {}).get("passed")
     for arm in results["arms"]:
         memory = arm.get("peak_memory_bytes")
         timed = arm.get("execution") != "interpreter"

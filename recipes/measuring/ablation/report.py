@@ -8,15 +8,19 @@ from matplotlib.axes import Axes
 from ...base.formats import Record
 from ...base.terminal import say
 from ...reporting import plots
-from ...reporting.page import write_page, write_png
+from ...reporting.page import Command, write_page, write_png
 from ...reporting.tables import show
-from .arms import CANDIDATE, REFERENCE
+from .arms import REFERENCE, is_candidate
 from .results import find_record
-from .tables import GIB, ablation_tables, saving_text, speedup_text
+from .tables import GIB, ablation_tables, answer, saving_text, speedup_text
 
 
 def _loss_plots(results: Record) -> list[Axes]:
-    names = (REFERENCE, results["parity"]["twin"], CANDIDATE)
+    names = (
+        REFERENCE,
+        results["parity"]["twin"],
+        *(a["name"] for a in results["arms"] if is_candidate(a["name"])),
+    )
     runs = {name: run for name in names if (run := find_record(results, name))}
     if not runs:
         return []
@@ -73,7 +77,9 @@ def report(results: Record, folder: Path) -> None:
         write_png(folder / "throughput.png", _throughput(title, main))
     versions = ", ".join(f"{name} {each}" for name, each in results["versions"].items() if each)
     made = f"{results['created']}; {versions}"
-    write_page(folder / "report.html", "Fused against eager", [made, *tables, *figures])
+    opening = [answer(results), Command(results["command"])]
+    write_page(folder / "report.html", "Fused against eager", [*opening, *tables, *figures, made])
     for table in tables:
         show(table)
-    say(f"\nThe results and report.html are in {folder}")
+    say(f"\n{answer(results)}", "bold")
+    say(f"The results and report.html are in {folder}")

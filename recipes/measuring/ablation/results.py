@@ -7,18 +7,24 @@ from pathlib import Path
 from ...base import machine
 from ...base.formats import VERSIONS, Record, digest, read_json
 from ...base.terminal import say
+from ...config.arguments import shell_command
+from ...config.plugins import source_digests
+from ...config.release1 import without_later_defaults
 from ...training import hardware
 from ...training.job import Job
 from . import parity, speed
 from .arms import PERTURBED_REFERENCE, Arm, twin_of
 
+TRAIN_KEYS = ["steps", "seq_len", "batch_size", "micro_batch_size"]
+TRAIN_KEYS += ["log_every", "validate_every", "validation_tokens"]
+
 
 def conditions_of(job: Job) -> Record:
     """What arms must share to be compared. The workload key leaves out the code and the card."""
     settings = job.settings
-    train = {key: value for key, value in asdict(settings.train).items() if "checkpoint" not in key}
+    train = {key: getattr(settings.train, key) for key in TRAIN_KEYS}
     workload = {
-        "model": asdict(settings.model),
+        "model": without_later_defaults(settings.model),
         "optimizer": asdict(settings.optimizer),
         "train": train,
         "timing_steps": settings.ablate.timing_steps,
@@ -34,6 +40,7 @@ def conditions_of(job: Job) -> Record:
     return {
         **machine.source_state(),
         "source_digest": machine.source_digest(),
+        "plugins": source_digests(settings),
         "device": hardware.device_name(settings.device),
         "versions": machine.versions(),
         "workload_key": f"{settings.experiment}-{digest(workload)[:8]}",
@@ -63,6 +70,7 @@ def assemble(job: Job, conditions: Record, arms: list[Arm], records: dict[str, R
     return {
         "format_version": VERSIONS["results"],
         "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "command": shell_command(job.settings),
         **conditions,
         "arms": speed.with_speedups(listed),
         "per_op": speed.per_op_savings(listed, job.step_tokens),

@@ -11,13 +11,23 @@ from ...base import processes
 from ...base.errors import OutOfMemory, UserError
 from ...base.formats import Record
 from ...base.terminal import warn
+from ...config import plugins
 from ...config.settings import Settings
 from ...training.job import Job
 from ...training.loop import train
+from ...training.preflight import check_plugins
 from ...training.state import initial_model
 from . import speed
 from .arms import CANDIDATE, PERTURBED_REFERENCE, Arm
 from .gradients import compare_gradients
+
+
+def check_arms(arms: list[Arm], job: Job) -> None:
+    """A plugin's fault is a mistake to report at once, and not a result of its arm."""
+    for arm in arms:
+        check_plugins(
+            replace(job, settings=arm.settings(job.settings)), torch.device(job.settings.device)
+        )
 
 
 def run_arm(arm: Arm, shared: Settings, folder: Path, caches: Path, labels: Record) -> Record:
@@ -43,6 +53,7 @@ def run_arm(arm: Arm, shared: Settings, folder: Path, caches: Path, labels: Reco
 
 
 def _train(arm: Arm, settings: Settings, labels: Record) -> Record:
+    plugins.load(settings)
     job = Job.prepare(settings)
     model, generator = initial_model(job), torch.Generator().manual_seed(0)
     for weight in model.parameters() if arm.name == PERTURBED_REFERENCE else ():

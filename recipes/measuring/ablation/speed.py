@@ -15,13 +15,18 @@ def timed(record: Record, timing_steps: int, step_tokens: int) -> Record:
     whole_run = record["tokens_per_second"]
     if len(rates) < 2:
         return record | {"whole_run_tokens_per_second": whole_run, "spread": None}
-    lower, median, upper = statistics.quantiles(rates, n=4, method="inclusive")
+    median = statistics.median(rates)
     return record | {
         "tokens_per_second": median,
-        "spread": (upper - lower) / median,
+        "spread": _spread(rates),
         "mfu": record["mfu"] and record["mfu"] * median / whole_run,
         "whole_run_tokens_per_second": whole_run,
     }
+
+
+def _spread(rates: list[float]) -> float:
+    lower, median, upper = statistics.quantiles(rates, n=4, method="inclusive")
+    return (upper - lower) / median
 
 
 def _comparable(*records: Record | None) -> bool:

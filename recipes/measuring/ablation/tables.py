@@ -2,6 +2,7 @@
 
 from ...base.formats import Record
 from ...reporting.tables import ABSENT, Table, number
+from .arms import is_candidate
 from .speed import AGREEMENT
 
 GIB = 2**30
@@ -77,15 +78,49 @@ def _parity_table(results: Record) -> Table:
         [
             check["name"],
             *(number(check[key], "{:.1e}") for key in ("value", "eager", "limit")),
+            number(check.get("batches"), "{:.0f}"),
             "ok" if check["passed"] else "FAILED",
         ]
         for check in parity["checks"]
     ]
     twin = f"; for the gaps, in nats, it is that of {parity['twin']}" if parity["twin"] else ""
     notes = [f"Eager's own is its relative rounding error{twin}.", f"Parity {parity['reason']}."]
-    return Table("Parity", ("Check", "Measured", "Eager's own", "Limit", ""), rows, notes)
+    return Table(
+        "Parity", ("Check", "Measured", "Eager's own", "Limit", "Batches", ""), rows, notes
+    )
+
+
+def _gate_table(gate: Record) -> Table:
+    forms = {"value": "{:.2f}×", "baseline": "{:.2f}×", "noise": "{:.1%}"}
+    rows = [
+        [
+            c["name"],
+            *(number(c[k], form) for k, form in forms.items()),
+            "ok" if c["passed"] else "FALLEN",
+        ]
+        for c in gate["checks"]
+    ]
+    return Table(f"Against {gate['baseline']}", ("Speedup", "Now", "Before", "Noise", ""), rows)
 
 
 def ablation_tables(results: Record) -> list[Table]:
     per_op = [_per_op_table(results)] if results["per_op"] else []
-    return [arms_table(results), *per_op, _parity_table(results)]
+    gate = [_gate_table(results["gate"])] if results["gate"] else []
+    return [arms_table(results), *per_op, _parity_table(results), *gate]
+
+
+def answer(results: Record) -> str:
+    """The ablation in a sentence."""
+    speeds = [
+        f"{arm['name']} is {speedup_text(arm, 'speedup')} as fast as eager"
+        + f" and {speedup_text(arm, 'speedup_over_compiled')} as fast as compiled eager"
+        * bool(arm["speedup_over_compiled"])
+        for arm in results["arms"]
+        if is_candidate(arm["name"]) and arm["speedup"]
+    ]
+    speed = f"on {results['device']}, {'; '.join(speeds)}" if speeds else "no speedup was measured"
+    fallen = [
+        check["name"] for check in (results["gate"] or {}).get("checks", []) if not check["passed"]
+    ]
+    gate = f" The speed gate failed: {', '.join(fallen)}." * bool(fallen)
+    return f"Parity {results['parity']['reason'].partition(';')[0]}, and {speed}.{gate}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from ...base import atomic
 from ...base.formats import Record
 from ...reporting import plots
-from ...reporting.page import write_page, write_png
+from ...reporting.page import Command, write_page, write_png
 from ...reporting.tables import ABSENT, Table, number
 
 HEADER = ["Op", "Shape", "Implementation", "Forward ms", "Total ms", "Floor ms", "Share of floor"]
@@ -40,6 +40,26 @@ def bench_table(results: Record) -> Table:
     return Table(title, HEADER, rows, list(dict.fromkeys(notes)))
 
 
+def failed_rows(results: Record) -> list[Record]:
+    """Of ours and of the user's plugins. A peer's failure is only shown."""
+    own = [row for row in results["rows"] if row["name"] in ("fused", *results["plugins"])]
+    return [row for row in own if row["status"] in ("wrong", "failed", "missing")]
+
+
+def answer(results: Record) -> str:
+    """The bench in a sentence."""
+    if failed := dict.fromkeys(f"{row['name']} {row['op']}" for row in failed_rows(results)):
+        return f"These kernels are wrong, or failed to run: {', '.join(failed)}."
+    fused = [row for row in results["rows"] if row["name"] == "fused" and row["share_of_floor"]]
+    if not fused:
+        return "Every kernel gives eager's results; without a GPU, the fused ones are not timed."
+    ratios = [1 / row["share_of_floor"] for row in fused]
+    return (
+        f"Every kernel gives eager's results, and on {results['device']} the fused ones take "
+        f"{min(ratios):.2f} to {max(ratios):.2f} times their floor."
+    )
+
+
 def write_report(results: Record, folder: Path) -> None:
     figures = []
     timed = [row for row in results["rows"] if row.get("share_of_floor")]
@@ -60,4 +80,8 @@ def write_report(results: Record, folder: Path) -> None:
     table = bench_table(results)
     atomic.write_text(folder / "bench.md", table.markdown())
     title = "Kernels against their floors"
-    write_page(folder / "bench.html", title, [*figures[:1], table, *figures[1:]])
+    write_page(
+        folder / "bench.html",
+        title,
+        [answer(results), Command(results["command"]), *figures[:1], table, *figures[1:]],
+    )

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from .... import kernels
+from ....kernels._plugins import PLUGINS
 from ....models.precision import DTYPES
 from ...base import machine
 from ...base.formats import VERSIONS, Record
 from ...base.terminal import say, warn
+from ...config.arguments import shell_command
 from ...config.settings import Settings
 from ...training import hardware
 from .harness import Harness, Implementation
@@ -31,6 +33,8 @@ def measure_ops(
     bandwidth = copy_bandwidth(device, rounds) if gpu else None
     results: Record = {
         "format_version": VERSIONS["bench"],
+        "command": shell_command(settings),
+        "plugins": list(PLUGINS),
         "device": hardware.device_name(device),
         "precision": settings.precision,
         "versions": machine.versions(),
@@ -56,6 +60,7 @@ def _own(op: str, compiled: bool) -> list[Implementation]:
         Implementation("fused", lambda *inputs: getattr(kernels.fused, op)(*inputs)),
         Implementation("eager", eager),
     ]
+    implementations += [Implementation(name, own[op]) for name, own in PLUGINS.items() if op in own]
     if compiled:
         torch.compiler.reset()
         compiled_eager = torch.compile(eager, fullgraph=True, dynamic=False)

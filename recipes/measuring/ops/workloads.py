@@ -32,6 +32,7 @@ GPU_SHAPES: dict[str, list[Any]] = {
     "swiglu_mlp": [(32768, 768, 2048)],
     "softmax": ROWS,
     "log_softmax": ROWS,
+    "pooled_attention": [(16, 2048, 12, 64)],
     "cross_entropy": [(32768, 8192), (8192, 50304)],
     "linear_cross_entropy": [(32768, 768, 50304), (32768, 768, 50257), (32768, 768, 128256)],
     "mean_pool": [(16, 2048, 12, 64), (8, 8192, 16, 128)],
@@ -85,6 +86,9 @@ def _workload(
             return Workload(op, shape, lambda: [normal(*s, std=0.1) for s in sizes], 0, matmuls)
         case "softmax" | "log_softmax":
             return Workload(op, shape, lambda: (normal(),), 5 * size)
+        case "pooled_attention":
+            # Keys of ±1 have means that no dtype rounds, so every form makes the same choices.
+            return Workload(op, shape, lambda: (normal(), normal().sign(), normal()), 12 * size)
         case "cross_entropy":
             return Workload(op, shape, lambda: (normal(), classes()), 3 * size)
         case "linear_cross_entropy":

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gatefuse.recipes.config.settings import WandbSettings
-from gatefuse.recipes.measuring.ablation import arms, speed
+from gatefuse.recipes.measuring.ablation import arms, gate, speed
 from gatefuse.recipes.measuring.ablation.publishing import publish
 from gatefuse.recipes.measuring.ablation.tables import arms_table
 from gatefuse.recipes.measuring.ablation.workspace import build_workspace
@@ -63,6 +63,14 @@ def test_difference_inside_the_spread_is_unresolved_and_an_unsteady_repeat_is_fl
     assert table.rows[1][3] == "1.02× unresolved"
     assert "unsteady" in table.notes[0]
     assert table.title.endswith("abcdef0-dirty")
+
+
+@pytest.mark.parametrize(("seconds", "passed"), [(0.9, True), (1.03, True), (1.06, False)])
+def test_gate_fails_a_speedup_that_fell_by_more_than_the_noise(results, seconds, passed):
+    now = speed.with_speedups({"eager": record("eager", 4), "fused": record("fused", seconds)})
+    verdict = gate.judge({"arms": now}, results | {"path": "before.json"})
+    assert [check["name"] for check in verdict["checks"]] == ["fused over eager"]
+    assert verdict["passed"] is passed
 
 
 def test_only_the_arms_that_parity_needs_train_to_the_end():

@@ -102,7 +102,10 @@ def test_throughput_leaves_out_warm_up_and_validation(small, monkeypatch):
     monkeypatch.setattr(Objective, "validate", slow_validate)
     run_dir = train(*small, "train.steps=12", "run_dir=run")
     assert set(metric(run_dir, "perf/tokens_per_second")) == {4 * 40}
-    assert read_json(run_dir / "summary.json")["tokens_per_second"] == 4 * 40
+    summary = read_json(run_dir / "summary.json")
+    assert (summary["tokens_per_second"], summary["steady_seconds"]) == (4 * 40, 12)
+    assert metric(run_dir, "perf/steady_seconds")[3:] == [*range(4, 13)]
+    assert metric(run_dir, "perf/train_seconds")[-1] > 300
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "wsd"])

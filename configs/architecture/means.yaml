@@ -1,0 +1,3 @@
+# @package _global_
+# Recurrence, with heads that attend to the means of chunks.
+architecture: means

@@ -1,0 +1,8 @@
+# @package _global_
+# The baseline to beat: two sliding windows for each block of full attention.
+architecture: transformer
+model:
+  mixers: [window, window, attention]
+  pooled_every: 0
+  embedding_norm: true
+  zero_init: true

@@ -1,0 +1,102 @@
+"""Other people's kernels: their registry, and the composites that are rebuilt around them."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _contract as contract
+from . import eager
+
+BUILT_IN = ("fused", "eager")
+SWITCHES = {
+    "scan": ("gated_scan", "linear_scan"),
+    "swiglu": ("swiglu",),
+    "loss": ("linear_cross_entropy", "cross_entropy"),
+    "softmax": ("pooled_attention", "softmax", "log_softmax"),
+    "pool": ("segment_mean", "mean_pool"),
+    "norm": ("add_rms_norm",),
+}
+
+Functions = dict[str, Callable[..., Any]]
+PLUGINS: dict[str, Functions] = {}
+REGISTRARS: dict[str, dict[str, Any]] = {}  # the globals of the module behind each name
+
+
+def register_backend(name: str, **functions: Callable[..., Any]) -> None:
+    """Offer your own forms of public ops, each under its name and with its signature.
+
+    After `register_backend("mine", swiglu=f)`, `kernels.swiglu=mine` and
+    `select("fused", swiglu="mine")` run `f` wherever the model has a SwiGLU.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+        raise ValueError(f"a backend's name must be of letters, digits and _, got {name!r}")
+    caller = inspect.stack(0)[1].frame.f_globals
+    if name in (*BUILT_IN, "auto") or (name in PLUGINS and not is_rerun(REGISTRARS[name], caller)):
+        raise ValueError(f"the backend name {name!r} is taken: choose another")
+    if not functions:
+        raise ValueError(f"backend {name!r} has no function: give one, as in swiglu=my_swiglu")
+    for op, function in functions.items():
+        if op not in eager.__all__:
+            raise ValueError(f"backend {name!r}: {op!r} is none of {', '.join(eager.__all__)}")
+        if not callable(function):
+            raise TypeError(f"backend {name!r}: {op} must be a function, got {function!r}")
+    PLUGINS[name], REGISTRARS[name] = functions, caller
+
+
+def is_rerun(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whether two modules' globals are of one file imported twice, or of one notebook."""
+    same_file = first.get("__file__") == second.get("__file__")
+    return same_file and (first is second) == ("__file__" not in first)
+
+
+def offering(switch: str) -> list[str]:
+    """The registered backends that have a function of `switch`."""
+    return [name for name, own in PLUGINS.items() if own.keys() & SWITCHES.get(switch, ())]
+
+
+def built_around(own: Functions) -> Functions:
+    """`own`, and an unfused form of each op that would otherwise hide one of them."""
+    built = dict(own)
+    if "linear_scan" in built:
+        built.setdefault("gated_scan", functools.partial(_on_linear_scan, own["linear_scan"]))
+    if "gated_scan" in built:
+        built["packed_scan"] = functools.partial(eager.packed_scan, scan=built["gated_scan"])
+    if "swiglu" in built:
+        built["swiglu_mlp"] = functools.partial(eager.swiglu_mlp, activation=own["swiglu"])
+    if "softmax" in built:
+        built["banded_attention"] = functools.partial(
+            eager.banded_attention, softmax=own["softmax"]
+        )
+    if "cross_entropy" in built:
+        built.setdefault(
+            "linear_cross_entropy", functools.partial(_on_logits, own["cross_entropy"])
+        )
+    return built
+
+
+def _on_linear_scan(
+    scan: Callable[..., tuple[Tensor, Tensor]],
+    gate: Tensor,
+    value: Tensor,
+    state: Tensor | None = None,
+    *,
+    resets: Tensor | None = None,
+    logits: bool = False,
+    gate_bias: Tensor | None = None,
+    out_gate: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    g = gate.to(contract.accumulator(value.dtype))
+    g = (g if gate_bias is None else g + gate_bias).sigmoid() if logits else g
+    c, state = scan(1 - g, g * value, state, resets=resets)
+    return c.to(value.dtype) * (1 if out_gate is None else F.silu(out_gate)), state
+
+
+def _on_logits(
+    loss: Callable[..., Tensor], x: Tensor, weight: Tensor, target: Tensor, **options: Any
+) -> Tensor:
+    return loss(F.linear(x, weight), target, **options)

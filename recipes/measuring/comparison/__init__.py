@@ -1,0 +1,1 @@
+"""Finished runs side by side: groups of seeds, their ranking, and its report."""

@@ -1,0 +1,135 @@
+"""Finds finished runs, and groups those that differ only in their seed."""
+
+import glob
+import json
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...base.atomic import JsonLines
+from ...base.errors import UserError, reason
+from ...base.formats import Record, digest, read_json
+from ...base.terminal import warn
+from ...config.arguments import by_key
+from ...config.settings import BUDGETS
+from ...config.stored import DEFAULTS, NEVER_TAKEN, OTHER_RECIPES, within
+from ...folders.run import RunFolder
+
+IRRELEVANT = ("seed", "wandb", "train.keep_checkpoints", *NEVER_TAKEN, *OTHER_RECIPES)
+# A name takes these first, as the group that the user would type, since they imply other keys.
+CHOICES = {
+    "architecture": "architecture",
+    "experiment": "experiment",
+    "kernels.default": "kernels",
+    "optimizer.name": "optimizer",
+    "tokenizer.kind": "tokenizer",
+}
+MEANS = ("val_bits_per_byte", "val_accuracy", "tokens_per_second", "steady_seconds", "steps")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    settings: Record  # by dotted key, less what sets no group apart
+    typed: set[str]
+    seed: int
+    summary: Record
+    metrics: list[Record]
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Run":
+        stored, summary = folder.stored_run(), read_json(folder / "summary.json", "summary")
+        try:
+            assert stored is not None
+            values, metrics = DEFAULTS | stored.values, list(JsonLines(folder / "metrics.jsonl"))
+            float(summary["val_loss"] or 0), summary["data_fingerprint"], summary["parameters"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"cannot read the run in {folder}: {reason(error)}") from None
+        settings = {key: values[key] for key in DEFAULTS if not within(key, *IRRELEVANT)}
+        if any(settings[key] for key in BUDGETS[1:]):
+            settings["train.steps"] = None  # the budget as typed
+        # The same settings on other data or another card make another experiment.
+        settings |= {
+            "data_fingerprint": summary["data_fingerprint"][:8],
+            "device": summary["device"],
+        }
+        typed = set(by_key(stored.typed or []))
+        return cls(folder.path, settings, typed, values["seed"], summary, metrics)
+
+
+def find_runs(entries: list[str]) -> list[Run]:
+    """The finished runs in or under each entry, once each. An ablation's arms are not runs."""
+    found: dict[Path, Run] = {}
+    for entry in entries:
+        named = Path(entry).expanduser()
+        matches = [named] if named.exists() else map(Path, glob.glob(str(named)))  # noqa: PTH207
+        folders = [
+            RunFolder(id.parent) for top in sorted(matches) for id in sorted(top.rglob(".run_id"))
+        ]
+        trained = [
+            each for each in folders if each.stored_run() and (each / "metrics.jsonl").exists()
+        ]
+        trained = [each for each in trained if each.checkpoints() or (each / "model").exists()]
+        if not trained:
+            raise UserError(f"compare.runs: {entry} holds no training run")
+        for folder in trained:
+            if folder.is_unfinished() or not (folder / "summary.json").exists():
+                warn(f"{folder} has not finished, and is left out")
+            else:
+                found.setdefault(folder.path.resolve(), Run.read(folder))
+    if not found:
+        raise UserError("compare.runs: none of these runs has finished")
+    return sorted(found.values(), key=lambda run: run.folder)
+
+
+def grouped(runs: list[Run]) -> dict[str, list[Run]]:
+    """By name: the typed keys that differ, and as few others as tell all the groups apart."""
+    by_settings = defaultdict(list)
+    for run in runs:
+        by_settings[digest(run.settings)].append(run)
+    firsts, named = [group[0].settings for group in by_settings.values()], list[str]()
+
+    def told_apart(keys: list[str]) -> int:
+        return len({digest([settings[key] for key in keys]) for settings in firsts})
+
+    typed = [key for key in differing_keys(runs) if any(key in run.typed for run in runs)]
+    for key in dict.fromkeys([*CHOICES, *typed, *differing_keys(runs)]):
+        if key in typed or told_apart([*named, key]) > told_apart(named):
+            named.append(key)
+    return {
+        " ".join(f"{CHOICES.get(k, k)}={_text(group[0].settings[k])}" for k in named)
+        or "all runs": group
+        for group in by_settings.values()
+    }
+
+
+def differing_keys(runs: list[Run]) -> list[str]:
+    return [key for key in runs[0].settings if len({digest(run.settings[key]) for run in runs}) > 1]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_text, value))}]"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def describe(name: str, runs: list[Run], keys: list[str]) -> Record:
+    """An entry of `groups` in `comparison.json`."""
+
+    def values(key: str) -> list[float]:
+        return [value for run in runs if (value := run.summary.get(key)) is not None]
+
+    entry: Record = {
+        "name": name,
+        "runs": [str(run.folder) for run in runs],
+        "seeds": sorted({run.seed for run in runs}),
+        "settings": {key: runs[0].settings[key] for key in keys},
+    }
+    for key in ("val_loss", *MEANS):
+        entry[key] = statistics.fmean(values(key)) if values(key) else None
+    for key in ("val_loss", "val_bits_per_byte"):
+        entry[f"{key}_range"] = [min(values(key)), max(values(key))] if values(key) else None
+    memory = max(values("peak_memory_bytes"), default=None)
+    return entry | {"parameters": runs[0].summary["parameters"], "peak_memory_bytes": memory}

@@ -1,0 +1,157 @@
+"""A user's mixers and kernels, through every recipe."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import gatefuse
+from comparison import DEVICE
+from gatefuse.kernels import OP_NAMES
+from running import ROOT, metric, read_config, refusal, train, weights
+
+SHIFT = (f"plugins=[{ROOT}/examples/shift.py]", "model.mixers=[shift,recurrence]")
+HEADER = """
+import torch
+from gatefuse.kernels import eager, register_backend
+from gatefuse.models import register_mixer
+
+def mixer(forward):
+    class Mine(torch.nn.Module):
+        def __init__(self, config, *, ops):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.zeros(config.width))
+        def forward(self, x, resets=None, state=None):
+            return forward(x) * self.gain, state
+    register_mixer("mine")(Mine)
+"""
+MINE = "model.mixers=[mine]"
+
+
+def plugin(source):
+    Path("mine.py").write_text(HEADER + source + "\n")
+    return "plugins=[mine.py]"
+
+
+def test_example_mixer_trains_resumes_and_generates_but_its_folder_holds_no_code(small):
+    run_dir = train(*small, *SHIFT, "model.mixer_options.shift.share=0.25", "run_dir=run")
+    assert weights(run_dir)["blocks.0.mixer.share"].mean().item() == pytest.approx(0.25, abs=0.01)
+    assert gatefuse.run("run_dir=run", SHIFT[0], "train.steps=7")["steps"] == 7
+    assert read_config(run_dir)["model"]["mixer_options"] == {"shift": {"share": 0.25}}
+    assert gatefuse.run("recipe=generate", "checkpoint=run", SHIFT[0])["rows"][0]["text"]
+    for arguments in (
+        ["run_dir=run"],
+        ["config=run/config.yaml"],
+        ["recipe=generate", "checkpoint=run"],
+    ):
+        assert "'shift' is none of" in (message := refusal(*arguments))
+        assert "plugins=[" in message
+    with pytest.raises(gatefuse.UserError, match="'shift'"):
+        gatefuse.load("run")
+
+
+def test_mixer_with_no_state_generates_by_reading_again_and_a_broken_property_warns(small, capsys):
+    run_dir = train(*small, plugin("mixer(lambda x: x.cumsum(1))"), MINE, "optimizer.lr=0.03")
+    assert "warning: mixer 'mine' gives a packed document other" in capsys.readouterr().out
+    loaded, tokens = gatefuse.load(run_dir, "eager"), [256, *b"the "]
+    for _ in range(6):
+        hidden, _ = loaded.model(torch.tensor([tokens], device=DEVICE))
+        tokens.append(int(loaded.model.logits(hidden[0, -1]).argmax()))
+    assert loaded.generate("the ", temperature=0, max_new_tokens=6) == bytes(tokens[5:]).decode()
+
+
+@pytest.mark.parametrize(
+    ("switch", "op"),
+    [
+        *[("scan", "gated_scan"), ("scan", "linear_scan"), ("swiglu", "swiglu")],
+        *[("loss", "linear_cross_entropy"), ("loss", "cross_entropy"), ("softmax", "softmax")],
+        *[("pool", "segment_mean"), ("norm", "add_rms_norm")],
+    ],
+)
+def test_replaced_op_really_runs_in_place_of_the_fused_one(small, finished, switch, op):
+    source = f"""
+calls = []
+def own(*args, **options):
+    calls.append(torch.is_grad_enabled())
+    return eager.{op}(*args, **options)
+register_backend("mine", {op}=own)
+"""
+    others = [f"kernels.{each}=eager" for each in OP_NAMES]
+    run_dir = train(*small, plugin(source), "kernels=fused", *others, f"kernels.{switch}=mine")
+    assert sum(sys.modules["gatefuse_plugin_mine"].calls) > 6
+    assert metric(run_dir) == pytest.approx(metric(finished), abs=1e-5)
+
+
+FAULTS = {
+    "import absent": ((), r"plugin mine.py failed at .*mine.py, line 14: ModuleNotFoundError"),
+    "def (": ((), "plugin mine.py failed.*SyntaxError.*line 14"),
+    "register_backend('fused', swiglu=abs)": ((), "mine.py.*'fused' is taken: choose another"),
+    "mixer(abs), mixer(abs)": ((), "mine.py.*'mine' is taken"),
+    "register_backend('mine', gelu=abs)": ((), "'gelu' is none of add_rms_norm"),
+    "mixer(lambda x: x.flip(1))": ((MINE,), "mixer 'mine' sees a later token"),
+    "mixer(lambda x: x[:1])": ((MINE,), "mixer 'mine' must return .* the shape of x"),
+    "mixer(lambda x: x.nothing)": ((MINE,), "mixer 'mine' failed at .*line 14: AttributeError"),
+    "mixer(abs)": ((MINE, "model.mixer_options.mine.size=2"), "mixer 'mine' failed.*'size'"),
+    "register_backend('mine', swiglu=abs)": (
+        ("kernels.swiglu=mine",),
+        r"'mine': swiglu returned \[",
+    ),
+    "register_backend('mine', softmax=abs)": (
+        ("kernels.scan=mine",),
+        "kernels.scan must be one of",
+    ),
+    "register_backend('mine', mean_pool=abs)": (("kernels.pool=mine",), "never calls mean_pool"),
+}
+
+
+@pytest.mark.parametrize("source", FAULTS)
+def test_fault_is_named_before_a_folder_is_made(small, source):
+    arguments, message = FAULTS[source]
+    with pytest.raises(gatefuse.UserError, match=message):
+        train(*small, plugin(source), *arguments)
+    assert not Path("runs").exists()
+
+
+def test_plugin_may_be_a_module_and_a_missing_one_is_named(small):
+    assert "there is no file absent.py" in refusal(*small, "plugins=[absent.py]")
+    assert "No module named 'absent'" in refusal(*small, "plugins=absent")
+    source = (ROOT / "examples/shift.py").read_text().replace('"shift"', '"from_a_module"')
+    Path("own_module.py").write_text(source)
+    assert gatefuse.run(*small, "plugins=own_module", "model.mixers=[from_a_module]")["steps"] == 6
+
+
+def test_verdict_judges_a_plugin_and_finds_a_gradient_two_percent_too_large(
+    small, arms_in_this_process
+):
+    source = "register_backend('mine', swiglu=lambda x: eager.swiglu(x + {} * (x - x.detach())))"
+    ablation = (*small, "recipe=ablate", "ablate.arms=[eager,eager+mine_swiglu]", "run_dir=run")
+    shutil.copy(ROOT / "examples/shift.py", ".")
+    keys = ("plugins=[mine.py,shift.py]", "model.mixers=[shift,window]", "model.zero_init=true")
+    plugin(source.format(0))
+    assert gatefuse.run(*ablation, *keys)["parity"]["passed"] is True
+    plugin(source.format(0.02))  # an edit, so the stored arms no longer count
+    parity = gatefuse.run(*ablation, *keys)["parity"]
+    assert parity["passed"] is False
+    assert "at fault is swiglu (mine); eager+mine_swiglu, first step: worst" in parity["reason"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["mixer", "backend"])
+def test_plugin_that_waits_for_the_gpu_runs_without_cuda_graphs_as_the_message_says(small, kind):
+    source = """
+mixer(lambda x: x + 0 * x.sum().item())
+register_backend("mine", swiglu=lambda x: eager.swiglu(x) + 0 * x.sum().item())
+"""
+    arguments = (*small, plugin(source), MINE if kind == "mixer" else "kernels.swiglu=mine")
+    message = refusal(*arguments, "cuda_graphs=true")
+    assert message.startswith(f"{kind} 'mine'")
+    assert message.endswith("cuda_graphs=false")
+    assert gatefuse.run(*arguments, "cuda_graphs=false")["steps"] == 6
+
+
+@pytest.mark.gpu
+def test_example_mixer_gives_the_same_losses_fused_and_in_a_cuda_graph(small):
+    got = metric(train(*small, *SHIFT, "kernels=fused", "cuda_graphs=true"))
+    assert got == pytest.approx(metric(train(*small, *SHIFT)), abs=1e-4)
