@@ -100,6 +100,19 @@ def test_is_as_accurate_as_eager_on_the_same_choices(dtype):
         assert error(got[name], wanted) <= max(2 * error(baseline[name], wanted), FLOOR[dtype])
 
 
+@pytest.mark.full
+def test_compiles_with_dynamic_shapes(backend):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        backend.pooled_attention, dynamic=True, fullgraph=True, backend="aot_eager"
+    )
+    for length in (30, 41, 5):
+        arguments = packed_heads(torch.float32, 2, length, 2, 4, documents=[(1, 3)]) | SMALL
+        got = evaluate(compiled, arguments)
+        for name, wanted in evaluate(backend.pooled_attention, arguments).items():
+            assert_close(got[name], wanted)
+
+
 def test_large_scores_stay_finite(backend):
     arguments = {name: randn(1, 30, 1, 8, scale=100) for name in "qkv"}
     got = evaluate(backend.pooled_attention, arguments | SMALL)
