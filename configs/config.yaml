@@ -3,7 +3,7 @@ defaults:
   - gatefuse_settings # recipes/config/settings.py
   - kernels: auto
   - model: tiny
-  - architecture: means
+  - architecture: gated
   - data: stdlib
   - tokenizer: bytes
   - optimizer: adamw

@@ -1,5 +1,6 @@
 """What both backends accept, and the dtypes that they return. No check reads a tensor's values."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -162,6 +163,7 @@ def check_pooled_attention(
     local: int,
     top: int,
     window: int,
+    recency: float,
 ) -> None:
     check_tensor("q", q)
     _require_shape(q.ndim == 4, "q", q, "[batch, time, heads, dim]")
@@ -180,6 +182,8 @@ def check_pooled_attention(
     for name, size, minimum in sizes:
         if not isinstance(size, int) or size < minimum:
             raise ValueError(f"{name} must be an integer of at least {minimum}, got {size!r}")
+    if not 0 <= recency < math.inf:
+        raise ValueError(f"recency must be finite and at least 0, got {recency!r}")
 
 
 def check_add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> None:

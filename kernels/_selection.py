@@ -11,7 +11,12 @@ from . import eager
 from ._plugins import BUILT_IN, PLUGINS, SWITCHES, Functions, built_around, offering
 
 OP_NAMES = tuple(SWITCHES)
-COMPOSITES = {"scan": ["packed_scan"], "swiglu": ["swiglu_mlp"], "softmax": ["banded_attention"]}
+COMPOSITES = {
+    "scan": ["packed_scan"],
+    "swiglu": ["swiglu_mlp"],
+    "softmax": ["banded_attention"],
+    "norm": ["qk_norm"],
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Ops:
     packed_scan: Callable[..., tuple[Tensor, Tensor]]
     swiglu_mlp: Callable[..., Tensor]
     banded_attention: Callable[..., Tensor]
+    qk_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
 
     def compile_ahead(self, passes: Callable[[], object]) -> None:
         """Shorten the first real call of `passes`. See `fused.compile_ahead`."""

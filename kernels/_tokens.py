@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+from ._contract import accumulator
+
+QK_EPS, ROPE_BASE = 1e-6, 1e4
+
 
 def sequence_segments(
     cu_seqlens: Tensor, chunk_size: int | None, length: int
@@ -39,9 +43,22 @@ def document_bounds(resets: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
+def rope_table(position: Tensor, like: Tensor) -> Tensor:
+    """`[*position.shape, dim]`: RoPE's cosines, then its sines, for heads `like` `[..., dim]`."""
+    dim = like.shape[-1]
+    channel = torch.arange(0, dim, 2, device=like.device, dtype=accumulator(like.dtype))
+    angles = position[..., None] * ROPE_BASE ** (channel / -dim)
+    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+
+
 def min_chunk_age(chunk_size: int, local: int) -> int:
     """How many tokens before a query a chunk must start: `local`, and enough to be whole."""
     return max(local, chunk_size - 1)
+
+
+def chunk_reach(chunk_size: int, local: int, top: int, window: int) -> int:
+    """The most tokens before its own that a query of `pooled_attention` may read."""
+    return (min_chunk_age(chunk_size, local) + window * chunk_size if top else local) - 1
 
 
 def max_choices(length: int, chunk_size: int, local: int, top: int, window: int) -> int:

@@ -1,5 +1,6 @@
 """Every op in plain PyTorch: the specification of the fused kernels, and their baseline."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -8,7 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _contract as contract
-from ._tokens import document_bounds, max_choices, min_chunk_age, reduce_losses, sequence_segments
+from . import _flex
+from ._tokens import (
+    QK_EPS,
+    chunk_reach,
+    document_bounds,
+    max_choices,
+    min_chunk_age,
+    reduce_losses,
+    rope_table,
+    sequence_segments,
+)
 
 __all__ = [
     "add_rms_norm",
@@ -294,41 +305,56 @@ def pooled_attention(
     local: int = 256,
     top: int = 4,
     window: int = 128,
+    recency: float = 0.0,
 ) -> Tensor:
     """Causal attention over `[B, T, heads, dim]`, to a sliding window and to chosen chunks.
 
     A query sees the last `local` tokens of its document, itself included, and the `top` chunks
     with the highest `q · mean(k)`. It chooses from the last `window` whole chunks that start at
     least `local` tokens before it. Documents start where `resets` `[B, T]` is true, and chunks
-    count from there. The choice has no gradient, and a tie goes to the later chunk.
+    count from there. The choice has no gradient, and a tie goes to the later chunk. In head
+    `h`, `recency` lowers `q · mean(k) / √dim` by `recency / 256^(h/heads)` for each chunk of age.
     """
-    contract.check_pooled_attention(q, k, v, resets, chunk_size, local, top, window)
+    contract.check_pooled_attention(q, k, v, resets, chunk_size, local, top, window, recency)
     q, k, v = (x.to(contract.autocast_dtype(x)) for x in (q, k, v))
     bounds = document_bounds(resets, q)
-    choices = choose_chunks(q, k, bounds[0], chunk_size, local, top, window)
+    choices = choose_chunks(q, k, bounds[0], chunk_size, local, top, window, recency)
     return attend_chunks(q, k, v, choices, bounds, chunk_size, local, window)
 
 
 def choose_chunks(
-    q: Tensor, k: Tensor, doc_start: Tensor, chunk_size: int, local: int, top: int, window: int
+    q: Tensor,
+    k: Tensor,
+    doc_start: Tensor,
+    chunk_size: int,
+    local: int,
+    top: int,
+    window: int,
+    recency: float = 0.0,
 ) -> Tensor:
-    """`[B, heads, T, choices]`: the first token of each chosen chunk, best first, or else -1."""
-    batch, length, heads, _ = q.shape
+    """`[B, heads, T, choices]`: the first token of each chosen chunk, best first, or else -1.
+
+    In decoding, `q` is of the last tokens of `k` only.
+    """
+    (batch, length, heads, dim), queries = k.shape, slice(k.shape[1] - q.shape[1], None)
     top = max_choices(length, chunk_size, local, top, window)
     if top == 0:
-        return doc_start.new_empty(batch, heads, length, 0)
+        return doc_start.new_empty(batch, heads, q.shape[1], 0)
     time = torch.arange(length, device=q.device)
     # Every whole chunk contains exactly one of these tokens.
     starts = (time - (time - doc_start) % chunk_size)[:, chunk_size - 1 :: chunk_size]
-    tokens = (starts[..., None] + time[:chunk_size]).clamp(max=length - 1)
+    tokens = (starts[..., None] + time[:chunk_size]).clamp(0, length - 1)
     means = k.detach()[torch.arange(batch, device=q.device)[:, None, None], tokens].mean(2)
     with torch.autocast(q.device.type, enabled=False):  # 16-bit scores would often tie
         dtype = contract.accumulator(q.dtype)
         scores = torch.einsum("bthd,bshd->bhts", q.detach().to(dtype), means.to(dtype))
 
     starts = starts[:, None, None]
-    age = (time[:, None] - starts - min_chunk_age(chunk_size, local)) // chunk_size
-    allowed = (starts >= doc_start[:, None, :, None]) & (age >= 0) & (age < window)
+    age = (time[queries, None] - starts - min_chunk_age(chunk_size, local)) // chunk_size
+    if recency:
+        head = torch.arange(heads, device=q.device, dtype=dtype)[:, None, None]
+        scores = scores - recency * dim**0.5 * 256 ** (-head / heads) * age
+    allowed = (starts >= doc_start[:, None, queries, None]) & (age >= 0) & (age < window)
     best = torch.where(allowed, scores, -math.inf).argsort(dim=3, stable=True)[..., -top:].flip(3)
     return torch.where(allowed, starts, -1).expand_as(scores).gather(3, best).int()
 
@@ -343,13 +369,28 @@ def attend_chunks(
     local: int,
     window: int,
 ) -> Tensor:
-    """`pooled_attention` with the choices given. Only the fused form needs `window`."""
-    doc_start, key = bounds[0][:, None, None], torch.arange(q.shape[1], device=q.device)
-    age = key[:, None] - key
-    visible = (age >= 0) & (age < local) & (key >= doc_start.mT)
+    """`pooled_attention` with the choices given.
+
+    It is a dense mask, except when compiled: then `flex_attention` is several times as fast.
+    """
+    doc_start, key = bounds[0], torch.arange(k.shape[1], device=q.device)
     chunk_start = key - (key - doc_start) % chunk_size
+    chunk_start = chunk_start.masked_fill(chunk_start < 0, -2).int()  # cut off by a KV cache
+    near = doc_start.maximum(key - min(local, len(key)) + 1).int()
+    if torch.compiler.is_compiling() and _flex.suits(q) and q.shape == k.shape:
+        ranks = [choice.contiguous() for choice in choices.unbind(3)]
+
+        def chosen(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            hits = (rank[row, head, query] == chunk_start[row, key] for rank in ranks)
+            return functools.reduce(torch.logical_or, hits, key < 0)
+
+        far = doc_start.maximum(key - chunk_reach(chunk_size, local, len(ranks), window))
+        return _flex.attend(q, k, v, _flex.block_mask(near, far, chosen))
+
+    queries = slice(k.shape[1] - q.shape[1], None)
+    visible = (key <= key[queries, None]) & (key >= near[:, None, queries, None])
     for choice in choices.unbind(3):
-        visible = visible | (chunk_start == choice[..., None])
+        visible = visible | (chunk_start[:, None, None] == choice[..., None])
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
 
@@ -375,6 +416,34 @@ def swiglu_mlp(
     x: Tensor, up_weight: Tensor, down_weight: Tensor, activation: Callable[..., Tensor] = swiglu
 ) -> Tensor:
     return F.linear(activation(F.linear(x, up_weight)), down_weight)
+
+
+def qk_norm(
+    packed: Tensor,
+    key_shift: Tensor,
+    resets: Tensor,
+    rope: bool,
+    position: Tensor | None = None,
+    last_key: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`q`, `k` and `v` out of `packed` `[B, T, 3, heads, dim]`, ready for attention.
+
+    Each key takes in a share `key_shift` of the one before it in its document. Then `q` and `k`
+    get an RMS norm and, with `rope`, a rotation. RoPE is relative, so the place in the row serves
+    every document; decoding gives the `position` `[B, T]`, and the `last_key` before the row.
+    """
+    q, k, v = packed.unbind(2)
+    q, k = (x.to(contract.accumulator(packed.dtype)) for x in (q, k))
+    first = torch.zeros_like(k[:, :1]) if last_key is None else last_key[:, None].to(k.dtype)
+    before = torch.where(resets[..., None, None], 0, torch.cat([first, k[:, :-1]], dim=1))
+    k = k + key_shift.view(k.shape[2:]) * (before - k)
+    q, k = (x * (x.square().mean(3, keepdim=True) + QK_EPS).rsqrt() for x in (q, k))
+    if rope:
+        position = torch.arange(q.shape[1], device=q.device) if position is None else position
+        cos, sin = rope_table(position, q)[..., None, None, :].chunk(2, dim=-1)
+        halves = (x.unflatten(3, (2, -1)) for x in (q, k))
+        q, k = ((x * cos + x.flip(3) * torch.cat([-sin, sin], -2)).flatten(3) for x in halves)
+    return q.to(v.dtype), k.to(v.dtype), v
 
 
 def banded_attention(

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from ..kernels import Ops
 from .config import BUILT_IN_MIXERS, ModelConfig
 from .layers import INIT_STD, AddRMSNorm, SwiGLUMLP, output_std
-from .mixers.pooled_means import PooledHeads, PooledState
+from .mixers.pooled_index import IndexedHeads
+from .mixers.pooled_means import PooledHeads
 from .mixers.registry import build_mixer
 
 
 class BlockState(NamedTuple):
     mixer: Any = None
-    pooled: PooledState | None = None
+    pooled: Any = None
 
 
 class Block(nn.Module):
@@ -24,20 +25,29 @@ class Block(nn.Module):
         super().__init__()
         width, out_std = config.width, output_std(config)
         self.dropout = nn.Dropout(config.dropout)
-        self.slot = "recurrence" if mixer == "recurrence" else "mixer"  # its name in stored weights
+        indexed = pooled and config.pooled_kind == "index"
+        replaced = indexed and mixer == "recurrence"  # indexed heads follow any other mixer
+        # The mixer's name in stored weights.
+        self.slot = "recurrence" if mixer == "recurrence" and not replaced else "mixer"
         self.add_module(f"{self.slot}_norm", AddRMSNorm(width, ops=ops))
-        self.add_module(self.slot, build_mixer(mixer, config, ops))
-        self.pooled: PooledHeads | None = None
-        if pooled:
+        self.add_module(
+            self.slot, IndexedHeads(config, ops) if replaced else build_mixer(mixer, config, ops)
+        )
+        self.pooled: PooledHeads | IndexedHeads | None = None
+        if pooled and not replaced:
             self.pooled_norm = AddRMSNorm(width, ops=ops)
-            self.pooled = PooledHeads(
-                width,
-                head_dim=config.pooled_head_dim,
-                chunk=config.pooled_chunk,
-                window=config.pooled_window,
-                recency=config.pooled_recency,
-                ops=ops,
-                out_std=out_std,
+            self.pooled = (
+                IndexedHeads(config, ops)
+                if indexed
+                else PooledHeads(
+                    width,
+                    head_dim=config.pooled_head_dim,
+                    chunk=config.pooled_chunk,
+                    window=config.pooled_window,
+                    recency=config.pooled_recency,
+                    ops=ops,
+                    out_std=out_std,
+                )
             )
         self.mlp_norm = AddRMSNorm(width, ops=ops)
         self.mlp = SwiGLUMLP(width, config.mlp_width, ops=ops, out_std=out_std)
@@ -50,9 +60,15 @@ class Block(nn.Module):
     def mixing(self) -> Any:
         return getattr(self, self.slot)
 
+    @property
+    def stateful(self) -> tuple[Any, Any]:
+        """The layer behind each field of its state."""
+        return self.mixing, self.pooled
+
     def initial_state(self, batch: int) -> BlockState:
-        pooled = self.pooled.initial_state(batch) if self.pooled else None
-        return BlockState(self.mixing.initial_state(batch), pooled)
+        return BlockState(
+            *(None if layer is None else layer.initial_state(batch) for layer in self.stateful)
+        )
 
     def forward(
         self, x: Tensor, residual: Tensor | None, resets: Tensor | None, state: BlockState

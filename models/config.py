@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 BUILT_IN_MIXERS = ("recurrence", "attention", "window")
-POSITIVE = """width layers mlp_width pooled_chunk pooled_window pooled_head_dim attention_window"""
-NOT_NEGATIVE = "pooled_every pooled_recency dropout"
+POSITIVE = "width layers mlp_width pooled_chunk pooled_window pooled_local pooled_head_dim"
+POSITIVE += " attention_window"
+NOT_NEGATIVE = "pooled_every pooled_top pooled_recency dropout"
 
 
 @dataclass
@@ -23,6 +24,9 @@ class ModelConfig:
     mixers: list[str] = field(default_factory=lambda: ["recurrence"])  # repeated over the blocks
     mixer_options: dict[str, Any] = field(default_factory=dict)  # NAME.KEY, for a plugin's mixer
     attention_window: int = 256  # tokens that the mixer `window` sees
+    pooled_kind: str = "means"  # the heads read chunks' means, or with `index` choose by them
+    pooled_local: int = 256  # index: the last tokens, which a query always reads
+    pooled_top: int = 4  # index: the chunks that a query chooses
     embedding_norm: bool = False  # an RMS norm on the embedding
     zero_init: bool = False  # start output projections at 0, and input projections at 1/√width
 
@@ -42,7 +46,17 @@ class ModelConfig:
                 raise ValueError(
                     f"model.mixer_options.{name} must hold the keys of a plugin's mixer"
                 )
+        if self.pooled_kind not in ("means", "index"):
+            raise ValueError(f"model.pooled_kind must be means or index, got {self.pooled_kind!r}")
         self._check_heads()
+
+    def pooled_blocks(self) -> list[int]:
+        """The blocks with pooled heads, counted from 1."""
+        every = self.pooled_every
+        numbers = list(range(every, self.layers + 1, every)) if every else []
+        if self.pooled_kind == "index" and every > 2 and numbers[1:][-1:] == [self.layers]:
+            numbers[-1] -= 1  # a block after the last heads can use what they have found
+        return numbers
 
     def _check_heads(self) -> None:
         head_dim, rope = self.pooled_head_dim, bool({"attention", "window"} & set(self.mixers))

@@ -1,21 +1,26 @@
 """Inference: a chunked prefill of texts of any length, then one decoding step a token."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .block import BlockState
+from .block import Block, BlockState
 from .cuda_graph import CudaGraph
 from .language_model import LanguageModel, has_plugins, has_state
+from .mixers.heads import Heads
 from .precision import autocast
 
 PREFILL_TOKENS = 8192  # a pass, over all rows, so that memory does not grow with a text's length
+PACKED_TOKENS = 2048  # of several documents in a row, since a dense mask costs its square
+GRAPH_STEPS = 512  # that a KV cache has room for, before it grows and the graph is captured again
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,6 @@ class Decoder:
     def device(self) -> torch.device:
         return self.model.embedding.weight.device
 
-    @property
-    def _packs(self) -> bool:
-        """Whether a row of many documents costs no more than they do one by one."""
-        return has_state(self.model) and "attention" not in self.model.config.mixers
-
     def rows_per_pass(self, length: int) -> int:
         return max(PREFILL_TOKENS // length, 1)
 
@@ -72,10 +72,27 @@ class Decoder:
         if not has_state(self.model):
             yield self._forward(tokens.to(self.device), None)
             return
-        state: list[BlockState] | None = self.model.initial_state(len(tokens))
+        state: list[BlockState] | None = self._by_layer(
+            lambda layer, _: (
+                layer.empty_cache if isinstance(layer, Heads) else layer.initial_state
+            )(len(tokens))
+        )
         for chunk in tokens.split(max(PREFILL_TOKENS // len(tokens), 1), dim=1):
             hidden, state = self._forward(chunk.to(self.device), state)
             yield hidden, state
+
+    def _by_layer(self, make: Callable[[Any, Any], Any], state: Any = None) -> list[BlockState]:
+        """A state with `make(layer, its part of state)` for each layer that has one."""
+        blocks = cast(list[Block], self.model.blocks)
+        return [
+            BlockState(
+                *(
+                    None if layer is None else make(layer, own)
+                    for layer, own in zip(block.stateful, parts, strict=True)
+                )
+            )
+            for block, parts in zip(blocks, state or [BlockState()] * len(blocks), strict=True)
+        ]
 
     def _forward(
         self, tokens: Tensor, state: list[BlockState] | None
@@ -100,8 +117,9 @@ class Decoder:
         sums = torch.zeros(len(documents), self.model.config.width, device=self.device)
         if not documents:
             return sums
-        if len(documents) > 1 and not self._packs:
-            return torch.cat([self.document_means([ids]) for ids in documents])
+        if len(documents) > 1 and sum(map(len, documents)) > PACKED_TOKENS:
+            halves = documents[: len(documents) // 2], documents[len(documents) // 2 :]
+            return torch.cat([self.document_means(half) for half in halves])
         row = np.concatenate([part for ids in documents for part in ([self.end_of_text], ids)])
         bounds, offset = np.cumsum([0, *(1 + len(ids) for ids in documents)]), 0
         for hidden, _ in self.prefill(torch.from_numpy(row.astype(np.int64))[None]):
@@ -124,37 +142,50 @@ class Decoder:
         for row, prompt in zip(rows, prompts, strict=True):
             row[len(row) - len(prompt) :] = prompt
         ((hidden, state),) = deque(self.prefill(torch.from_numpy(rows)), maxlen=1)
-        logits, advance = self.model.logits(hidden[:, -1].float()), self._stepper(rows, state)
+        logits = self.model.logits(hidden[:, -1].float())
         generator = torch.Generator(self.device).manual_seed(seed)
-        del hidden, state
+        del hidden
         while True:
-            tokens = sampling.choose(logits, generator)
-            yield tokens[:, 0].tolist()
-            logits = advance(tokens)
+            advance = (
+                self._rereading(rows)
+                if state is None
+                else self._stepping(state := self._static(state))
+            )
+            for _ in itertools.count() if state is None else range(GRAPH_STEPS):
+                tokens = sampling.choose(logits, generator)
+                yield tokens[:, 0].tolist()
+                logits = advance(tokens)
 
-    def _stepper(self, read: np.ndarray, state: list[BlockState] | None) -> Callable[..., Tensor]:
-        """A function from the next tokens `[B, 1]` to the logits that follow them."""
-        text = torch.from_numpy(read).to(self.device) if state is None else None
+    def _static(self, state: list[BlockState]) -> list[BlockState]:
+        """A copy of `state` whose KV caches keep their size for GRAPH_STEPS steps."""
+
+        def with_room(layer: Any, own: Any) -> Any:
+            return layer.with_room(own, GRAPH_STEPS) if isinstance(layer, Heads) else own
+
+        return tree_map_only(Tensor, torch.clone, self._by_layer(with_room, state))
+
+    def _stepping(self, state: list[BlockState]) -> Callable[[Tensor], Tensor]:
+        """From the next tokens `[B, 1]` to the logits after them. It updates `state` in place."""
+        # A plugin's state may grow, and its code may wait for the GPU.
+        graphed = self.device.type == "cuda" and not has_plugins(self.model)
 
         def step(tokens: Tensor) -> Tensor:
-            nonlocal state, text
-            if text is not None:
-                tokens = text = torch.cat([text, tokens], dim=1)
-            hidden, state = self._forward(tokens, state)
+            hidden, after = self._forward(tokens, state)
+            if graphed:
+                for old, new in zip(tree_leaves(state), tree_leaves(after), strict=True):
+                    if old is not None:
+                        old.copy_(new)
+            else:
+                state[:] = after or []
             return self.model.logits(hidden[:, -1].float())
 
-        def step_in_place(tokens: Tensor) -> Tensor:
-            nonlocal state
-            logits = step(tokens)
-            for old, new in zip(tree_leaves(static), tree_leaves(state), strict=True):
-                if old is not None:
-                    old.copy_(new)
-            state = static
-            return logits
+        return CudaGraph(step) if graphed else step
 
-        # A CUDA graph needs a state of fixed size, and layers that never wait for the GPU.
-        fixed = "attention" not in self.model.config.mixers and not has_plugins(self.model)
-        if not (fixed and self.device.type == "cuda"):
-            return step
-        static = state = tree_map_only(Tensor, torch.clone, state)
-        return CudaGraph(step_in_place)
+    def _rereading(self, prompts: np.ndarray) -> Callable[[Tensor], Tensor]:
+        text = [torch.from_numpy(prompts).to(self.device)]
+
+        def step(tokens: Tensor) -> Tensor:
+            text.append(tokens)
+            return self.model.logits(self._forward(torch.cat(text, dim=1), None)[0][:, -1].float())
+
+        return step

@@ -13,9 +13,7 @@ from ..kernels._contract import autocast_dtype
 from ..kernels._plugins import BUILT_IN
 from .block import Block, BlockState
 from .config import BUILT_IN_MIXERS, ModelConfig
-from .layers import INIT_STD, AddRMSNorm, SwiGLUMLP
-from .mixers.attention import Attention
-from .mixers.pooled_means import PooledHeads
+from .layers import INIT_STD, AddRMSNorm
 
 
 class LanguageModel(nn.Module):
@@ -27,9 +25,9 @@ class LanguageModel(nn.Module):
         self.embedding_norm = (
             nn.RMSNorm(config.width, 1e-6, False) if config.embedding_norm else nn.Identity()
         )
-        every, mixers = config.pooled_every, itertools.cycle(config.mixers)
+        pooled, mixers = config.pooled_blocks(), itertools.cycle(config.mixers)
         self.blocks = nn.ModuleList(
-            Block(config, next(mixers), every > 0 and number % every == 0, self.ops)
+            Block(config, next(mixers), number in pooled, self.ops)
             for number in range(1, config.layers + 1)
         )
         self.dropout = nn.Dropout(config.dropout)
@@ -77,13 +75,11 @@ class LanguageModel(nn.Module):
         """Apply `torch.compile` to each layer and to the loss, in place.
 
         Every layer starts and ends with a matmul, so there is nothing to fuse across layers, and
-        each kind is compiled once whatever the depth. Attention compiles itself.
+        each kind is compiled once whatever the depth.
         """
         options: dict[str, Any] = {"fullgraph": not has_plugins(self), "dynamic": False}
-        mixers = [block.mixing for block in cast(list[Block], self.blocks)]
-        layers = [m for m in self.modules() if isinstance(m, AddRMSNorm | PooledHeads | SwiGLUMLP)]
-        for layer in dict.fromkeys([*mixers, *layers]):
-            if not isinstance(layer, Attention):
+        for layer in (*(layer for block in self.blocks for layer in block.children()), self.norm):
+            if not isinstance(layer, nn.Dropout):
                 layer.compile(**options)
         self._score = torch.compile(self._score, **options)
 

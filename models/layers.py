@@ -1,6 +1,7 @@
 """The norm and the MLP. Each takes the ops to run on, eager by default."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +17,10 @@ def output_std(config: ModelConfig) -> float:
     return INIT_STD / math.sqrt(2 * config.layers)
 
 
-def linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias=False)
+def linear(inputs: int, outputs: int, std: float = INIT_STD, *, parts: int = 1) -> nn.Linear:
+    """`parts` projections of `outputs` each, packed into one. Muon treats each on its own."""
+    layer: Any = nn.Linear(inputs, parts * outputs, bias=False)
+    layer.packed_parts = parts
     nn.init.normal_(layer.weight, std=std)
     return layer
 
@@ -42,7 +45,7 @@ class SwiGLUMLP(nn.Module):
     ) -> None:
         super().__init__()
         self.ops = ops or select()
-        self.up = linear(width, 2 * hidden)
+        self.up = linear(width, hidden, parts=2)
         self.down = linear(hidden, width, out_std)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -43,5 +43,5 @@ def run(settings: Settings) -> Record:
     atomic.write_json(folder / "evaluation.json", results)
     task.report(results, folder.path)
     show(scores_table(results))
-    say(f"\nevaluation.json and the plot are in {folder}")
+    say(f"\nevaluation.json and the plots are in {folder}")
     return results

@@ -46,7 +46,7 @@ def _show_next_commands(settings: Settings) -> None:
         "fused against eager": ["recipe=ablate"],
         "against a Transformer": [
             "-m",
-            "architecture=means,transformer",
+            "architecture=gated,transformer",
             "seed=0,1,2",
             "train.seconds=10",
         ],

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import gatefuse
 from running import ROOT, command, train
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,14 +39,27 @@ def test_model_examples_run(small, trained):
     assert names["tokenizer"].decode(names["output"][0, 5:], True) == names["texts"][0]
 
 
+def test_python_api_example_runs():
+    assert run_examples("configuration.md")["summary"]["steps"] == 4
+
+
+def test_plugin_examples_hold_their_contracts():
+    mixer, check, kernel = blocks(ROOT / "docs/plugins.md", "python")
+    Path("conv.py").write_text(mixer + check, "utf-8")
+    Path("mine.py").write_text(kernel, "utf-8")
+    result = gatefuse.run("plugins=[conv.py,mine.py]", "recipe=bench", "bench.ops=[swiglu]")
+    assert {row["status"] for row in result["rows"] if row["name"] == "mine"} == {"ok"}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_are_accepted_and_links_lead_somewhere(page, trained):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.S | re.M)
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
         assert (page.parent / target).exists(), target
     shell = "".join(blocks(page, "sh")).replace("\\\n", " ")
     for folder in set(re.findall(r"(?:checkpoint|config)=(runs/\w+)", shell)):
         shutil.copytree(trained, folder, ignore=shutil.ignore_patterns(".run_id"))
-    for line in re.findall(r"^[^#\n]* train\.py (.*)", shell, re.M):
+    for line in re.findall(r"^(?:[^#\n]* train\.py|gatefuse) (.*)", shell, re.M):
         accepted = []
         assert command(*shlex.split(line, comments=True), recipe=accepted.append) == 0, line
         assert accepted, line

@@ -3,6 +3,7 @@
 defaults:
   - override /model: small
   - override /tokenizer: gpt2
+  - override /optimizer: tuned
 
 experiment: gpt2
 cuda_graphs: true # or a slow host, and not the kernels, sets the pace of the faster arms

@@ -3,7 +3,7 @@
 defaults:
   - override /model: mini
   - override /tokenizer: bpe
-  - override /optimizer: muon
+  - override /optimizer: tuned
 
 experiment: quick
 cuda_graphs: true # at this size, launches would take longer than the kernels

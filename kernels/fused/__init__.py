@@ -9,6 +9,7 @@ from ._mlp import swiglu_mlp as swiglu_mlp
 from ._pooled_attention import attend_chunks as attend_chunks
 from ._pooled_attention import choose_chunks as choose_chunks
 from ._pooled_attention import pooled_attention
+from ._qk_norm import qk_norm as qk_norm
 from ._rms_norm import add_rms_norm
 from ._scan import gated_scan, linear_scan
 from ._scan import packed_scan as packed_scan

@@ -52,6 +52,13 @@ def store(
 
 
 @triton.jit
+def locate(program: tl.tensor, blocks: tl.tensor, heads: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
+    """A program's `(batch, head)` and block. Heads vary fastest, as they do in memory."""
+    batch, head = program // heads // blocks, program % heads
+    return (batch.to(tl.int64), head.to(tl.int64)), program // heads % blocks
+
+
+@triton.jit
 def head_dims(HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tuple:
     """The offsets and the mask of a head's channels, which `load_rows` and `store_rows` take."""
     return block_offsets(0, BLOCK_D), (tl.arange(0, BLOCK_D) < HEAD_DIM)[None, :]

@@ -1,48 +1,114 @@
-"""What every kind of attention head shares: its projections, the key shift and the QK norm."""
+"""What attention heads share: their projections, the key shift, the QK norm and the KV cache.
+
+Each key takes in a share of the one before it, so that one layer can find what followed a token.
+"""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...kernels import Ops, eager
 from ..config import ModelConfig
 from ..layers import linear, output_std
 
-EPS = 1e-6
+QUERY_BLOCK = 512  # queries that share a dense mask
+
+
+class KVCache(NamedTuple):
+    """It grows with the text, up to the tokens that the heads can reach."""
+
+    position: Tensor  # [B], tokens of the current document so far
+    last_key: Tensor  # [B, heads, dim], before the shift
+    keys: Tensor  # [B, cached, heads, dim], like values; the newest last
+    values: Tensor
+
+
+class StaticKVCache(KVCache):
+    """It keeps its size, as a CUDA graph needs: each new token pushes the oldest entry out."""
 
 
 class Heads(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    rope = False
+
+    def __init__(self, config: ModelConfig, ops: Ops, reach: int | None) -> None:
+        """`reach` is the most tokens before its own that a query may read; None for all."""
         super().__init__()
+        self.ops, self.reach = ops, reach
         self.width, self.head_dim = config.width, config.pooled_head_dim
-        self.project = linear(config.width, 3 * config.width)  # q, k and v
+        self.project = linear(config.width, config.width, parts=3)  # q, k and v
         self.out = linear(config.width, config.width, output_std(config))
         self.key_shift = nn.Parameter(torch.full((config.width,), 0.5))
 
-    def packed(self, x: Tensor) -> Tensor:
-        """`[B, T, 3, heads, dim]`."""
-        return self.project(x).unflatten(2, (3, -1, self.head_dim))
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, resets: Tensor) -> Tensor:
+        """Over whole rows `[B, T, heads, dim]`."""
+        raise NotImplementedError
+
+    def attend_last(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
+        """`q` is of the last tokens of `k`. `doc_start` is of every key, and may be negative."""
+        raise NotImplementedError
+
+    def forward(
+        self, x: Tensor, resets: Tensor | None = None, state: KVCache | None = None
+    ) -> tuple[Tensor, KVCache | None]:
+        packed = self.project(x).unflatten(2, (3, -1, self.head_dim))
+        resets = x.new_zeros(x.shape[:2], dtype=torch.bool) if resets is None else resets
+        if state is None:
+            y = self.attend(*self.ops.qk_norm(packed, self.key_shift, resets, self.rope), resets)
+        else:
+            y, state = self._extend(packed, resets, state)
+        return self.out(y.flatten(2)), state
+
+    def _extend(self, packed: Tensor, resets: Tensor, cache: KVCache) -> tuple[Tensor, KVCache]:
+        length, cached = packed.shape[1], cache.keys.shape[1]
+        time, before = torch.arange(length, device=packed.device), cache.position[:, None]
+        starts = document_starts(resets, before)
+        q, k, v = eager.qk_norm(
+            packed, self.key_shift, resets, self.rope, time - starts, cache.last_key
+        )
+        if cached:
+            k, v = torch.cat([cache.keys.to(k), k], 1), torch.cat([cache.values.to(v), v], 1)
+            y = self.attend_in_blocks(
+                q, k, v, cached + torch.cat([-before.expand(-1, cached), starts], 1)
+            )
+        else:
+            y = self.attend(q, k, v, resets)
+        kept = cached if isinstance(cache, StaticKVCache) else self._within_reach(cached + length)
+        k, v = k[:, cached + length - kept :], v[:, cached + length - kept :]
+        return y, type(cache)(length - starts[:, -1], packed[:, -1, 1], k, v)
+
+    def attend_in_blocks(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
+        """`attend_last` on blocks of queries, each with only the keys that it reaches."""
+        parts, stop = [], k.shape[1] - q.shape[1]
+        for block in q.split(QUERY_BLOCK, dim=1):
+            first, stop = stop - self._within_reach(stop), stop + block.shape[1]
+            keys = slice(first, stop)
+            parts.append(
+                self.attend_last(block, k[:, keys], v[:, keys], doc_start[:, keys] - first)
+            )
+        return torch.cat(parts, dim=1)
+
+    def _within_reach(self, tokens: int) -> int:
+        return tokens if self.reach is None else min(tokens, self.reach)
+
+    def empty_cache(self, batch: int) -> KVCache:
+        key = self.key_shift.new_zeros(batch, self.width // self.head_dim, self.head_dim)
+        none = key[:, None][:, :0]
+        return KVCache(key.new_zeros(batch, dtype=torch.int64), key, none, none)
+
+    def with_room(self, cache: KVCache, tokens: int) -> StaticKVCache:
+        """`cache` at a fixed size, at which so many more tokens push out nothing of use."""
+        cached = cache.keys.shape[1]
+        padding = (0, 0, 0, 0, self._within_reach(cached + tokens) - cached, 0)
+        return StaticKVCache(*cache[:2], F.pad(cache.keys, padding), F.pad(cache.values, padding))
+
+    def initial_state(self, batch: int) -> KVCache:
+        cache = self.empty_cache(batch)
+        return cache if self.reach is None else self.with_room(cache, self.reach)
 
 
-def shifted_and_normed(
-    packed: Tensor, key_shift: Tensor, resets: Tensor, last_key: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`q` and `k` in the dtype of `key_shift`, and `v`. `last_key` is the key before the first.
-
-    Each key takes in a share of the one before it, so one layer can find what followed a token.
-    """
-    q, k, v = packed.unbind(2)
-    q, k = q.to(key_shift.dtype), k.to(key_shift.dtype)
-    if last_key is None:
-        before = F.pad(k[:, :-1], (0, 0, 0, 0, 1, 0))
-    else:
-        before = torch.cat([last_key[:, None].to(k.dtype), k[:, :-1]], dim=1)
-    before = torch.where(resets[..., None, None], 0, before)
-    k = k + key_shift.view(k.shape[2:]) * (before - k)
-    q, k = (x * (x.square().mean(3, keepdim=True) + EPS).rsqrt() for x in (q, k))
-    return q, k, v
-
-
-def document_positions(resets: Tensor, before: Tensor | int = 0) -> Tensor:
-    """`[B, T]`: the earlier tokens of each token's document, of which `before` precede the row."""
+def document_starts(resets: Tensor, before: Tensor | int = 0) -> Tensor:
+    """`[B, T]`: where each token's document starts. `before` of its tokens precede the row."""
     time = torch.arange(resets.shape[1], device=resets.device)
-    return time - torch.where(resets, time, -before).cummax(1).values
+    return torch.where(resets, time, -before).cummax(1).values

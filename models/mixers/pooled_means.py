@@ -46,7 +46,7 @@ class PooledHeads(nn.Module):
         self.width, self.head_dim, self.chunk, self.window = width, head_dim, chunk, window
         self.recency = recency
         self.query = linear(width, width)
-        self.key_value = linear(width, 2 * width)
+        self.key_value = linear(width, width, parts=2)
         self.out = linear(width, width, out_std)
 
     def initial_state(self, batch: int) -> PooledState:

@@ -19,7 +19,7 @@ class Recurrence(nn.Module):
     def __init__(self, width: int, *, ops: Ops | None = None, out_std: float = INIT_STD) -> None:
         super().__init__()
         self.ops = ops or select()
-        self.project = linear(width, 3 * width)  # z, m and o
+        self.project = linear(width, width, parts=3)  # z, m and o
         self.out = linear(width, width, out_std)
         fastest, slowest = map(math.log, TIME_CONSTANTS)
         time_constants = torch.linspace(fastest, slowest, width).exp()

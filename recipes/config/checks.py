@@ -13,7 +13,7 @@ CHOICES = {
     "precision": ("bf16", "fp16", "fp32"),
     "data.source": ("stdlib", "files", "hub"),
     "tokenizer.kind": ("bytes", "bpe", "pretrained"),
-    "optimizer.name": ("adamw", "muon"),
+    "optimizer.name": ("adamw", "muon", "tuned"),
     "ablate.recipe": TRAINING_RECIPES,
     "predict.output": ("labels", "embeddings"),
     "optimizer.schedule": ("cosine", "wsd"),
@@ -29,7 +29,7 @@ RANGES = {
         trainer.devices trainer.num_nodes data.max_tokens optimizer.lr optimizer.clip
         ablate.timing_steps bench.rounds generate.max_new_tokens generate.top_k generate.batch_size
         evaluate.max_tokens evaluate.max_position train.tokens train.epochs train.seconds
-        train.keep_every""",
+        train.keep_every optimizer.matrix_lr_scale optimizer.vector_lr_scale""",
     ),
     "0 or more": (
         lambda value: 0 <= value < 2**63,

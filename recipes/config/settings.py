@@ -64,8 +64,10 @@ class TokenizerSettings:
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: str = MISSING  # adamw or muon; set by `optimizer=`
+    name: str = MISSING  # adamw, muon or tuned; set by `optimizer=`
     lr: float = 1e-3  # the peak learning rate
+    matrix_lr_scale: float = 3.33  # tuned: Muon's rate, as a multiple of lr
+    vector_lr_scale: float = 1.67  # tuned: that of gains and biases
     beta1: float = 0.9  # AdamW's decay of the gradient's mean
     beta2: float = 0.95  # AdamW's decay of its square
     momentum: float = 0.95  # Muon's momentum

@@ -65,3 +65,20 @@ def report_positions(buckets: list[dict[str, Any]], trained: int, folder: Path) 
     axes.axvline(trained, color=plots.GREY, linestyle=":", label="trained length")
     axes.legend(frameon=False)
     write_png(folder / "loss_by_position.png", axes)
+
+
+def report_recall(buckets: list[dict[str, Any]], folder: Path) -> None:
+    from . import plots
+    from .page import write_png
+
+    if buckets:
+        bars = [(f"{b['first']}–{b['last']}", b["loss"], f"{b['loss']:.2f}") for b in buckets]
+        rows = [
+            (bar[0], f"{b['tokens']:,}", f"{b['loss']:.4f}")
+            for bar, b in zip(bars, buckets, strict=True)
+        ]
+        note = "On tokens that end a rare bigram which their document had so many tokens earlier."
+        show(Table("Recall", ("Distance", "Tokens", "Loss"), rows, [note]))
+        write_png(
+            folder / "recall.png", plots.bars("Recall: loss by distance in tokens", "nats", bars)
+        )

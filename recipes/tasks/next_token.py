@@ -16,7 +16,8 @@ from ..base.errors import UserError
 from ..base.formats import Record
 from ..config.settings import EvaluateSettings
 from ..data.corpus import Corpus
-from ..reporting.scores import report_positions
+from ..reporting.scores import report_positions, report_recall
+from .loss_breakdown import loss_by_position, recall_by_distance
 from .task import IGNORED, Task
 
 if TYPE_CHECKING:
@@ -56,14 +57,21 @@ class NextToken(Task):
     ) -> Record:
         longest = options.max_position or LENGTHS * rows.seq_len
         long_rows = ValidationRows(rows.corpus, longest, options.max_tokens)
+        decoder, parts = objective.decoder, []
+        for batch in long_rows.batches(decoder.rows_per_pass(longest)):
+            parts.append((batch[:, 0], batch[:, 1], decoder.losses(batch[:, 0], batch[:, 1])))
+        tokens, targets, losses = map(np.concatenate, zip(*parts, strict=True))
+        scored = (tokens, targets, losses, objective.end_of_text)
         return {
             "val_perplexity": math.exp(min(scores["val_loss"], 700)),
-            "by_position": _loss_by_position(objective, long_rows),
+            "by_position": loss_by_position(*scored),
+            "recall": recall_by_distance(*scored),
         }
 
     def report(self, results: Record, folder: Path) -> None:
         if "by_position" in results:
             report_positions(results["by_position"], results["seq_len"], folder)
+            report_recall(results["recall"], folder)
 
 
 class TrainingBatches:
@@ -116,21 +124,3 @@ class ValidationRows:
                 np.pad(tokens[1:], padding, constant_values=IGNORED),
             )
             yield np.stack([each.reshape(-1, self.seq_len) for each in pair], axis=1)
-
-
-def _loss_by_position(objective: Objective, rows: ValidationRows) -> list[Record]:
-    """The mean loss over positions 1, 2, 3 to 4, 5 to 8 and so on. A row's start counts as 1."""
-    time, (nats, counts) = np.arange(rows.seq_len), np.zeros((2, rows.seq_len))
-    for batch in rows.batches(objective.decoder.rows_per_pass(rows.seq_len)):
-        tokens, targets = batch[:, 0], batch[:, 1]
-        position = time - np.maximum.accumulate(time * (tokens == objective.end_of_text), axis=1)
-        np.add.at(nats, position, objective.decoder.losses(tokens, targets))
-        np.add.at(counts, position, targets != IGNORED)
-
-    buckets = []
-    for power in range((rows.seq_len - 1).bit_length() + 1):
-        first, last = 2**power // 2, min(2**power, rows.seq_len)
-        if count := int(counts[first:last].sum()):
-            loss = float(nats[first:last].sum()) / count
-            buckets.append({"first": first + 1, "last": last, "tokens": count, "loss": loss})
-    return buckets

@@ -8,28 +8,44 @@ from torch import nn
 
 from ..config.settings import OptimizerSettings
 from .muon import GraphedMuon
+from .stacked_muon import StackedMuon
 
 
 def build_optimizers(
     model: nn.Module, settings: OptimizerSettings, graphs: bool
 ) -> list[torch.optim.Optimizer]:
-    """AdamW; or Muon for the blocks' matrices, scaled so that AdamW's learning rate suits it."""
+    """AdamW; or Muon for the blocks' matrices, and AdamW for the rest.
+
+    A group's rate is the scheduled one, times its `lr_scale` if it has one.
+    """
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    for_muon = [
-        trained.pop(name)
+    for_muon = {
+        name: trained.pop(name)
         for name, weight in list(trained.items())
-        if settings.name == "muon" and weight.ndim == 2 and name.startswith("blocks.")
-    ]
-    groups: list[dict[str, Any]] = [
-        {"params": [w for w in trained.values() if w.ndim > 1]},
-        {"params": [w for w in trained.values() if w.ndim <= 1], "weight_decay": 0.0},
-    ]
+        if settings.name != "adamw" and weight.ndim == 2 and name.startswith("blocks.")
+    }
+    matrices: dict[str, Any] = {"params": [w for w in trained.values() if w.ndim > 1]}
+    vectors: dict[str, Any] = {
+        "params": [w for w in trained.values() if w.ndim <= 1],
+        "weight_decay": 0.0,
+    }
+    if settings.name == "tuned":
+        matrices["weight_decay"], vectors["lr_scale"] = 0.0, settings.vector_lr_scale
     shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
-    adamw = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), fused=True, **shared)
+    betas = (settings.beta1, settings.beta2)
+    adamw = torch.optim.AdamW([matrices, vectors], betas=betas, fused=True, **shared)
     if not for_muon:
         return [adamw]
-    shared |= {"momentum": settings.momentum, "adjust_lr_fn": "match_rms_adamw"}
-    return [adamw, (GraphedMuon if graphs else torch.optim.Muon)(for_muon, **shared)]
+    shared["momentum"] = settings.momentum
+    if settings.name == "tuned":
+        parts = {weight: _parts(model, name) for name, weight in for_muon.items()}
+        return [adamw, StackedMuon(parts, graphs, lr_scale=settings.matrix_lr_scale, **shared)]
+    shared["adjust_lr_fn"] = "match_rms_adamw"  # so that AdamW's rate suits it
+    return [adamw, (GraphedMuon if graphs else torch.optim.Muon)(list(for_muon.values()), **shared)]
+
+
+def _parts(model: nn.Module, weight: str) -> int:
+    return getattr(model.get_submodule(weight.rpartition(".")[0]), "packed_parts", 1)
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:

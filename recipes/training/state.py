@@ -108,7 +108,7 @@ class TrainState:
         overflowed = self.scaler.is_enabled() and len(self.optimizers) > 1 and not norm.isfinite()
         for optimizer in [] if overflowed else self.optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group.get("lr_scale", 1)
             self.scaler.step(optimizer)
         self.scaler.update()
         if self.graph is None:  # a graph overwrites its gradients in place

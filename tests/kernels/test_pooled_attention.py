@@ -85,6 +85,23 @@ def test_ties_go_to_the_later_chunk_across_blocks_of_candidates(backend):
     assert_chooses_as_the_loop(backend, *tied_inputs(1, 100, 1, 4, 1), None, **options)
 
 
+def test_recency_favours_later_chunks_most_in_the_first_head(backend):
+    q, k = randn(2, 1, 50, 2, 4)
+    assert_chooses_as_the_loop(backend, q, k, None, **SMALL, recency=0.3)
+    plain, recent = (choose(backend, q, k, **SMALL, recency=each) for each in (0.0, 0.3))
+    first, second = (recent - plain).sum((0, 2, 3)).tolist()
+    assert first > second >= 0
+
+
+@pytest.mark.gpu
+def test_compiled_eager_gives_the_values_and_gradients_of_the_dense_mask():
+    arguments = packed_heads(torch.bfloat16, 2, 1100, 2, 64, documents=[(1, 333)])
+    arguments |= {"local": 200, "top": 2, "window": 5}
+    got = evaluate(torch.compile(eager.pooled_attention, fullgraph=True), arguments)
+    for name, wanted in evaluate(eager.pooled_attention, arguments).items():
+        assert_close(got[name], wanted, 1e-2)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_is_as_accurate_as_eager_on_the_same_choices(dtype):
     length = 3000 if DEVICE == "cuda" else 400

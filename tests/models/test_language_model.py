@@ -10,9 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from comparison import DEVICE, assert_close, randn
 from gatefuse.kernels import OP_NAMES, eager, select
-from gatefuse.models import LanguageModel, ModelConfig, PooledHeads
+from gatefuse.models import LanguageModel, ModelConfig, PooledHeads, generation
 from gatefuse.models.flops import flops_per_token
-from gatefuse.models.mixers import attention
 
 CONFIG = ModelConfig(
     16,
@@ -26,6 +25,17 @@ CONFIG = ModelConfig(
 )
 TRANSFORMER = dataclasses.replace(
     CONFIG, mixers=["window", "attention"], attention_window=6, pooled_every=0, embedding_norm=True
+)
+GATED = dataclasses.replace(
+    CONFIG,
+    mixers=["recurrence", "recurrence", "window"],
+    layers=3,
+    pooled_every=1,
+    pooled_kind="index",
+    pooled_recency=0,
+    pooled_local=5,
+    pooled_top=2,
+    attention_window=3,
 )
 VOCAB = 19
 
@@ -56,11 +66,12 @@ def gradients(model):
     return dict(zip(["loss", *names], [loss, *torch.autograd.grad(loss, weights)], strict=True))
 
 
-@pytest.fixture(params=["fused", "eager", "transformer"])
+@pytest.fixture(params=["fused", "eager", "transformer", "gated"])
 def model(request, monkeypatch):
     monkeypatch.setattr(eager, "_QUERY_BLOCK", 8)  # so that short rows have several blocks
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 8)
-    return build(config=TRANSFORMER) if request.param == "transformer" else build(request.param)
+    monkeypatch.setattr("gatefuse.models.mixers.heads.QUERY_BLOCK", 8)
+    config = {"transformer": TRANSFORMER, "gated": GATED}.get(request.param)
+    return build(config=config) if config else build(request.param)
 
 
 def test_no_output_depends_on_a_later_token(model):
@@ -99,7 +110,7 @@ def test_pieces_with_carried_state_give_what_the_whole_gives(model):
 
 @given(st.sets(st.integers(1, 59), max_size=12), st.sets(st.integers(0, 59), max_size=4))
 def test_any_pieces_give_what_the_whole_gives(cuts, starts):
-    for model in (build(), build(config=TRANSFORMER)):
+    for model in (build(), build(config=TRANSFORMER), build(config=GATED)):
         assert_pieces_give_the_whole(model, text(1, 60), marks(60, 0, *starts), sorted(cuts))
 
 
@@ -185,9 +196,16 @@ def test_a_step_uses_an_op_of_every_switch():
 
     names = {field.name for field in dataclasses.fields(ops)} - {"backends"}
     spied = dataclasses.replace(ops, **{name: spy(name) for name in names})
-    gradients(LanguageModel(CONFIG, VOCAB, ops=spied).to(DEVICE))
-    composites = {"packed_scan", "swiglu_mlp", "banded_attention"}
-    assert used == {*composites, "linear_cross_entropy", "segment_mean", "add_rms_norm"}
+    for config in (CONFIG, GATED):
+        gradients(LanguageModel(config, VOCAB, ops=spied).to(DEVICE))
+    composites = {"packed_scan", "swiglu_mlp", "banded_attention", "qk_norm"}
+    assert used == {
+        *composites,
+        "pooled_attention",
+        "linear_cross_entropy",
+        "segment_mean",
+        "add_rms_norm",
+    }
 
 
 @pytest.mark.parametrize("backend", ["fused", "eager"])
@@ -252,3 +270,32 @@ def test_flops_count_the_keys_that_attention_sees():
     )
     keys = sum(min(t, 6) + t for t in range(1, 11)) / 10
     assert more == pytest.approx(12 * 16 * keys)
+
+
+def test_fused_gradients_of_indexed_heads_equal_eager():
+    config = dataclasses.replace(GATED, layers=1)
+    got = gradients(build("fused", config))
+    for name, wanted in gradients(build(config=config)).items():
+        assert_close(got[name], wanted, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("layers", "every", "blocks"), [(6, 3, [3, 5]), (12, 4, [4, 8, 11]), (3, 3, [3])]
+)
+def test_last_indexed_heads_leave_the_last_block_unless_they_are_the_only_ones(
+    layers, every, blocks
+):
+    assert dataclasses.replace(GATED, layers=layers, pooled_every=every).pooled_blocks() == blocks
+
+
+@pytest.mark.parametrize("config", [TRANSFORMER, GATED], ids=["transformer", "gated"])
+def test_decoding_equals_rereading_while_the_cache_grows_and_after_it_is_full(config, monkeypatch):
+    monkeypatch.setattr(generation, "GRAPH_STEPS", 7)
+    model, prompts = build(config=config), [text(1, n)[0].cpu().numpy() for n in (1, 6)]
+    decoder = generation.Decoder(model, VOCAB - 1, torch.float32)
+    steps = decoder.continuations(prompts, generation.Sampling(0, None, None), seed=0)
+    new = torch.tensor(list(itertools.islice(steps, 30))).T
+    for prompt, got in zip(prompts, new, strict=True):
+        row = torch.tensor([[VOCAB - 1, *prompt, *got[:-1]]], device=DEVICE)
+        logits = model.logits(model(row, row == VOCAB - 1)[0])
+        assert logits[0, len(prompt) :].argmax(1).tolist() == got.tolist()

@@ -1,4 +1,4 @@
-"""Every recipe serves the Transformer, as the other tests show for the default model."""
+"""Every recipe serves every architecture; the other tests show it for the default one."""
 
 import json
 import shutil
@@ -16,9 +16,10 @@ from running import metric, read_config, read_json, train
 PROMPTS = ["the gate holds a token slowly", "caf"]
 
 
-@pytest.fixture(scope="module", params=["transformer"])
+@pytest.fixture(scope="module", params=["transformer", "gated"])
 def arguments(small, request):
-    keys = ("model.layers=3", "model.attention_window=8", "optimizer=muon", "optimizer.lr=0.02")
+    keys = ("model.layers=3", "model.attention_window=8", "optimizer=tuned", "optimizer.lr=0.01")
+    keys += ("model.pooled_chunk=4", "model.pooled_local=6", "model.pooled_top=2")
     return (
         *small,
         f"architecture={request.param}",

@@ -26,7 +26,7 @@ TARGETS = {
 }
 # These take long to build, and launch no kernel that another case does not.
 SLOW_REPEATS = {"linear_scan", "gated_scan", "gated_scan-plain", "linear_cross_entropy-per-token"}
-MATMUL_CASES = ["swiglu_mlp", "linear_cross_entropy", "pooled_attention"]
+MATMUL_CASES = ["swiglu_mlp", "linear_cross_entropy", "pooled_attention", "qk_norm"]
 # The widest head for each choice of attention tiles.
 HEAD_SIZES = [(torch.bfloat16, size) for size in (64, 128, 256)] + [
     (torch.float32, size) for size in (64, 256)

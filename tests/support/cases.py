@@ -77,6 +77,15 @@ def packed_heads(dtype, batch, length, heads, head_dim, documents=()):
     return {"q": q, "k": k, "v": v, "resets": resets if documents else None}
 
 
+def _projected(dtype, batch, length, heads, head_dim, rope):
+    return {
+        "packed": randn(batch, length, 3, heads, head_dim, dtype=dtype),
+        "key_shift": randn(heads * head_dim, dtype=dtype, scale=0.3) + 0.5,
+        "resets": chance(0.1, length, batch).T,
+        "rope": rope,
+    }
+
+
 def _float_mask(dtype):
     return randn(5, 1, 19, dtype=dtype).masked_fill(chance(0.3, 5, 1, 19), -math.inf)
 
@@ -150,6 +159,8 @@ CASES = {
         "local": 150,
         "top": 0,
     },
+    "qk_norm": lambda d: _projected(d, 2, 21, 2, 6, rope=True),
+    "qk_norm-blocks": lambda d: _projected(d, 1, 531, 2, 63, rope=False),
     "cross_entropy": lambda d: {
         "logits": randn(2, 39, 300, dtype=d, scale=3),
         "target": targets(300, 2, 39),

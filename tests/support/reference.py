@@ -72,7 +72,24 @@ def banded_attention(queries, memory, first, stop, chunk, window, recency):
     return torch.einsum("bths,bshd->bthd", weights / (1 + weights.sum(3, keepdim=True)), values)
 
 
-def chosen_chunks(q, k, resets, chunk_size, local, top, window):
+def qk_norm(packed, key_shift, resets, rope):
+    q, k, v = packed.unbind(2)
+    dim, shift = q.shape[3], key_shift.view(q.shape[2:])
+    before = k.roll(1, 1) * ~resets[..., None, None]
+    before[:, 0] = 0
+    results = []
+    for x in (q, (1 - shift) * k + shift * before):
+        x = x / (x.square().mean(3, keepdim=True) + 1e-6).sqrt()
+        if rope:
+            time, pair = (torch.arange(n).to(x) for n in (x.shape[1], dim // 2))
+            angles = time[:, None, None] / 1e4 ** (2 * pair / dim)
+            turned = torch.complex(*x.chunk(2, 3)) * (1j * angles).exp()
+            x = torch.cat([turned.real, turned.imag], 3)
+        results.append(x)
+    return *results, v
+
+
+def chosen_chunks(q, k, resets, chunk_size, local, top, window, recency=0):
     """By `(row, head, token)`: its document's start, and its chosen chunks' starts, best first."""
     q, k = q.detach().cpu().double(), k.detach().cpu().double()
     found = {}
@@ -83,7 +100,9 @@ def chosen_chunks(q, k, resets, chunk_size, local, top, window):
             whole = range(origin, t + 2 - chunk_size, chunk_size)
             starts = [s for s in whole if s <= t - local][-window:] if top else []
             means = [k[row, s : s + chunk_size, head].mean(0) for s in starts]
-            ranked = sorted(zip([float(q[row, t, head] @ m) for m in means], starts, strict=True))
+            slope = recency * math.sqrt(q.shape[3]) / 256 ** (head / q.shape[2])
+            scores = [float(q[row, t, head] @ m) + slope * i for i, m in enumerate(means)]
+            ranked = sorted(zip(scores, starts, strict=True))
             found[row, head, t] = origin, [start for _, start in ranked[::-1][:top]]
     return found
 

@@ -23,11 +23,12 @@ from .._device_functions import (
     finite_or_zero,
     head_dims,
     load_rows,
+    locate,
     store_rows,
     upcast,
 )
 from .._launch import cdiv, launch, strided
-from .tiling import chunk_start, head_offset, launch_arguments, locate
+from .tiling import chunk_start, head_offset, launch_arguments
 
 
 class Buckets(NamedTuple):

@@ -31,11 +31,18 @@ def _choices(q: Tensor, k: Tensor, doc_start: Tensor, top: int, *_: Any) -> Tens
 
 @custom_op
 def _choose_chunks(
-    q: Tensor, k: Tensor, doc_start: Tensor, top: int, chunk_size: int, local: int, window: int
+    q: Tensor,
+    k: Tensor,
+    doc_start: Tensor,
+    top: int,
+    chunk_size: int,
+    local: int,
+    window: int,
+    recency: float,
 ) -> Tensor:
     choices = _choices(q, k, doc_start, top)
     if top and q.numel():
-        fill_choices(choices, q, k, doc_start.contiguous(), chunk_size, local, window)
+        fill_choices(choices, q, k, doc_start.contiguous(), chunk_size, local, window, recency)
     else:
         choices.fill_(-1)
     return choices
@@ -190,11 +197,20 @@ _attend_chunks.register_autograd(_backward, setup_context=_setup_context)
 
 
 def choose_chunks(
-    q: Tensor, k: Tensor, doc_start: Tensor, chunk_size: int, local: int, top: int, window: int
+    q: Tensor,
+    k: Tensor,
+    doc_start: Tensor,
+    chunk_size: int,
+    local: int,
+    top: int,
+    window: int,
+    recency: float = 0.0,
 ) -> Tensor:
     """See `eager.choose_chunks`."""
     top = max_choices(q.shape[1], chunk_size, local, top, window)
-    return _choose_chunks(q.detach(), k.detach(), doc_start, top, chunk_size, local, window)
+    return _choose_chunks(
+        q.detach(), k.detach(), doc_start, top, chunk_size, local, window, recency
+    )
 
 
 def attend_chunks(
@@ -221,14 +237,15 @@ def pooled_attention(
     local: int = 256,
     top: int = 4,
     window: int = 128,
+    recency: float = 0.0,
 ) -> Tensor:
     """Attention to a sliding window and to chosen chunks. See `eager.pooled_attention`."""
-    contract.check_pooled_attention(q, k, v, resets, chunk_size, local, top, window)
+    contract.check_pooled_attention(q, k, v, resets, chunk_size, local, top, window, recency)
     if q.shape[3] > MAX_HEAD_DIM:
         raise ValueError(f"head_dim must be at most {MAX_HEAD_DIM}, got {q.shape[3]}")
     if q.shape[1] * max(max_choices(q.shape[1], chunk_size, local, top, window), 1) > MAX_PAIRS:
         raise ValueError(f"time * top must be at most {MAX_PAIRS}, got {q.shape[1]} * {top}")
     q, k, v = (x.to(contract.autocast_dtype(x)) for x in (q, k, v))
     bounds = document_bounds(resets, q)
-    choices = choose_chunks(q, k, bounds[0], chunk_size, local, top, window)
+    choices = choose_chunks(q, k, bounds[0], chunk_size, local, top, window, recency)
     return attend_chunks(q, k, v, choices, bounds, chunk_size, local, window)

@@ -67,13 +67,6 @@ def launch_arguments(name: str, q: Tensor) -> dict[str, Any]:
 
 
 @triton.jit
-def locate(program: tl.tensor, blocks: tl.tensor, heads: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
-    """A program's `(batch, head)` and block. Heads vary fastest, as they do in memory."""
-    batch, head = program // heads // blocks, program % heads
-    return (batch.to(tl.int64), head.to(tl.int64)), program // heads % blocks
-
-
-@triton.jit
 def head_offset(batch_head: tl.tuple, heads: tl.tensor, size: tl.tensor) -> tl.tensor:
     """Where one head starts in a contiguous `[B, heads, size]` tensor."""
     return (batch_head[0] * heads + batch_head[1]) * size

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._tokens import min_chunk_age
-from .._device_functions import INF, dot, head_dims, load_rows, store_rows, upcast
+from .._device_functions import INF, dot, head_dims, load_rows, locate, store_rows, upcast
 from .._launch import cdiv, launch, next_power_of_2, strided
-from .tiling import chunk_start, head_offset, launch_arguments, locate
+from .tiling import chunk_start, head_offset, launch_arguments
 
 
 @triton.jit(do_not_specialize=["length", "slots"])
@@ -67,6 +67,7 @@ def top_k_kernel(
     window: tl.tensor,
     CHUNK: tl.constexpr,
     TOP: tl.constexpr,
+    RECENCY: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -95,6 +96,9 @@ def top_k_kernel(
         mean = load_rows(means, batch_head, offs_n, offs_n < slots, dims)
         scores = dot(q, mean.T, tl.full((BLOCK_M, BLOCK_N), 0, ACC_DTYPE))
         column = offs_n[None, :]
+        if RECENCY > 0:
+            slope = RECENCY * HEAD_DIM**0.5 * tl.exp2(-8 * batch_head[1].to(ACC_DTYPE) / heads)
+            scores -= slope * (stop[:, None] - 1 - column)
         scores = tl.where((column >= first[:, None]) & (column < stop[:, None]), scores, -INF)
         for _round in range(TOP):
             score = tl.max(scores, axis=1)
@@ -117,6 +121,7 @@ def fill_choices(
     chunk_size: int,
     local: int,
     window: int,
+    recency: float,
 ) -> None:
     batch, length, heads, head_dim = q.shape
     slots = length // chunk_size
@@ -144,6 +149,7 @@ def fill_choices(
         choices=choices,
         min_age=min_chunk_age(chunk_size, local),
         window=min(window, slots),
+        RECENCY=recency,
         TOP=choices.shape[3],
         **shared,
         **arguments,

@@ -19,10 +19,11 @@ from .._device_functions import (
     finite_or_zero,
     head_dims,
     load_rows,
+    locate,
     store_rows,
     upcast,
 )
-from .tiling import head_offset, load_block, locate
+from .tiling import head_offset, load_block
 
 
 @triton.jit

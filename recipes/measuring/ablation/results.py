@@ -23,9 +23,12 @@ def conditions_of(job: Job) -> Record:
     """What arms must share to be compared. The workload key leaves out the code and the card."""
     settings = job.settings
     train = {key: getattr(settings.train, key) for key in TRAIN_KEYS}
+    tuned = settings.optimizer.name == "tuned"
     workload = {
         "model": without_later_defaults(settings.model),
-        "optimizer": asdict(settings.optimizer),
+        "optimizer": {
+            k: v for k, v in asdict(settings.optimizer).items() if tuned or "_scale" not in k
+        },
         "train": train,
         "timing_steps": settings.ablate.timing_steps,
         "precision": settings.precision,

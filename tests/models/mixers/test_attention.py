@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from comparison import DEVICE, assert_close, randn
+from gatefuse.kernels import select
+from gatefuse.kernels._flex import BLOCK, block_mask
 from gatefuse.models import ModelConfig
-from gatefuse.models.mixers.attention import BLOCK, Attention, block_mask
+from gatefuse.models.mixers.attention import Attention
 
 
 def rotated(x, position):
@@ -20,7 +22,7 @@ def rotated(x, position):
 
 @pytest.mark.parametrize("window", [None, 1, 5])
 def test_matches_a_loop_over_tokens(window):
-    layer = Attention(ModelConfig(8, 1, 8, 0, pooled_head_dim=4), window).to(DEVICE)
+    layer = Attention(ModelConfig(8, 1, 8, 0, pooled_head_dim=4), select(), window).to(DEVICE)
     layer.key_shift.data.uniform_()
     x, bounds = randn(1, 23, 8, scale=30), [0, 7, 8, 23]
     q, k, v = layer.project(x[0]).view(23, 3, 2, 4).unbind(1)
@@ -43,7 +45,7 @@ def test_block_mask_lists_every_block_with_a_visible_key_and_skips_the_rest(leng
     first = (time * torch.isin(time, torch.tensor([0, *starts]))).cummax(0).values
     first = first.maximum(time - window + 1)
     visible = (time <= time[:, None]) & (time >= first[:, None])
-    mask = block_mask(first[None].int())
+    mask = block_mask(first[None].int(), first[None].int())
     for row, queries in enumerate(visible.split(BLOCK)):
         blocks = dict(enumerate(queries.split(BLOCK, 1)))
         whole = mask.full_kv_indices[0, 0, row, : mask.full_kv_num_blocks[0, 0, row]].tolist()
@@ -56,7 +58,7 @@ def test_block_mask_lists_every_block_with_a_visible_key_and_skips_the_rest(leng
 def test_flex_attention_gives_the_dense_values_and_gradients_and_repeats_its_bits():
     x, resets = randn(2, 600, 128, scale=3).requires_grad_(), torch.rand(2, 600).cuda() < 0.004
     for window in (None, 200):
-        layer = Attention(ModelConfig(128, 1, 8, 0), window).cuda()
+        layer = Attention(ModelConfig(128, 1, 8, 0), select("fused"), window).cuda()
 
         def results(narrow, layer=layer):
             with torch.autocast("cuda", torch.bfloat16, enabled=narrow):

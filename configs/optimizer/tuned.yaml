@@ -1,0 +1,9 @@
+# Muon and AdamW, each at its own rate. `lr` is the embedding's, and the others are multiples of it.
+name: tuned
+lr: 6e-3
+beta1: 0.8
+weight_decay: 0.05
+schedule: wsd
+warmup_fraction: 0.01
+decay_fraction: 0.7
+final_lr_fraction: 0.02
