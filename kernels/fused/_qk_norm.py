@@ -20,8 +20,7 @@ from .._tokens import QK_EPS, rope_table
 from ._device_functions import block_offsets, load_rows, locate, store_rows, upcast
 from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, rows_per_block, strided
 
-FORWARD_BLOCK, BACKWARD_BLOCK = 2048, 1024  # elements
-NUM_WARPS = 4
+BLOCK_SIZE = 2048
 EPS = tl.constexpr(QK_EPS)
 
 
@@ -149,13 +148,13 @@ def qk_norm_backward_kernel(
 
 
 def _launch_arguments(
-    packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None, block: int
+    packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None
 ) -> tuple[int, dict[str, Any]]:
     """The number of blocks in a row, and the arguments that both kernels share."""
     q, k, _ = packed.unbind(2)
     _, length, heads, head_dim = q.shape
     block_d = next_power_of_2(cdiv(head_dim, 2), 8, 2**30)
-    block_m = rows_per_block(block, 2 * block_d)
+    block_m = rows_per_block(BLOCK_SIZE, 2 * block_d)
     return cdiv(length, block_m), {
         "queries": strided(q),
         "keys": strided(k),
@@ -168,7 +167,6 @@ def _launch_arguments(
         "ACC_DTYPE": acc_dtype_of(q.dtype),
         "BLOCK_M": block_m,
         "BLOCK_D": block_d,
-        "num_warps": NUM_WARPS,
     }
 
 
@@ -182,7 +180,7 @@ def _qk_norm(
     packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     q, k = _outputs(packed)
-    blocks, shared = _launch_arguments(packed, key_shift, resets, rope, FORWARD_BLOCK)
+    blocks, shared = _launch_arguments(packed, key_shift, resets, rope)
     outputs = {"out_queries": strided(q), "out_keys": strided(k)}
     launch(qk_norm_forward_kernel, len(q) * blocks * q.shape[2], q.device, **outputs, **shared)
     return q, k
@@ -198,7 +196,7 @@ def _qk_norm_backward(
     packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None, grad_out: list[Tensor]
 ) -> tuple[Tensor, Tensor]:
     d_packed, d_key_shift = _gradients(packed, key_shift)
-    blocks, shared = _launch_arguments(packed, key_shift, resets, rope, BACKWARD_BLOCK)
+    blocks, shared = _launch_arguments(packed, key_shift, resets, rope)
     batch, _, _, heads, head_dim = packed.shape
     partials = d_key_shift.new_empty(batch, blocks, heads, head_dim)
     launch(

@@ -16,17 +16,12 @@ from running import metric, read_config, read_json, train
 PROMPTS = ["the gate holds a token slowly", "caf"]
 
 
-@pytest.fixture(scope="module", params=["transformer", "gated"])
+@pytest.fixture(scope="module", params=["transformer", "means"])
 def arguments(small, request):
-    keys = ("model.layers=3", "model.attention_window=8", "optimizer=tuned", "optimizer.lr=0.01")
-    keys += ("model.pooled_chunk=4", "model.pooled_local=6", "model.pooled_top=2")
-    return (
-        *small,
-        f"architecture={request.param}",
-        *keys,
-        "train.steps=24",
-        "train.validate_every=24",
-    )
+    keys = ("model.layers=3", "model.pooled_chunk=4", "optimizer=tuned", "optimizer.lr=0.01")
+    keys += ("model.attention_window=8",) * (request.param == "transformer")
+    steps = ("train.steps=24", "train.validate_every=24")
+    return (*small, f"architecture={request.param}", *keys, *steps)
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +29,12 @@ def run_dir(arguments, tmp_path_factory):
     return train(*arguments, f"run_dir={tmp_path_factory.mktemp('architecture')}")
 
 
-def test_learns_resumes_and_is_stored_so_that_release_1_would_refuse_it(run_dir, finished):
+def test_learns_resumes_and_is_stored_so_that_release_1_reads_only_its_own_model(run_dir):
     assert metric(run_dir)[-1] < metric(run_dir)[0] - 1
     max((shutil.copytree(run_dir, Path("run")) / "checkpoints").iterdir()).unlink()
     assert metric(train("run_dir=run")) == metric(run_dir)
-    versions = [
-        read_json(each / "model/config.json")["format_version"] for each in (run_dir, finished)
-    ]
-    assert versions == [2, 1]
+    version = read_json(run_dir / "model/config.json")["format_version"]
+    assert version == (1 if read_config(run_dir)["architecture"] == "means" else 2)
 
 
 def test_cache_generates_what_rereading_does_here_and_in_transformers(run_dir):

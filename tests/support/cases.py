@@ -134,7 +134,7 @@ CASES = {
     "banded_attention": lambda d: _attention(d, 29, 2, 5, chunk=3, window=2, recency=0.0),
     "banded_attention-blocks": lambda d: _attention(d, 141, 2, 16, chunk=4, window=37, recency=0.3),
     "pooled_attention": lambda d: {
-        **packed_heads(d, 1, 31, 2, 5, documents=[(0, 3)]),
+        **packed_heads(d, 1, 31, 2, 24, documents=[(0, 3)]),
         "chunk_size": 8,
         "local": 9,
         "top": 2,

@@ -50,7 +50,8 @@ def trained(small, tmp_path_factory):
     """A language model that has learnt enough for its context to matter."""
     longer = ("train.steps=80", "train.validate_every=80", "train.checkpoint_every=80")
     run_dir = tmp_path_factory.mktemp("trained")
-    return train(*small, *longer, "optimizer.lr=0.02", "model.pooled_chunk=4", f"run_dir={run_dir}")
+    heads = ("model.pooled_chunk=4", "model.pooled_local=6", "model.pooled_top=2")
+    return train(*small, *longer, *heads, "optimizer.lr=0.02", f"run_dir={run_dir}")
 
 
 @pytest.fixture

@@ -28,11 +28,11 @@ class Config(NamedTuple):
 # For 16-bit inputs with head_dim <= 64. The chunk kernels load indices and then gather, and Triton
 # shares the stages between those two levels: it takes 5 to prefetch the gathers.
 CONFIGS = {
-    "top_k": Config(64, 32, 4, 1),
+    "top_k": Config(128, 32, 4, 1),
     "chunk_forward": Config(64, 64, 4, 5, 128),
     "chunk_backward": Config(64, 64, 4, 5),
-    "window_forward": Config(64, 64, 4, 3),
-    "window_dq": Config(64, 64, 4, 3, 168),
+    "window_forward": Config(64, 64, 4, 3, 128),
+    "window_dq": Config(64, 32, 4, 4),
     "window_dkdv": Config(32, 64, 4, 3),
     "delta": Config(64, 64, 4, 1),
 }
