@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch
 ARGS ?=
 BIN := .venv/bin
+# pip is told not to compile, which halves its time, so Python must keep the bytecode that it makes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-full lint
 

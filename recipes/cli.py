@@ -65,7 +65,8 @@ def _run_jobs(
         if sweeps := state.mode == RunMode.MULTIRUN:
             overrides.append(f"run_dir={arguments.quote(state.runtime.output_dir)}")
         try:
-            recipe(settings := api.settings_of(overrides, str(state.job.config_name)))
+            settings = api.settings_of(overrides, str(state.job.config_name))
+            recipe(replace(settings, in_sweep=sweeps))
         except (UserError, VerdictFailed) as failure:
             failures.append(failure.with_traceback(None))  # whose frames would hold GPU memory
             failure.__context__ = failure.__cause__ = None

@@ -15,7 +15,7 @@ from .training.launch import launch
 def run(settings: Settings) -> Record:
     job = Job.prepare(settings)
     summary = launch(job)
-    if machine.is_first_rank():
+    if machine.is_first_rank() and not settings.in_sweep:
         _show_sample(job)
         _show_next_commands(settings)
     return summary

@@ -14,6 +14,7 @@ from unittest.mock import patch
 from ...models.config import BUILT_IN_MIXERS, ModelConfig
 from ..base import machine
 from ..base.errors import UserError, reason
+from ..base.terminal import warn
 from .settings import Settings
 
 CAPTURE_REMEDY = (
@@ -98,6 +99,8 @@ def backends_of(switch: str) -> list[str]:
 
 
 def require_mixers(model: ModelConfig) -> None:
+    for name in model.mixer_options.keys() - set(model.mixers):
+        warn(f"nothing reads model.mixer_options.{name}: model.mixers is {model.mixers}")
     for name in set(model.mixers) - set(BUILT_IN_MIXERS):
         from ...models.mixers.registry import factory_of
 

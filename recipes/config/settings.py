@@ -206,6 +206,7 @@ class Settings:
     config: str | None = None  # a YAML file of settings, such as a run's config.yaml
     typed: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # every override, a file's too
     command: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # those that the user gave
+    in_sweep: bool = field(default=False, metadata=NOT_A_KEY)
 
     @property
     def training_recipe(self) -> str | None:
@@ -220,10 +221,7 @@ class Settings:
     def as_dict(self) -> dict[str, Any]:
         """The keys as they are stored and logged."""
         values = asdict(self)
-        del (
-            values["config"],
-            values["typed"],
-            values["command"],
-            values["wandb"]["project_is_default"],
-        )
+        for name in ("config", "typed", "command", "in_sweep"):
+            del values[name]
+        del values["wandb"]["project_is_default"]
         return values

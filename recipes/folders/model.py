@@ -6,6 +6,7 @@ A model folder holds `config.json`, `model.safetensors` and `tokenizer.json`, an
 import hashlib
 import json
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,8 @@ from ...models.config import ModelConfig
 from ..base import atomic, machine
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, read_json
-from ..base.terminal import note
+from ..base.terminal import note, warn
+from ..config.arguments import by_key
 from ..config.release1 import without_later_defaults
 from ..config.settings import DataSettings, Settings, TokenizerSettings
 from ..data.corpus import prepare
@@ -169,6 +171,10 @@ def with_checkpoint(settings: Settings) -> Settings:
         return settings
     name = start.path if start.checkpoint else start.path / "tokenizer.json"
     tokenizer = TokenizerSettings("pretrained", name=str(name))
+    own = {f"model.{key}": value for key, value in vars(start.config).items() if key != "dropout"}
+    for key, value in (own | {"architecture": start.architecture}).items():
+        if key in by_key(settings.command) and attrgetter(key)(settings) != value:
+            warn(f"{key} is ignored: the model comes from checkpoint, where it is {value}")
     return replace(
         settings,
         model=replace(start.config, dropout=settings.model.dropout),

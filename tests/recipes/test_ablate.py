@@ -82,7 +82,7 @@ def test_true_kernels_pass_and_only_a_gpu_shows_a_speedup(passed):
     assert (fused["speedup"] is not None) == GPU
     assert fused["losses"] == pytest.approx(eager["losses"], abs=0.01)
     page = (passed / "report.html").read_text(encoding="utf-8")
-    assert "</h1>\n<p>Parity passed, and " in page
+    assert "</h1>\n<p>Parity passed. " in page
     repeat = shlex.split(html.unescape(re.search("<pre>(.*)</pre>", page)[1]))[1:]
     assert settings_of(*repeat, f"run_dir={passed}").as_dict() == read_config(passed)
     assert page.count('src="data:image/svg') == page.count("src=") == (5 if GPU else 3)

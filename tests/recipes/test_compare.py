@@ -50,7 +50,7 @@ def test_sweep_goes_past_a_failed_job_and_ends_with_a_comparison(small, capsys):
     page = (sweep / "comparison.html").read_text(encoding="utf-8")
     assert page.count('src="data:image/svg') == 2
     assert "<pre>gatefuse -m " in page
-    assert compared(sweep)["groups"] == comparison["groups"]
+    assert compared(sweep.resolve())["groups"] == comparison["groups"]
 
 
 @pytest.mark.parametrize(

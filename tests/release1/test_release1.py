@@ -18,7 +18,7 @@ from running import ROOT, json_lines, read_config, read_json, settings_of, train
 STORED = Path(__file__).with_name("stored")
 COMMANDS, METRICS = read_json(STORED / "commands.json"), read_json(STORED / "metrics.json")
 STOPPED = ["adamw", "muon", "finetune-adamw"]
-MOVED_DEFAULTS = ["optimizer=adamw"]  # as docs/configuration.md lists them
+MOVED_DEFAULTS = ["architecture=means", "optimizer=adamw"]  # as docs/configuration.md lists them
 CPU = "trainer.accelerator=cpu"
 OF_THE_MACHINE = {
     "versions",
@@ -94,6 +94,7 @@ def other_defaults(monkeypatch):
         "model/tiny.yaml": {"width": 64, "layers": 3, "pooled_recency": 0.5},
         "optimizer/adamw.yaml": {"lr": 0.02, "schedule": "wsd"},
         "architecture/means.yaml": {"model": {"zero_init": True, "mixers": ["window"]}},
+        "architecture/gated.yaml": {"model": {"pooled_kind": "index", "pooled_top": 1}},
         "optimizer/muon.yaml": {"lr": 0.02, "weight_decay": 0},
         "data/files.yaml": {"valid_fraction": 0.3},
         "tokenizer/bytes.yaml": {"kind": "bpe"},

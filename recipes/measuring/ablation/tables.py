@@ -118,9 +118,9 @@ def answer(results: Record) -> str:
         for arm in results["arms"]
         if is_candidate(arm["name"]) and arm["speedup"]
     ]
-    speed = f"on {results['device']}, {'; '.join(speeds)}" if speeds else "no speedup was measured"
+    speed = f"On {results['device']}, {'; '.join(speeds)}" if speeds else "No speedup was measured"
     fallen = [
         check["name"] for check in (results["gate"] or {}).get("checks", []) if not check["passed"]
     ]
     gate = f" The speed gate failed: {', '.join(fallen)}." * bool(fallen)
-    return f"Parity {results['parity']['reason'].partition(';')[0]}, and {speed}.{gate}"
+    return f"Parity {results['parity']['reason'].partition(';')[0]}. {speed}.{gate}"
