@@ -1,6 +1,6 @@
 """Whole training steps in a bare loop, ours beside other models of the same sizes.
 
-    python benchmarks/step.py experiment=gpt2 model.pooled_every=0
+    python benchmarks/step.py experiment=gpt2 optimizer=adamw architecture=transformer
 
 Needs a GPU and `pip install -e '.[peers]'`. Every model trains on random tokens with fp32 weights
 under bf16 autocast, gradient clipping and fused AdamW, and with `cuda_graphs` as a graph.
@@ -113,7 +113,7 @@ def run(settings: Settings) -> None:
     if settings.trainer.accelerator != "gpu":
         raise UserError("this comparison needs a GPU")
     if settings.optimizer.name != "adamw":  # Muon would not find the peers' matrices
-        raise UserError("this comparison trains with AdamW: give experiment=gpt2")
+        raise UserError("this comparison trains with AdamW: give optimizer=adamw")
     device, results = torch.cuda.get_device_name(), dict[str, Any]()
     facts = {"format_version": 1, "device": device, "versions": machine.versions()}
     folder = atomic.make_folder(Path(str(settings.run_dir)), "run_dir")

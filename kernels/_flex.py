@@ -1,6 +1,7 @@
 """Causal attention through torch's `flex_attention`, which skips the blocks that no query sees."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +10,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 BLOCK = 128  # of the block mask
 # For heads of 64 on Hopper these tiles take 0.59 ms with a window of 256, and 1.25 ms without, at
 # 16×2048×12. torch's own take 0.70 and 1.39, and `varlen_attn` 0.83 and 1.64.
-HOPPER_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_warps": 4, "fwd_num_stages": 3}
-HOPPER_TILES |= {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 128, "bwd_BLOCK_M2": 128, "bwd_BLOCK_N2": 32}
-HOPPER_TILES |= {"bwd_num_warps": 4, "bwd_num_stages": 3}
+FORWARD_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_warps": 4, "fwd_num_stages": 3}
+HOPPER_TILES = {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 128, "bwd_BLOCK_M2": 128, "bwd_BLOCK_N2": 32}
+HOPPER_TILES |= {"bwd_num_warps": 4, "bwd_num_stages": 3, **FORWARD_TILES}
 
 Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of a row, head, query and key
 
@@ -45,9 +46,12 @@ def block_mask(near: Tensor, far: Tensor, chosen: Predicate | None = None) -> Bl
     return BlockMask.from_kv_blocks(*lists, BLOCK, visible, seq_lengths=(length, length))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, tiles: dict[str, Any], scale: float | None
+) -> Tensor:
     """Over `[B, T, heads, dim]`. It is fast only inside `torch.compile`."""
     hopper = not torch.version.hip and torch.cuda.get_device_capability(q.device)[0] == 9
-    tiles = HOPPER_TILES if hopper and q.shape[3] == 64 else None
+    options: Any = tiles if hopper and q.shape[3] == 64 else None
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-    return flex_attention(q, k, v, block_mask=mask, kernel_options=tiles).transpose(1, 2)
+    y: Any = flex_attention(q, k, v, block_mask=mask, scale=scale, kernel_options=options)
+    return y.transpose(1, 2)

@@ -371,7 +371,7 @@ def attend_chunks(
 ) -> Tensor:
     """`pooled_attention` with the choices given.
 
-    It is a dense mask, except when compiled: then `flex_attention` is several times as fast.
+    It is a dense mask, except when compiled: then `flex_attention` is faster, as both are than a gather.
     """
     doc_start, key = bounds[0], torch.arange(k.shape[1], device=q.device)
     chunk_start = key - (key - doc_start) % chunk_size
@@ -385,7 +385,8 @@ def attend_chunks(
             return functools.reduce(torch.logical_or, hits, key < 0)
 
         far = doc_start.maximum(key - chunk_reach(chunk_size, local, len(ranks), window))
-        return _flex.attend(q, k, v, _flex.block_mask(near, far, chosen))
+        mask = _flex.block_mask(near, far, chosen)  # with which torch's backward tiles are best
+        return _flex.attend(q, k, v, mask, _flex.FORWARD_TILES, None)
 
     queries = slice(k.shape[1] - q.shape[1], None)
     visible = (key <= key[queries, None]) & (key >= near[:, None, queries, None])

@@ -6,7 +6,7 @@ from typing import Any
 BUILT_IN_MIXERS = ("recurrence", "attention", "window")
 POSITIVE = "width layers mlp_width pooled_chunk pooled_window pooled_local pooled_head_dim"
 POSITIVE += " attention_window"
-NOT_NEGATIVE = "pooled_every pooled_top pooled_recency dropout"
+NOT_NEGATIVE = "pooled_every pooled_top pooled_recency attention_scale dropout"
 
 
 @dataclass
@@ -24,6 +24,7 @@ class ModelConfig:
     mixers: list[str] = field(default_factory=lambda: ["recurrence"])  # repeated over the blocks
     mixer_options: dict[str, Any] = field(default_factory=dict)  # NAME.KEY, for a plugin's mixer
     attention_window: int = 256  # tokens that the mixer `window` sees
+    attention_scale: float = 1.0  # multiplies the scores of `attention` and `window`
     pooled_kind: str = "means"  # the heads read chunks' means, or with `index` choose by them
     pooled_local: int = 256  # index: the last tokens, which a query always reads
     pooled_top: int = 4  # index: the chunks that a query chooses

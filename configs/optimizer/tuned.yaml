@@ -2,6 +2,8 @@
 name: tuned
 lr: 6e-3
 beta1: 0.8
+beta2: 0.99
+momentum: 0.9
 weight_decay: 0.05
 schedule: wsd
 warmup_fraction: 0.01

@@ -22,7 +22,7 @@ class Attention(Heads):
 
     def __init__(self, config: ModelConfig, ops: Ops, window: int | None) -> None:
         super().__init__(config, ops, reach=window and window - 1)
-        self.window = window
+        self.window, self.scale = window, config.attention_scale / self.head_dim**0.5
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, resets: Tensor) -> Tensor:
         if not _flex.suits(q):
@@ -30,7 +30,7 @@ class Attention(Heads):
         # The window is a tensor, so that one compilation serves every layer.
         window = resets.new_full((), self.window or q.shape[1], dtype=torch.int32)
         flex = _attend if torch.compiler.is_compiling() else _compiled_attend()
-        return flex(q, k, v, resets, window)
+        return flex(q, k, v, resets, window, self.scale)
 
     def attend_last(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
         key, queries = torch.arange(k.shape[1], device=q.device), slice(-q.shape[1], None)
@@ -39,13 +39,16 @@ class Attention(Heads):
             (age >= 0) & (age < (self.window or len(key))) & (key >= doc_start[:, queries, None])
         )
         q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, visible[:, None]).transpose(1, 2)
+        y = F.scaled_dot_product_attention(q, k, v, visible[:, None], scale=self.scale)
+        return y.transpose(1, 2)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, resets: Tensor, window: Tensor) -> Tensor:
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, resets: Tensor, window: Tensor, scale: float
+) -> Tensor:
     time = torch.arange(q.shape[1], device=q.device)
     first = document_starts(resets).maximum(time - window + 1).int()
-    return _flex.attend(q, k, v, _flex.block_mask(first, first))
+    return _flex.attend(q, k, v, _flex.block_mask(first, first), _flex.HOPPER_TILES, scale)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from .arguments import by_key, key_of, literal
 from .compose import options_of
 from .settings import BUDGETS, TRAINING_RECIPES, Settings
 
-ARCHITECTURE_KEYS = ["mixers", "embedding_norm", "zero_init"]
+ARCHITECTURE_KEYS = ["mixers", "attention_scale", "embedding_norm", "zero_init"]
 ARCHITECTURE_KEYS += ["pooled_every", "pooled_kind", "pooled_chunk", "pooled_window"]
 SECTIONS = {name: kind for name, kind in get_type_hints(Settings).items() if is_dataclass(kind)}
 GROUPS = ("kernels", "model", "data", "tokenizer", "optimizer")  # each sets its own section

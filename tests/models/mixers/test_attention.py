@@ -22,7 +22,8 @@ def rotated(x, position):
 
 @pytest.mark.parametrize("window", [None, 1, 5])
 def test_matches_a_loop_over_tokens(window):
-    layer = Attention(ModelConfig(8, 1, 8, 0, pooled_head_dim=4), select(), window).to(DEVICE)
+    config = ModelConfig(8, 1, 8, 0, pooled_head_dim=4, attention_scale=1.5)
+    layer = Attention(config, select(), window).to(DEVICE)
     layer.key_shift.data.uniform_()
     x, bounds = randn(1, 23, 8, scale=30), [0, 7, 8, 23]
     q, k, v = layer.project(x[0]).view(23, 3, 2, 4).unbind(1)
@@ -33,7 +34,8 @@ def test_matches_a_loop_over_tokens(window):
             key = k[t] + layer.key_shift.view(2, 4) * ((t > start) * k[t - 1] - k[t])
             query, key = (rotated(torch.rms_norm(e, [4], eps=1e-6), t - start) for e in (q[t], key))
             keys = [*keys, key][-(window or 99) :]
-            weights = ((torch.stack(keys) * query).sum(-1, keepdim=True) / math.sqrt(4)).softmax(0)
+            scores = (torch.stack(keys) * query).sum(-1, keepdim=True) * 1.5 / math.sqrt(4)
+            weights = scores.softmax(0)
             wanted.append(layer.out((weights * v[t + 1 - len(keys) : t + 1]).sum(0).flatten()))
     resets = torch.isin(torch.arange(23), torch.tensor(bounds))[None].to(DEVICE)
     assert_close(layer(x, resets)[0][0], torch.stack(wanted))
@@ -58,7 +60,9 @@ def test_block_mask_lists_every_block_with_a_visible_key_and_skips_the_rest(leng
 def test_flex_attention_gives_the_dense_values_and_gradients_and_repeats_its_bits():
     x, resets = randn(2, 600, 128, scale=3).requires_grad_(), torch.rand(2, 600).cuda() < 0.004
     for window in (None, 200):
-        layer = Attention(ModelConfig(128, 1, 8, 0), select("fused"), window).cuda()
+        layer = Attention(
+            ModelConfig(128, 1, 8, 0, attention_scale=1.5), select("fused"), window
+        ).cuda()
 
         def results(narrow, layer=layer):
             with torch.autocast("cuda", torch.bfloat16, enabled=narrow):
