@@ -371,7 +371,7 @@ def attend_chunks(
 ) -> Tensor:
     """`pooled_attention` with the choices given.
 
-    It is a dense mask, except when compiled: then `flex_attention` is faster, as both are than a gather.
+    A dense mask; or, when compiled, `flex_attention`, which is faster. A gather is the slowest.
     """
     doc_start, key = bounds[0], torch.arange(k.shape[1], device=q.device)
     chunk_start = key - (key - doc_start) % chunk_size

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import hydra
 import pytest
+import torch
 
 import gatefuse
 from running import ROOT, finish, json_lines, read_json, refusal, start
