@@ -18,15 +18,10 @@ def flops_per_token(model: LanguageModel, seq_len: int) -> float:
         for name, weight in model.named_parameters()
         if weight.ndim == 2 and (name.startswith("blocks.") or not has_head)
     )
+    chosen = config.pooled_local + config.pooled_top * config.pooled_chunk
     for layer in model.modules():
         if isinstance(layer, Attention | IndexedHeads):
-            indexed = isinstance(layer, IndexedHeads)
-            most = (
-                config.pooled_local + config.pooled_top * config.pooled_chunk
-                if indexed
-                else layer.window
-            )
-            most = min(most or seq_len, seq_len)
+            most = min(layer.window or seq_len if isinstance(layer, Attention) else chosen, seq_len)
             keys = most - most * (most - 1) / (2 * seq_len)
             flops += (6 if layer.key_shift.requires_grad else 2) * 2 * layer.width * keys
     return flops

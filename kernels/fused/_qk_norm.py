@@ -224,7 +224,8 @@ class _QKNorm(torch.autograd.Function):
         ctx: Any, packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(packed, key_shift, resets, rope)
-        return *_qk_norm(packed, key_shift, resets, rope), packed[:, :, 2]
+        q, k = _qk_norm(packed, key_shift, resets, rope)
+        return q, k, packed[:, :, 2]
 
     @staticmethod
     def backward(ctx: Any, *grad_out: Tensor) -> tuple[Tensor | None, ...]:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..config.settings import OptimizerSettings
 from .muon import GraphedMuon
@@ -38,7 +38,7 @@ def build_optimizers(
         return [adamw]
     shared["momentum"] = settings.momentum
     if settings.name == "tuned":
-        parts = {weight: _parts(model, name) for name, weight in for_muon.items()}
+        parts: dict[Tensor, int] = {w: _parts(model, name) for name, w in for_muon.items()}
         return [adamw, StackedMuon(parts, graphs, lr_scale=settings.matrix_lr_scale, **shared)]
     shared["adjust_lr_fn"] = "match_rms_adamw"  # so that AdamW's rate suits it
     return [adamw, (GraphedMuon if graphs else torch.optim.Muon)(list(for_muon.values()), **shared)]

@@ -1,7 +1,7 @@
 """Muon on stacks of matrices of one shape, with each part of a packed projection on its own."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ class StackedMuon(torch.optim.Optimizer):
             if weight.grad is not None:
                 stacks[len(weight) // parts, weight.shape[1]].append(weight)
         for (rows, columns), weights in stacks.items():
-            grads = torch.cat([weight.grad for weight in weights])
+            grads = torch.cat([cast(Tensor, weight.grad) for weight in weights])
             # One buffer for the stack, kept under its first weight.
             state = self.state[weights[0]]
             if not state:

@@ -15,6 +15,7 @@ from ...reporting.tracking import Tracker
 from .groups import Run
 from .ranking import UNITS
 
+RELEASE_1_CLOCK = "perf/train_seconds"  # its runs have no other
 COLUMNS: dict[str, tuple[str, str, float]] = {  # by key: the heading, the format and the unit
     "val_bits_per_byte": ("Bits/byte", "{:.4f}", 1),
     "val_accuracy": ("Accuracy", "{:.2%}", 1),
@@ -59,9 +60,7 @@ def _curve(runs: list[Run], axis: str, metric: str) -> tuple[list[float], list[f
         if rows := [row for row in run.metrics if row.get(metric) is not None]:
             own = np.array([row["step"] / rows[-1]["step"] for row in rows])
             shares = own if shares is None else shares
-            x = [
-                row.get(axis, row["perf/train_seconds"]) for row in rows
-            ]  # release 1 has only that
+            x = [row[axis if axis in row else RELEASE_1_CLOCK] for row in rows]
             points.append([np.interp(shares, own, each) for each in (x, [r[metric] for r in rows])])
     mean = np.mean(points, axis=0) if points else np.empty((2, 0))
     return mean[0].tolist(), mean[1].tolist()
@@ -69,10 +68,8 @@ def _curve(runs: list[Run], axis: str, metric: str) -> tuple[list[float], list[f
 
 def loss_plots(comparison: Record, groups: dict[str, list[Run]]) -> list[Axes]:
     key = comparison["ranked_by"] or "val_loss"
-    metric, axes = (
-        key.replace("val_", "val/"),
-        {"tokens": "train/tokens", "seconds": "perf/steady_seconds"},
-    )
+    metric = key.replace("val_", "val/")
+    axes = {"tokens": "train/tokens", "seconds": "perf/steady_seconds"}
     return [
         plots.lines(
             f"Held-out loss against {name}",
