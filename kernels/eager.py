@@ -317,6 +317,8 @@ def pooled_attention(
     """
     contract.check_pooled_attention(q, k, v, resets, chunk_size, local, top, window, recency)
     q, k, v = (x.to(contract.autocast_dtype(x)) for x in (q, k, v))
+    if q.numel() == 0:  # with no heads, torch 2.11's SDPA on a CPU ends the process
+        return q + k + v
     bounds = document_bounds(resets, q)
     choices = choose_chunks(q, k, bounds[0], chunk_size, local, top, window, recency)
     return attend_chunks(q, k, v, choices, bounds, chunk_size, local, window)

@@ -100,6 +100,7 @@ def test_recency_favours_later_chunks_most_in_the_first_head(backend):
 
 @pytest.mark.gpu
 def test_compiled_eager_gives_the_values_and_gradients_of_the_dense_mask():
+    torch.compiler.reset()
     arguments = packed_heads(torch.bfloat16, 2, 1100, 2, 64, documents=[(1, 333)])
     arguments |= {"local": 200, "top": 2, "window": 5}
     got = evaluate(torch.compile(eager.pooled_attention, fullgraph=True), arguments)
