@@ -19,7 +19,8 @@ from .job import Job
 @contextlib.contextmanager
 def fabric_for(job: Job) -> Iterator[Fabric]:
     """Also explains a lack of memory."""
-    logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+    for name in ("lightning.fabric", "lightning.pytorch"):  # Fabric writes to both
+        logging.getLogger(name).setLevel(logging.ERROR)
     for module in ("lightning", "torch._inductor", "torch._dynamo"):
         warnings.filterwarnings("ignore", module=module)
     trainer = job.settings.trainer

@@ -1,10 +1,12 @@
 """Several ranks give what one rank gives."""
 
+import logging
 import signal
 import socket
 from pathlib import Path
 
 import pytest
+from lightning.fabric.accelerators import cuda
 
 from running import ROOT, finish, json_lines, metric, start, train, wandb_runs
 
@@ -32,6 +34,16 @@ cli.main()
 def assert_same_losses(run_dir, finished):
     for name in ("step", "train/loss", "train/grad_norm", "val/loss", "val/bits_per_byte"):
         assert metric(run_dir, name) == pytest.approx(metric(finished, name), abs=1e-4), name
+
+
+def test_hints_that_fabric_gives_on_a_gpu_are_not_shown(small, caplog, monkeypatch):
+    hints = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    monkeypatch.setattr(hints, "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO, "lightning.pytorch"):
+        cuda.rank_zero_info("before")
+        train(*small, "train.steps=1")
+        cuda.rank_zero_info("after")
+    assert set(caplog.messages) == {"before"}
 
 
 def test_two_processes_stop_on_a_signal_and_leave_one_run_that_one_process_resumes(small):
