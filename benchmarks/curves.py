@@ -1,6 +1,6 @@
 """Plot a logged metric of several runs, one curve for each folder.
 
-    python benchmarks/curves.py loss.png --title 'Muon and AdamW' runs/muon runs/adamw
+    python benchmarks/curves.py loss.png --seconds runs/gated runs/transformer
 
 A folder that holds several runs, as a sweep over seeds does, gives their mean.
 """
@@ -15,18 +15,23 @@ from pathlib import Path
 from gatefuse.recipes.reporting import plots
 from gatefuse.recipes.reporting.page import write_png
 
+AXES = {"step": "step", "share": "share of the run", "seconds": "seconds of steady training"}
 
-def mean_curve(folder: Path, metric: str, as_share: bool) -> tuple[list[float], list[float]]:
-    values = defaultdict(list)
+
+def mean_curve(folder: Path, metric: str, axis: str) -> tuple[list[float], list[float]]:
+    rows = defaultdict(list)
     for file in folder.rglob("metrics.jsonl"):
         for row in map(json.loads, file.read_text(encoding="utf-8").splitlines()):
             if metric in row:
-                values[row["step"]].append(row[metric])
-    if not values:
-        sys.exit(f"error: no run under {folder} has logged {metric}")
-    steps = sorted(values)
-    unit = steps[-1] if as_share else 1
-    return [step / unit for step in steps], [statistics.fmean(values[step]) for step in steps]
+                rows[row["step"]].append(row)
+
+    def means(key: str) -> list[float]:
+        if not rows or any(key not in row for each in rows.values() for row in each):
+            sys.exit(f"error: the runs under {folder} have not logged {key}")
+        return [statistics.fmean(row[key] for row in rows[step]) for step in sorted(rows)]
+
+    y, x = means(metric), means("perf/steady_seconds" if axis == "seconds" else "step")
+    return [each / x[-1] for each in x] if axis == "share" else x, y
 
 
 def main() -> None:
@@ -35,11 +40,14 @@ def main() -> None:
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--metric", default="val/loss")
     parser.add_argument("--title", default="")
-    parser.add_argument("--share", action="store_true", help="stretch all runs to one length")
+    parser.set_defaults(axis="step")
+    for axis in ("share", "seconds"):
+        parser.add_argument(
+            f"--{axis}", dest="axis", action="store_const", const=axis, help=f"x: {AXES[axis]}"
+        )
     given = parser.parse_args()
-    curves = {each.name: mean_curve(each, given.metric, given.share) for each in given.folders}
-    x_label = "share of the run" if given.share else "step"
-    write_png(given.output, plots.lines(given.title, x_label, given.metric, curves))
+    curves = {each.name: mean_curve(each, given.metric, given.axis) for each in given.folders}
+    write_png(given.output, plots.lines(given.title, AXES[given.axis], given.metric, curves))
 
 
 if __name__ == "__main__":
