@@ -7,23 +7,25 @@ from .base import atomic, machine
 from .base.formats import VERSIONS, Record
 from .base.terminal import say
 from .config.settings import Settings
-from .data.corpus import prepare
-from .data.files import note_reading
+from .data.loading import load, note_doubts
+from .data.mixture import corpora_of
 from .folders.model import StoredModel
 from .folders.run import RunFolder
 from .reporting.scores import scores_table
 from .reporting.tables import show
+from .tasks.mixing import by_source, held_out_of
 
 
 def run(settings: Settings) -> Record:
     model, options = StoredModel.open(str(settings.checkpoint)), settings.evaluate
     task, cache = tasks.stored_task(model.labels), Path(str(settings.cache_dir))
-    corpus = prepare(task.columns(settings.data), model.tokenizer, cache, only_valid=True)
-    rows = task.held_out(corpus, model.seq_len, options.max_tokens)
-    part = "the held-out part of " if len(corpus.train.tokens) else ""
-    say(f"Data: {len(corpus.valid.tokens):,} tokens, {part}{corpus.name}")
-    note_reading(corpus.skipped, corpus.guessed)
-    task.note_omissions(rows)
+    data = load(task.columns(settings.data), model.tokenizer, cache, only_valid=True)
+    rows = held_out_of(task, data, model.seq_len, options.max_tokens)
+    for corpus in corpora_of(data):
+        part = "the held-out part of " if len(corpus.train.tokens) else ""
+        say(f"Data: {len(corpus.valid.tokens):,} tokens, {part}{corpus.name}")
+    note_doubts(data)
+    task.note_omissions(by_source(rows), [])
 
     from .inference.loading import load_for  # only now, so that a mistake is reported at once
 
@@ -35,10 +37,10 @@ def run(settings: Settings) -> Record:
         "checkpoint": str(model.path),
         "seq_len": model.seq_len,
         "kernels": objective.model.ops.backends,
-        "data_fingerprint": corpus.fingerprint,
+        "data_fingerprint": data.fingerprint,
         "versions": machine.versions(),
         **scores,
-        **task.further_scores(scores, objective, rows, options),
+        **task.further_scores(scores, objective, by_source(rows), options),
     }
     atomic.write_json(folder / "evaluation.json", results)
     task.report(results, folder.path)

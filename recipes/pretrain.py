@@ -8,6 +8,7 @@ from .base import machine
 from .base.formats import Record
 from .base.terminal import say
 from .config.settings import Settings
+from .data.mixture import corpora_of
 from .training.job import Job
 from .training.launch import launch
 
@@ -26,7 +27,7 @@ def _show_sample(job: Job) -> None:
 
     # Eager kernels write the sample: it is short, and they have nothing to compile.
     model = load(job.folder / "model", "eager", job.settings.device)
-    prompt = job.corpus.tokenizer.decode(job.corpus.valid.tokens[:12].tolist())
+    prompt = job.corpus.tokenizer.decode(corpora_of(job.corpus)[0].valid.tokens[:12].tolist())
     text = prompt + model.generate(prompt, max_new_tokens=64, top_k=20, seed=job.settings.seed)
     say("\nSample", "bold")
     # A young model writes stray bytes and control characters, and the prompt may end inside one.

@@ -15,6 +15,8 @@ VERSIONS = {
     "command": 1,
     "summary": 1,
     "corpus": 1,
+    "shard index": 1,
+    "prepared": 1,
     "results": 1,
     "bench": 1,
     "comparison": 1,

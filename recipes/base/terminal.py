@@ -3,12 +3,14 @@
 import contextlib
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+LOG_SECONDS = 10  # between a counter's lines, where the output is no terminal
 
 
 def say(message: str = "", style: str | None = None, end: str = "\n") -> None:
@@ -35,4 +37,13 @@ def counter(description: str, unit: str) -> Iterator[Callable[[int], None]]:
         SpinnerColumn(), text, console=console, transient=True, disable=not console.is_terminal
     ) as progress:
         task = progress.add_task(description, total=None)
-        yield lambda count: progress.advance(task, count)
+        logged = time.monotonic()
+
+        def advance(count: int) -> None:
+            nonlocal logged
+            progress.advance(task, count)
+            if progress.disable and time.monotonic() - logged >= LOG_SECONDS:
+                say(f"{description}: {progress.tasks[0].completed:,.0f} {unit}")
+                logged = time.monotonic()
+
+        yield advance

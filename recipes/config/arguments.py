@@ -30,6 +30,7 @@ TEXT_KEYS = {
     *("wandb.project", "wandb.entity", "wandb.group"),
 }
 PATH_LIST_KEYS = {"data.train", "data.valid", "predict.input", "compare.runs", "plugins"}
+OPEN_KEYS = ("model.mixer_options", "data.sources")  # under which the user chooses the names
 
 
 def key_of(override: str) -> str:
@@ -67,11 +68,13 @@ def _quote_value(key: str, value: str) -> str:
 def for_hydra(argument: str) -> str:
     """`argument` with its value quoted, if that is a text or a path."""
     key, equals, value = argument.partition("=")
-    if equals and key.lstrip("+") in TEXT_KEYS | PATH_LIST_KEYS:
-        return f"{key}={_quote_value(key.lstrip('+'), value)}"
-    if key.startswith("model.mixer_options"):  # which has no fixed keys
-        return f"++{argument}"
-    return argument
+    name = key.lstrip("+")
+    plain = re.sub(r"^data\.sources\.[^.]+\.", "data.", name)  # a source takes the keys of data
+    if equals and plain in TEXT_KEYS | PATH_LIST_KEYS:
+        value = _quote_value(plain, value)
+    if name.startswith(OPEN_KEYS):
+        key = f"++{name}"
+    return f"{key}{equals}{value}"
 
 
 def listed(value: Any) -> list[str]:

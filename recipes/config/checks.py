@@ -3,18 +3,22 @@
 import codecs
 import math
 import re
+from dataclasses import replace
 from operator import attrgetter
 
 from ..base.errors import UserError
+from .mixtures import KINDS, about_source, sources_of
 from .settings import BUDGETS, TRAINING_RECIPES, Settings
 
 CHOICES = {
     "kernels.default": ("fused", "eager", "auto"),
     "precision": ("bf16", "fp16", "fp32"),
-    "data.source": ("stdlib", "files", "hub"),
+    "data.source": (*KINDS, "mixture"),
+    "data.dtype": ("uint16", "uint32"),
     "tokenizer.kind": ("bytes", "bpe", "pretrained"),
     "optimizer.name": ("adamw", "muon", "tuned"),
     "ablate.recipe": TRAINING_RECIPES,
+    "prepare.recipe": TRAINING_RECIPES,
     "predict.output": ("labels", "embeddings"),
     "optimizer.schedule": ("cosine", "wsd"),
     "trainer.accelerator": ("auto", "gpu", "cuda", "cpu"),
@@ -33,7 +37,7 @@ RANGES = {
     ),
     "0 or more": (
         lambda value: 0 <= value < 2**63,
-        "seed optimizer.weight_decay generate.temperature",
+        "seed optimizer.weight_decay generate.temperature data.boundary_id",
     ),
     "at least 257": (lambda value: value >= 257, "tokenizer.vocab_size"),
     "from 0 to 1": (
@@ -50,6 +54,17 @@ RANGES = {
 
 
 def check(settings: Settings) -> None:
+    _check_values(settings)
+    if settings.training_recipe:
+        _check_batch(settings)
+    _check_data(settings)
+    _check_mixture(settings)
+    if sum(attrgetter(key)(settings) is not None for key in BUDGETS[1:]) > 1:
+        raise UserError(f"give only one of {', '.join(BUDGETS)}")
+    _check_recipe(settings)
+
+
+def _check_values(settings: Settings) -> None:
     for key, choices in CHOICES.items():
         if (value := attrgetter(key)(settings)) is not None and value not in choices:
             raise UserError(f"{key} must be one of {', '.join(choices)}; got {value!r}")
@@ -57,12 +72,6 @@ def check(settings: Settings) -> None:
         for key in keys.split():
             if (value := attrgetter(key)(settings)) is not None and not holds(value):
                 raise UserError(f"{key} must be {wanted}; got {value}")
-    if settings.training_recipe:
-        _check_batch(settings)
-    _check_data(settings)
-    if sum(attrgetter(key)(settings) is not None for key in BUDGETS[1:]) > 1:
-        raise UserError(f"give only one of {', '.join(BUDGETS)}")
-    _check_recipe(settings)
 
 
 def _check_recipe(settings: Settings) -> None:
@@ -98,15 +107,35 @@ def _check_batch(settings: Settings) -> None:
         )
 
 
+def _check_mixture(settings: Settings) -> None:
+    data = settings.data
+    if data.source != "mixture" and data.sources:
+        raise UserError("data.sources is read only with data=mixture: add that")
+    if data.source == "mixture" and not any(own["weight"] for own in data.sources.values()):
+        raise UserError(
+            "data=mixture needs a source with a weight above 0: give data.sources.NAME.source, "
+            "data.sources.NAME.weight and that source's keys"
+        )
+    for name, source in sources_of(data).items():
+        with about_source(name):
+            _check_values(replace(settings, data=source))
+            _check_data(replace(settings, data=source))
+
+
 def _check_data(settings: Settings) -> None:
     data = settings.data
     reads_train = settings.recipe != "predict" and not (
         settings.recipe == "evaluate" and data.valid
     )
-    if data.source == "files" and reads_train and not data.train:
-        raise UserError("data=files needs data.train: a file, a folder, a glob or a list")
-    if data.source != "files" and (data.train or data.valid):
-        raise UserError("data.train and data.valid are read only with data=files: add that")
+    has_paths = data.source in ("files", "tokens")
+    if has_paths and reads_train and not data.train:
+        raise UserError(f"data={data.source} needs data.train: a file, a folder, a glob or a list")
+    if not has_paths and (data.train or data.valid):
+        raise UserError(
+            "data.train and data.valid are read only with data=files or data=tokens: add that"
+        )
+    if data.source not in ("tokens", "mixture") and (data.dtype or data.boundary_id is not None):
+        raise UserError("data.dtype and data.boundary_id are read only with data=tokens: add that")
     if data.source == "hub" and not data.name:
         raise UserError("data=hub needs data.name: the name of a data set")
     if data.source != "hub" and data.name:

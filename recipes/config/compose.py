@@ -19,7 +19,8 @@ from ..base import machine
 from ..base.errors import UserError, reason
 from .arguments import by_key, listed, new_run_dir
 from .checks import check
-from .settings import KernelSettings, Settings, WandbSettings
+from .mixtures import with_resolved_sources
+from .settings import KernelSettings, Settings, TrainerSettings, WandbSettings
 
 CONFIGS, VERSION_BASE = "gatefuse.configs", "1.3"
 
@@ -78,6 +79,11 @@ def resolve(config: DictConfig, typed: list[str], command: list[str]) -> Setting
         raise
     except ValueError as error:  # the model's sizes check themselves
         raise UserError(str(error)) from None
+    settings = replace(settings, data=with_resolved_sources(settings.data))
+    if settings.recipe == "prepare":  # it takes a GPU run's command on a machine that has none
+        settings = replace(
+            settings, trainer=TrainerSettings("cpu"), kernels=KernelSettings("eager")
+        )
     trainer, wandb = settings.trainer, settings.wandb
     if layout := machine.torchrun_layout():
         trainer = replace(trainer, devices=layout[0], num_nodes=layout[1])

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from .compose import options_of
 from .settings import Settings
-from .stored import GROUPS, PRESETS, SECTIONS, flatten, within
+from .stored import GROUPS, OTHER_RECIPES, PRESETS, SECTIONS, flatten, within
 
 USAGE = """gatefuse trains small language models on fused Triton kernels, and measures the gain.
 
@@ -18,15 +18,12 @@ Usage: gatefuse [GROUP=OPTION ...] [KEY=VALUE ...]    in a checkout: python trai
        gatefuse --hydra-help                          Hydra's own flags"""
 HEADINGS = {
     "Every recipe": "run_dir config plugins checkpoint seed kernels precision wandb",
-    "Data, for recipe=pretrain, finetune, ablate and evaluate": "data tokenizer cache_dir",
+    "Data, for recipe=pretrain, finetune, prepare, ablate and evaluate": "data tokenizer cache_dir",
     "recipe=pretrain, and also finetune and ablate": (
         "model train optimizer trainer compile cuda_graphs activation_checkpointing profile"
     ),
     "recipe=generate": "prompt prompt_file generate",
-    **{
-        f"recipe={name}": name
-        for name in ("finetune", "evaluate", "predict", "ablate", "bench", "compare", "dashboard")
-    },
+    **{f"recipe={name}": name for name in ("finetune", *OTHER_RECIPES) if name != "generate"},
 }
 
 

@@ -36,9 +36,9 @@ class KernelSettings:
 
 @dataclass(frozen=True)
 class DataSettings:
-    source: str = MISSING  # stdlib, files or hub; set by `data=`
-    train: Any = None  # files: a file, a folder, a glob or a list of them
-    valid: Any = None  # files: the same; without it, a part of `train` is held out
+    source: str = MISSING  # stdlib, files, hub, tokens or mixture; set by `data=`
+    train: Any = None  # files and tokens: a file, a folder, a glob or a list of them
+    valid: Any = None  # files and tokens: the same; without it, a part of `train` is held out
     valid_fraction: float = 0.05  # the part held out
     text_column: str = "text"  # in any letter case; a number from 1 where header=false
     label_column: str | None = None  # likewise, for classifiers; by default `label`
@@ -53,6 +53,9 @@ class DataSettings:
     train_split: str = "train"  # hub: the split to train on
     valid_split: str | None = None  # hub: without it, a part of `train_split` is held out
     document_start: str | None = None  # hub: join rows, up to one that this regex matches whole
+    dtype: str | None = None  # tokens: uint16 or uint32 for a raw .bin; detected by default
+    boundary_id: int | None = None  # tokens: the id between documents; by default end-of-text
+    sources: dict[str, Any] = field(default_factory=dict)  # mixture: NAME.weight, NAME.source, ...
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ class TrainSettings:
     keep_checkpoints: int = 2  # older ones are deleted
     keep_best: bool = False  # also keep the model of the lowest validation loss, in best/
     keep_every: int | None = None  # also keep a model every so many steps, in models/step-N/
-    validation_tokens: int | None = MISSING  # at most this many are scored; null for all
+    validation_tokens: int | None = MISSING  # the most scored, of each source; null for all
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,11 @@ class WandbSettings:
 @dataclass(frozen=True)
 class FinetuneSettings:
     head_only: bool = False  # freeze all but the classifier's head
+
+
+@dataclass(frozen=True)
+class PrepareSettings:
+    recipe: str = "pretrain"  # what the tokens are for: pretrain, or finetune, which reads labels
 
 
 @dataclass(frozen=True)
@@ -190,6 +198,7 @@ class Settings:
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
     finetune: FinetuneSettings = field(default_factory=FinetuneSettings)
+    prepare: PrepareSettings = field(default_factory=PrepareSettings)
     generate: GenerateSettings = field(default_factory=GenerateSettings)
     evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
     predict: PredictSettings = field(default_factory=PredictSettings)

@@ -10,8 +10,9 @@ from omegaconf import MISSING, OmegaConf
 from ..base.errors import UserError, reason
 from ..base.terminal import warn
 from . import release1
-from .arguments import by_key, key_of, literal
+from .arguments import OPEN_KEYS, by_key, key_of, literal
 from .compose import options_of
+from .mixtures import with_source_keys
 from .settings import BUDGETS, TRAINING_RECIPES, Settings
 
 ARCHITECTURE_KEYS = ["mixers", "attention_scale", "embedding_norm", "zero_init"]
@@ -27,7 +28,16 @@ PRESETS = {
 MACHINE = ("kernels", "trainer", "precision", "cuda_graphs", "train.micro_batch_size", "cache_dir")
 FIXED = ("recipe", "model", "optimizer", "finetune", "seed", "train.batch_size", "train.seq_len")
 TOKENS = ("data", "tokenizer")  # these may change, such as a path, while the tokens do not
-OTHER_RECIPES = ("ablate", "bench", "dashboard", "generate", "evaluate", "predict", "compare")
+OTHER_RECIPES = (
+    "prepare",
+    "generate",
+    "evaluate",
+    "predict",
+    "ablate",
+    "bench",
+    "compare",
+    "dashboard",
+)
 
 NEVER_TAKEN = ("run_dir", "cache_dir", "config", "plugins")
 
@@ -85,7 +95,7 @@ def _overrides(values: Values, typed: dict[str, str], kept: set[str]) -> list[st
     return [
         *(f"{group}={option}" for group, option in choices.items() if group not in typed),
         *(
-            f"{'++' * isinstance(value, dict)}{key}={literal(value)}"
+            f"{'++' * within(key, *OPEN_KEYS)}{key}={literal(value)}"
             for key, value in values.items()
             if key not in choices and (key in kept or not within(key, *replaced))
         ),
@@ -95,7 +105,8 @@ def _overrides(values: Values, typed: dict[str, str], kept: set[str]) -> list[st
 def from_file(file: str, typed: list[str]) -> list[str]:
     """The overrides that `config=FILE` stands for."""
     values = read_values(Path(file).expanduser())
-    if unknown := sorted(values.keys() - {*DEFAULTS, *GROUPS}):
+    fixed_keys = {key for key in values if not within(key, *OPEN_KEYS)}
+    if unknown := sorted(fixed_keys - {*DEFAULTS, *GROUPS}):
         raise UserError(f"{file}: unknown key {unknown[0]}; --help lists the keys")
     if values.get("plugins") and "plugins" not in by_key(typed):
         warn(f"{file} names plugins, which run code and so must be typed: give plugins=[...]")
@@ -125,7 +136,8 @@ def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
         in_release_1 = release1.OPTIONS.get(f"{group}={now[group]}", {}).get(
             name, DEFAULTS.get(key)
         )
-        return (then.get(group) == now[group] and key not in then) or stored[key] == in_release_1
+        was_typed = any(within(each, key) for each in then)
+        return (then.get(group) == now[group] and not was_typed) or stored[key] == in_release_1
 
     values = {key: stored[key] for key in DEFAULTS if not within(key, *MACHINE, *NEVER_TAKEN)}
     for preset in PRESETS:
@@ -139,12 +151,13 @@ def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
 
 def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool) -> Values:
     """Each changed key with its old and new value. Raises if the run would not be the same run."""
-    before, now = DEFAULTS | flatten(stored), flatten(settings.as_dict())
+    before = with_source_keys(DEFAULTS | flatten(stored))
+    now = with_source_keys(flatten(settings.as_dict()))
     unremarkable = (*NEVER_TAKEN, "experiment", "architecture", "wandb", *OTHER_RECIPES)
     changes = {
-        key: [before[key], value]
-        for key, value in now.items()
-        if before[key] != value
+        key: [before.get(key), now.get(key)]
+        for key in now | {key: None for key in before if within(key, "data.sources")}
+        if before.get(key) != now.get(key)
         and not within(key, *unremarkable)
         and not (settings.checkpoint and within(key, "tokenizer"))  # release 1 stored the typed one
     }

@@ -14,7 +14,7 @@ from ..config.arguments import listed
 from ..config.settings import DataSettings
 from . import records
 from .cells import Document
-from .encodings import BLOCK, LEGACY, encoding_of, open_text, unix_line_ends
+from .encodings import BLOCK, LEGACY, SAMPLE, encoding_of, open_bytes, open_text, unix_line_ends
 
 TEXT_SUFFIXES = (".txt", ".md")
 RECORD_READERS = {
@@ -26,6 +26,8 @@ RECORD_READERS = {
     ".parquet": records.read_parquet,
 }
 SUFFIXES = (*TEXT_SUFFIXES, *RECORD_READERS)
+SHARD_SUFFIXES = (".bin", ".idx", ".npy")
+SHARDS = "token shards, which data=tokens reads"
 
 
 def suffix(path: Path) -> str:
@@ -36,28 +38,46 @@ def find_files(given: Any, key: str, notes: Counter[str]) -> list[Path]:
     """Each file once: a list in its own order, a folder or a glob in the order of names."""
     files: list[Path] = []
     for entry in listed(given):
-        named = Path(entry).expanduser()
-        # `Path.glob` takes no absolute pattern.
-        matches = [named] if named.exists() else map(Path, glob.glob(str(named), recursive=True))  # noqa: PTH207
-        found = [file for match in sorted(matches) for file in _files_under(match, notes)]
+        found = [file for match in matches_of(entry) for file in files_under(match, notes)]
         if not found:
-            wanted = f"holds no {', '.join(SUFFIXES)} file" if named.is_dir() else "matches no file"
+            wanted = f"holds no {', '.join(SUFFIXES)} file" + f", but {SHARDS}" * (SHARDS in notes)
+            wanted = wanted if matches_of(entry) else "matches no file"
             raise UserError(f"{key}: {entry} {wanted}")
         files += found
     return list(dict.fromkeys(files))
 
 
-def _files_under(path: Path, notes: Counter[str]) -> Iterator[Path]:
+def matches_of(entry: str) -> list[Path]:
+    named = Path(entry).expanduser()
+    # `Path.glob` takes no absolute pattern.
+    return [named] if named.exists() else sorted(map(Path, glob.glob(str(named), recursive=True)))  # noqa: PTH207
+
+
+def files_under(
+    path: Path, notes: Counter[str], suffixes: tuple[str, ...] = SUFFIXES
+) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
     for child in sorted(path.iterdir()):
         if child.name.startswith("."):
             continue
-        if child.is_dir() or suffix(child) in SUFFIXES:
-            yield from _files_under(child, notes)
+        if child.is_dir() or suffix(child) in suffixes:
+            yield from files_under(child, notes, suffixes)
         else:
-            notes["files of other kinds"] += 1
+            notes[SHARDS if suffix(child) in SHARD_SUFFIXES else "files of other kinds"] += 1
+
+
+def refuse_shards(paths: list[Path], key: str, data: DataSettings) -> None:
+    """Small 16-bit ids would pass for UTF-16. Text that only has a shard's suffix is still read."""
+    for path in (path for path in paths if suffix(path) in SHARD_SUFFIXES and not data.encoding):
+        with open_bytes(path) as stream:
+            has_nul = b"\0" in stream.read(SAMPLE)
+        if has_nul or encoding_of(path) is None:
+            raise UserError(
+                f"{key}: {path} looks like token ids, which data=tokens reads. "
+                "If it is text, set data.encoding"
+            )
 
 
 def read_documents(path: Path, data: DataSettings, notes: Counter[str]) -> Iterator[Document]:

@@ -15,7 +15,7 @@ from ..base.errors import UserError, reason
 from ..config.settings import DataSettings
 from .cells import Document, document_of
 from .encodings import file_digest
-from .files import find_files, folder_name, guessed_files, read_documents, suffix
+from .files import find_files, folder_name, guessed_files, read_documents, refuse_shards, suffix
 
 NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
@@ -60,6 +60,7 @@ def _stdlib(labelled: bool) -> Source:
 def _files(data: DataSettings, given: Any, key: str) -> Source:
     passed_over: Counter[str] = Counter()
     paths = find_files(given, key, passed_over)
+    refuse_shards(paths, key, data)
 
     def read(notes: Counter[str]) -> Documents:
         notes.update(passed_over)

@@ -1,6 +1,7 @@
 """One split on disk: flat files of its tokens, and of each document's offset and label."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,11 @@ from typing import Any
 import numpy as np
 
 from .pieces import Piece
+from .token_stream import TokenStream
 from .tokenizer import Tokenizer
+
+KINDS = ("tokens", "offsets", "labels")
+COUNTS = ("tokens", "documents", "text_bytes")
 
 
 def token_dtype(tokenizer: Tokenizer) -> str:
@@ -17,12 +22,13 @@ def token_dtype(tokenizer: Tokenizer) -> str:
 
 @dataclass(frozen=True)
 class Split:
-    tokens: np.ndarray  # memory-mapped; an end-of-text token precedes each document
-    offsets: np.ndarray  # of those end-of-text tokens
-    text_bytes: int
+    tokens: np.ndarray | TokenStream  # memory-mapped; an end-of-text token precedes each document
+    documents: int
+    offsets: np.ndarray  # of those end-of-text tokens; not listed for shards
+    text_bytes: int | None  # not known for shards
     labels: np.ndarray  # each document's place in `label_names`; empty where there are none
     label_names: list[str]
-    text_digest: str | None  # the same under any tokenizer; release 1's cache has none
+    text_digest: str | None  # the same under any tokenizer, but for shards; release 1 has none
 
     @classmethod
     def open(cls, stem: Path, tokenizer: Tokenizer, metadata: dict[str, Any]) -> "Split":
@@ -34,6 +40,7 @@ class Split:
 
         return cls(
             mapped("tokens", token_dtype(tokenizer), metadata["tokens"]),
+            metadata["documents"],
             mapped("offsets", "<i8", metadata["documents"]),
             metadata["text_bytes"],
             mapped("labels", "<i4", metadata["documents"] if metadata["label_names"] else 0),
@@ -42,29 +49,58 @@ class Split:
         )
 
 
+class CannotResume(Exception):
+    """What a stopped process left is damaged, or was made from other text."""
+
+
 class SplitWriter:
-    def __init__(self, stem: Path, tokenizer: Tokenizer, max_tokens: int | None) -> None:
-        self.tokenizer, self.max_tokens = tokenizer, max_tokens
-        self.files = {
-            kind: stem.with_suffix(f".{kind}").open("wb")
-            for kind in ("tokens", "offsets", "labels")
-        }
-        self.digests = {kind: hashlib.sha256() for kind in self.files}
-        self.text_digest = hashlib.sha256()
+    """Given what `save` returned, it goes on from there, and must be shown the same pieces anew."""
+
+    def __init__(
+        self, stem: Path, tokenizer: Tokenizer, max_tokens: int | None, saved: dict[str, Any]
+    ) -> None:
+        self.tokenizer, self.max_tokens, self.saved = tokenizer, max_tokens, saved
+        self.paths = {kind: stem.with_suffix(f".{kind}") for kind in KINDS}
+        self.tokens, self.documents, self.text_bytes = (saved.get(key, 0) for key in COUNTS)
+        self.pieces, self.text_digest = 0, hashlib.sha256()
         self.label_ids: dict[str, int] = {}
-        self.tokens = self.documents = self.text_bytes = 0
+        self.digests = {kind: self._kept(kind) for kind in KINDS}
+        if saved and self.metadata()["sha256"] != saved["sha256"]:
+            raise CannotResume
+        self.files = {kind: path.open("ab") for kind, path in self.paths.items()}
+
+    def _kept(self, kind: str) -> Any:
+        """Cuts a file back to what was saved, and returns the hash of that."""
+        with self.paths[kind].open("a+b") as file:
+            file.truncate(self.saved["sizes"][kind] if self.saved else 0)
+            file.seek(0)
+            return hashlib.file_digest(file, "sha256")
 
     @property
     def full(self) -> bool:
         return self.tokens == self.max_tokens
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the files hold the tokens of pieces that are still to be shown."""
+        return self.pieces < self.saved.get("pieces", 0)
+
+    def note(self, piece: Piece) -> None:
+        """All that a piece changes outside the files."""
+        self.pieces += 1
+        self.text_digest.update((f"\0{piece.label}\0" * piece.first + piece.text).encode())
+        if piece.first and piece.label is not None:
+            self.label_ids.setdefault(piece.label, len(self.label_ids))
+        has_caught_up = self.pieces == self.saved.get("pieces")
+        if has_caught_up and self.text_digest.hexdigest() != self.saved["text_sha256"]:
+            raise CannotResume
+
     def add(self, piece: Piece, ids: np.ndarray) -> None:
         if self.full:
             return
-        self.text_digest.update((f"\0{piece.label}\0" * piece.first + piece.text).encode())
+        self.note(piece)
         if piece.first and piece.label is not None:
-            number = self.label_ids.setdefault(piece.label, len(self.label_ids))
-            self._write("labels", np.array([number], "<i4"))
+            self._write("labels", np.array([self.label_ids[piece.label]], "<i4"))
         if piece.first:
             self._write("offsets", np.array([self.tokens], "<i8"))
             self.documents += 1
@@ -80,6 +116,14 @@ class SplitWriter:
     def _write(self, kind: str, values: np.ndarray) -> None:
         self.files[kind].write(values.tobytes())
         self.digests[kind].update(values.tobytes())
+
+    def save(self) -> dict[str, Any]:
+        """Puts the files on the disk, and returns how far they go."""
+        for file in self.files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        sizes = {kind: file.tell() for kind, file in self.files.items()}
+        return self.metadata() | {"pieces": self.pieces, "sizes": sizes}
 
     def close(self) -> None:
         for file in self.files.values():

@@ -24,7 +24,9 @@ MAX_PLOTTED_LABELS = 100
 def scores_table(figures: dict[str, Any]) -> Table:
     shown = {key: column for key, column in COLUMNS.items() if figures.get(key) is not None}
     cells = [number(figures[key], *form) for key, (_, *form) in shown.items()]
-    return Table("Summary", [heading for heading, *_ in shown.values()], [cells])
+    sources = (figures.get("val_loss_by_source") or {}).items()
+    notes = [f"Val loss on {name}: {number(loss, '{:.4f}')}" for name, loss in sources]
+    return Table("Summary", [heading for heading, *_ in shown.values()], [cells], notes)
 
 
 def write_confusion(path: Path, confusion: list[list[Any]]) -> None:

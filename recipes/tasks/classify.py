@@ -10,7 +10,6 @@ import bisect
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,8 +19,10 @@ from ... import models
 from ..base.errors import UserError
 from ..base.formats import Record
 from ..base.terminal import say, warn
+from ..config.mixtures import with_label_column
 from ..config.settings import DataSettings, Settings
 from ..data.corpus import Corpus
+from ..data.mixture import Data, corpora_of
 from ..data.token_files import Split
 from ..reporting.scores import write_confusion
 from .task import IGNORED, Task
@@ -40,14 +41,14 @@ class Classify(Task):
 
     @staticmethod
     def columns(data: DataSettings) -> DataSettings:
-        return replace(data, label_column=data.label_column or "label")
+        return with_label_column(data, "label")
 
     @classmethod
-    def of(cls, corpus: Corpus) -> Classify:
-        labels = sorted(corpus.train.label_names)
+    def of(cls, data: Data) -> Classify:
+        labels = sorted({name for corpus in corpora_of(data) for name in corpus.train.label_names})
         if len(labels) == 1:
             raise UserError(
-                f"{corpus.name} has only the label {labels[0]!r} to train on: check "
+                f"{data.name} has only the label {labels[0]!r} to train on: check "
                 "data.label_column, or put text files in a folder for each label"
             )
         return cls(labels)
@@ -58,10 +59,13 @@ class Classify(Task):
     def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> LabelledRows:
         return LabelledRows(corpus, self.labels, seq_len, max_tokens)
 
-    def note_omissions(self, validation: LabelledRows, *batches: LabelledBatches) -> None:
-        if cut := sum(each.cut for each in (validation, *batches)):
-            say(f"Cut to their first {validation.seq_len:,} tokens (train.seq_len): {cut:,} texts")
-        if unseen := validation.unseen:
+    def note_omissions(
+        self, validation: list[LabelledRows], batches: list[LabelledBatches]
+    ) -> None:
+        if cut := sum(each.cut for each in (*validation, *batches)):
+            seq_len = validation[0].seq_len
+            say(f"Cut to their first {seq_len:,} tokens (train.seq_len): {cut:,} texts")
+        if unseen := sorted({label for rows in validation for label in rows.unseen}):
             more = f" and {len(unseen) - NAMED} more" * (len(unseen) > NAMED)
             names = ", ".join(map(repr, unseen[:NAMED]))
             warn(f"validation labels unseen in training, which count as errors: {names}{more}")

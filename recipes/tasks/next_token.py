@@ -16,8 +16,10 @@ from ..base.errors import UserError
 from ..base.formats import Record
 from ..config.settings import EvaluateSettings
 from ..data.corpus import Corpus
+from ..data.token_stream import TokenStream
 from ..reporting.scores import report_positions, report_recall
 from .loss_breakdown import loss_by_position, recall_by_distance
+from .shuffle import LazyPermutation
 from .task import IGNORED, Task
 
 if TYPE_CHECKING:
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from .objective import Objective
 
 LENGTHS = 4  # loss by position goes to this many times the trained length
+MAX_LISTED_ROWS = 2**18  # shards with more are shuffled without a list of their rows
+DECODED_AT_ONCE = 2**20  # tokens
 
 
 class NextToken(Task):
@@ -53,13 +57,14 @@ class NextToken(Task):
         }
 
     def further_scores(
-        self, scores: Record, objective: Objective, rows: Any, options: EvaluateSettings
+        self, scores: Record, objective: Objective, rows: list[Any], options: EvaluateSettings
     ) -> Record:
-        longest = options.max_position or LENGTHS * rows.seq_len
-        long_rows = ValidationRows(rows.corpus, longest, options.max_tokens)
+        longest = options.max_position or LENGTHS * rows[0].seq_len
         decoder, parts = objective.decoder, []
-        for batch in long_rows.batches(decoder.rows_per_pass(longest)):
-            parts.append((batch[:, 0], batch[:, 1], decoder.losses(batch[:, 0], batch[:, 1])))
+        for source in rows:
+            long_rows = ValidationRows(source.corpus, longest, options.max_tokens)
+            for batch in long_rows.batches(decoder.rows_per_pass(longest)):
+                parts.append((batch[:, 0], batch[:, 1], decoder.losses(batch[:, 0], batch[:, 1])))
         tokens, targets, losses = map(np.concatenate, zip(*parts, strict=True))
         scored = (tokens, targets, losses, objective.end_of_text)
         return {
@@ -86,18 +91,28 @@ class TrainingBatches:
                 f"{corpus.name} has {len(self.tokens)} training tokens, too few for one row: "
                 f"add text, or lower train.seq_len ({seq_len})"
             )
-        self._starts = functools.lru_cache(maxsize=2)(self._shuffle)
+        self._order = functools.lru_cache(maxsize=2)(self._shuffle)
 
-    def _shuffle(self, epoch: int) -> np.ndarray:
+    def _shuffle(self, epoch: int) -> tuple[np.ndarray | LazyPermutation, int]:
+        """The order of an epoch's rows, and where the first one starts."""
         random = np.random.default_rng([self.seed, epoch])
-        shift = random.integers(self.seq_len) if epoch else 0
-        return random.permutation(self.rows) * self.seq_len + shift
+        shift = int(random.integers(self.seq_len)) if epoch else 0
+        # Text of any size keeps the listed order, on which its stored runs resume.
+        if isinstance(self.tokens, TokenStream) and self.rows > MAX_LISTED_ROWS:
+            return LazyPermutation(self.rows, random), shift
+        return random.permutation(self.rows), shift
+
+    def _row(self, number: int) -> np.ndarray:
+        order, shift = self._order(number // self.rows)
+        start = int(order[number % self.rows]) * self.seq_len + shift
+        row = self.tokens[start : start + self.seq_len + 1]
+        # A row past the end wraps to the start, which is a document boundary like any other.
+        missing = self.seq_len + 1 - len(row)
+        return np.concatenate([row, self.tokens[:missing]]) if missing else row
 
     def __getitem__(self, step: int) -> np.ndarray:
         numbers = range(step * self.batch_size, (step + 1) * self.batch_size)
-        starts = np.array([self._starts(n // self.rows)[n % self.rows] for n in numbers])
-        # A row past the end wraps to the start, which is a document boundary like any other.
-        rows = self.tokens.take(starts[:, None] + np.arange(self.seq_len + 1), mode="wrap")
+        rows = np.stack([self._row(number) for number in numbers])
         return np.stack([rows[:, :-1], rows[:, 1:]], axis=1).astype(np.int64)
 
     def epochs(self, steps: int) -> float:
@@ -109,15 +124,20 @@ class ValidationRows:
 
     def __init__(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> None:
         valid, self.corpus, self.seq_len = corpus.valid, corpus, seq_len
-        self.tokens = valid.tokens if max_tokens is None else valid.tokens[: max_tokens + 1]
-        self.targets = len(self.tokens) - 1
-        is_whole = len(self.tokens) == len(valid.tokens)
-        self.size = valid.text_bytes if is_whole else corpus.tokenizer.count_bytes(self.tokens)
+        self.targets = min(len(valid.tokens) - 1, max_tokens or len(valid.tokens))
+        is_whole = self.targets == len(valid.tokens) - 1
+        self.size = (is_whole and valid.text_bytes) or sum(
+            corpus.tokenizer.count_bytes(self._tokens(start, DECODED_AT_ONCE))
+            for start in range(0, self.targets + 1, DECODED_AT_ONCE)
+        )
+
+    def _tokens(self, start: int, count: int) -> np.ndarray:
+        return self.corpus.valid.tokens[start : min(start + count, self.targets + 1)]
 
     def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]:
         span = size * self.seq_len
         for start in range(rank * span, self.targets, world_size * span):
-            tokens = self.tokens[start : start + span + 1].astype(np.int64)
+            tokens = self._tokens(start, span + 1).astype(np.int64)
             padding = (0, -(len(tokens) - 1) % self.seq_len)
             pair = (
                 np.pad(tokens[:-1], padding),

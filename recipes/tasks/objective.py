@@ -11,6 +11,7 @@ from ...models.generation import Decoder
 from ...models.language_model import has_plugins
 from ...models.precision import autocast
 from ..base.formats import Record
+from .mixing import MixedRows
 from .task import IGNORED, Rows, Task
 
 
@@ -48,8 +49,15 @@ class Objective(nn.Module):
         self.model.ops.compile_ahead(lambda: torch.autograd.grad(self.losses(rows, "sum"), weights))
 
     @torch.no_grad()
-    def validate(self, rows: Rows, size: int, rank: int = 0, world_size: int = 1) -> Record:
+    def validate(
+        self, rows: Rows | MixedRows, size: int, rank: int = 0, world_size: int = 1
+    ) -> Record:
         """Every rank calls this, scores its share, and gets the figures of the whole."""
+        if isinstance(rows, MixedRows):
+            share = (size, rank, world_size)
+            return rows.combine(
+                {name: self.validate(own, *share) for name, own in rows.sources.items()}
+            )
         counts, was_training = Counter[Any](), self.model.training
         self.model.eval()
         with torch.compiler.set_stance("force_eager"):  # too few batches to repay compiling

@@ -8,15 +8,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
 from ..base.formats import Record
+from ..config.mixtures import with_label_column
 from ..config.settings import DataSettings, EvaluateSettings, Settings
 from ..data.corpus import Corpus
+from ..data.mixture import Data
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,10 +53,10 @@ class Task(ABC):
     @staticmethod
     def columns(data: DataSettings) -> DataSettings:
         """`data` as the readers should take it: they read labels if a column is named."""
-        return replace(data, label_column=None)
+        return with_label_column(data, None)
 
     @classmethod
-    def of(cls, corpus: Corpus) -> Task:
+    def of(cls, data: Data) -> Task:
         return cls()
 
     @abstractmethod
@@ -63,8 +65,8 @@ class Task(ABC):
     @abstractmethod
     def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> Rows: ...
 
-    def note_omissions(self, validation: Any, *batches: Any) -> None:  # noqa: B027
-        """Say what of the data these rows do not use as it stands."""
+    def note_omissions(self, validation: list[Any], batches: list[Any]) -> None:  # noqa: B027
+        """Say what of the data these rows, of each source, do not use as it stands."""
 
     @abstractmethod
     def model(self, config: ModelConfig, vocab_size: int, ops: Ops) -> LanguageModel:
@@ -82,9 +84,9 @@ class Task(ABC):
         """The figures of a validation, by their names in the summary."""
 
     def further_scores(
-        self, scores: Record, objective: Objective, rows: Any, options: EvaluateSettings
+        self, scores: Record, objective: Objective, rows: list[Any], options: EvaluateSettings
     ) -> Record:
-        """What `recipe=evaluate` adds to `scores`."""
+        """What `recipe=evaluate` adds to `scores`, from the rows of every source."""
         return {}
 
     @abstractmethod

@@ -7,9 +7,11 @@ from pathlib import Path
 from .. import tasks
 from ..config.plugins import require_mixers
 from ..config.settings import Settings
-from ..data.corpus import Corpus, prepare
+from ..data.loading import load
+from ..data.mixture import Data
 from ..folders.model import StoredModel, starting_model
 from ..folders.run import RunFolder
+from ..tasks.mixing import MixedRows, batches_of, held_out_of
 from ..tasks.task import Batches, Rows, Task
 
 
@@ -17,10 +19,10 @@ from ..tasks.task import Batches, Rows, Task
 class Job:
     settings: Settings
     start: StoredModel | None
-    corpus: Corpus
+    corpus: Data
     task: Task
     batches: Batches
-    validation: Rows
+    validation: Rows | MixedRows
 
     @classmethod
     def prepare(cls, settings: Settings) -> "Job":
@@ -28,10 +30,10 @@ class Job:
         start = starting_model(settings)
         tokenizer = start.tokenizer if start else settings.tokenizer
         kind, train = tasks.BY_RECIPE[settings.training_recipe], settings.train
-        corpus = prepare(kind.columns(settings.data), tokenizer, Path(str(settings.cache_dir)))
+        corpus = load(kind.columns(settings.data), tokenizer, Path(str(settings.cache_dir)))
         task = kind.of(corpus)
-        batches = task.batches(corpus, train.seq_len, train.batch_size, settings.seed)
-        validation = task.held_out(corpus, train.seq_len, train.validation_tokens)
+        batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
+        validation = held_out_of(task, corpus, train.seq_len, train.validation_tokens)
         job = cls(settings, start, corpus, task, batches, validation)
         if train.tokens:
             return job.with_steps(-(-train.tokens // job.step_tokens))

@@ -5,11 +5,13 @@ import contextlib
 from ..base import atomic, machine
 from ..base.formats import VERSIONS, Record, digest
 from ..base.terminal import say
-from ..data.files import note_reading
+from ..data.loading import describe, note_doubts
+from ..data.mixture import corpora_of
 from ..reporting.progress import ProgressBar
 from ..reporting.scores import scores_table
 from ..reporting.tables import show
 from ..reporting.tracking import Tracker
+from ..tasks.mixing import MixedBatches, by_source
 from . import hardware
 from .state import TrainState
 
@@ -31,7 +33,7 @@ class RunLog(contextlib.ExitStack):
             "micro_batch_size": self.job.micro_batch_size,
             "data_fingerprint": self.job.corpus.fingerprint,
             "validation": {  # what `recipe=compare` needs to know of the scored text
-                "text": self.job.corpus.valid.text_digest,
+                "text": self.job.corpus.scored_text,
                 "tokenizer": digest(self.job.corpus.tokenizer.to_json()),
                 "size": self.job.validation.size,
             },
@@ -66,18 +68,18 @@ class RunLog(contextlib.ExitStack):
         self.progress = self.enter_context(ProgressBar(step, self.last_step))
 
     def _announce(self) -> None:
-        corpus, known = self.job.corpus, self.metadata
+        job, known = self.job, self.metadata
         backends = known["kernels"]
         mixed = len(set(backends.values())) > 1
         kernels = (
             ", ".join(f"{op} {b}" for op, b in backends.items()) if mixed else backends["scan"]
         )
-        say(
-            f"Data: {len(corpus.train.tokens):,} training tokens in {len(corpus.train.offsets):,} "
-            f"documents and {len(corpus.valid.tokens):,} for validation, from {corpus.name}"
-        )
-        note_reading(corpus.skipped, corpus.guessed)
-        self.job.task.note_omissions(self.job.validation, self.job.batches)
+        for corpus in corpora_of(job.corpus):
+            say(f"Data: {describe(corpus)}")
+        note_doubts(job.corpus)
+        job.task.note_omissions(by_source(job.validation), by_source(job.batches))
+        if isinstance(job.batches, MixedBatches):
+            job.batches.announce(job.settings.train.steps)
         say(
             f"Model: {known['parameters']:,} parameters, {known['precision']} on {known['device']};"
             f" kernels: {kernels}{', compiled' if known['compile'] else ''}"

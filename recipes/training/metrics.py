@@ -124,6 +124,8 @@ class Metrics:
         best = min((each for each in losses if each is not None), default=None)
         self.improved = best != losses[1]
         named = {key.replace("val_", "val/"): value for key, value in scores.items()}
+        if by_source := named.pop("val/loss_by_source", None):
+            named |= {"by_source": by_source} | {f"val/loss/{n}": v for n, v in by_source.items()}
         self.latest |= named | {"val/best_loss": best}
         return {key: self.latest[key] for key in (*named, "val/best_loss") if "/" in key}
 
@@ -137,6 +139,7 @@ class Metrics:
             "steps": self.steps[-1].number,
             "train_loss": self.steps[-1].loss,
             **{f"val_{name}": self.latest.get(f"val/{name}") for name in SCORES},
+            "val_loss_by_source": self.latest.get("by_source"),
             "confusion": self.latest.get("confusion"),
             "tokens_per_second": rate,
             "mfu": self._mfu(rate),

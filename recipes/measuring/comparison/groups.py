@@ -13,6 +13,7 @@ from ...base.errors import UserError, reason
 from ...base.formats import Record, digest, read_json
 from ...base.terminal import warn
 from ...config.arguments import by_key
+from ...config.mixtures import with_source_keys
 from ...config.settings import BUDGETS
 from ...config.stored import DEFAULTS, NEVER_TAKEN, OTHER_RECIPES, within
 from ...folders.run import RunFolder
@@ -47,7 +48,7 @@ class Run:
             float(summary["val_loss"] or 0), summary["data_fingerprint"], summary["parameters"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"cannot read the run in {folder}: {reason(error)}") from None
-        settings = {key: values[key] for key in DEFAULTS if not within(key, *IRRELEVANT)}
+        settings = with_source_keys({k: values[k] for k in DEFAULTS if not within(k, *IRRELEVANT)})
         if any(settings[key] for key in BUDGETS[1:]):
             settings["train.steps"] = None  # the budget as typed
         # The same settings on other data or another card make another experiment.
@@ -92,21 +93,22 @@ def grouped(runs: list[Run]) -> dict[str, list[Run]]:
     firsts, named = [group[0].settings for group in by_settings.values()], list[str]()
 
     def told_apart(keys: list[str]) -> int:
-        return len({digest([settings[key] for key in keys]) for settings in firsts})
+        return len({digest([settings.get(key) for key in keys]) for settings in firsts})
 
     typed = [key for key in differing_keys(runs) if any(key in run.typed for run in runs)]
     for key in dict.fromkeys([*CHOICES, *typed, *differing_keys(runs)]):
         if key in typed or told_apart([*named, key]) > told_apart(named):
             named.append(key)
     return {
-        " ".join(f"{CHOICES.get(k, k)}={_text(group[0].settings[k])}" for k in named)
+        " ".join(f"{CHOICES.get(k, k)}={_text(group[0].settings.get(k))}" for k in named)
         or "all runs": group
         for group in by_settings.values()
     }
 
 
 def differing_keys(runs: list[Run]) -> list[str]:
-    return [key for key in runs[0].settings if len({digest(run.settings[key]) for run in runs}) > 1]
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    return [key for key in keys if len({digest(run.settings.get(key)) for run in runs}) > 1]
 
 
 def _text(value: Any) -> str:
@@ -125,11 +127,17 @@ def describe(name: str, runs: list[Run], keys: list[str]) -> Record:
         "name": name,
         "runs": [str(run.folder) for run in runs],
         "seeds": sorted({run.seed for run in runs}),
-        "settings": {key: runs[0].settings[key] for key in keys},
+        "settings": {key: runs[0].settings.get(key) for key in keys},
     }
     for key in ("val_loss", *MEANS):
         entry[key] = statistics.fmean(values(key)) if values(key) else None
     for key in ("val_loss", "val_bits_per_byte"):
         entry[f"{key}_range"] = [min(values(key)), max(values(key))] if values(key) else None
+    sources = [run.summary.get("val_loss_by_source") or {} for run in runs]
+    entry["val_loss_by_source"] = {
+        name: statistics.fmean(each[name] for each in sources)
+        for name, loss in sources[0].items()
+        if loss is not None
+    }
     memory = max(values("peak_memory_bytes"), default=None)
     return entry | {"parameters": runs[0].summary["parameters"], "peak_memory_bytes": memory}

@@ -30,6 +30,7 @@ COLUMNS: dict[str, tuple[str, str, float]] = {  # by key: the heading, the forma
 def _table(comparison: Record) -> Table:
     groups, rows = comparison["groups"], []
     shown = {key: column for key, column in COLUMNS.items() if any(g[key] for g in groups)}
+    sources = sorted({name for group in groups for name in group["val_loss_by_source"]})
     for group in groups:
         behind = number(group["behind_best"], "{:+.4f}") + " unresolved" * (
             group["resolved"] is False
@@ -38,6 +39,7 @@ def _table(comparison: Record) -> Table:
         spread = "{:.4f} to {:.4f}".format(*several) if several else ABSENT
         cells = [number(group["rank"], "{:.0f}"), str(len(group["runs"]))]
         cells += [number(group["val_loss"], "{:.4f}"), spread, behind]
+        cells += [number(group["val_loss_by_source"].get(name), "{:.4f}") for name in sources]
         rows.append([group["name"], *cells, *(number(group[k], *c[1:]) for k, c in shown.items())])
     header = [
         "Group",
@@ -46,6 +48,7 @@ def _table(comparison: Record) -> Table:
         "Val loss",
         "Range",
         "Behind",
+        *(f"Loss on {name}" for name in sources),
         *(c[0] for c in shown.values()),
     ]
     unit = UNITS.get(comparison["ranked_by"])

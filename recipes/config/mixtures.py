@@ -1,0 +1,112 @@
+"""`data.sources.NAME.*`: the keys of a mixture's sources, whose names the user chooses."""
+
+import contextlib
+import difflib
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from fractions import Fraction
+from importlib import resources
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ..base.errors import UserError, reason
+from .settings import DataSettings
+
+KINDS = ("stdlib", "files", "hub", "tokens")
+KEYS = [field.name for field in fields(DataSettings) if field.name != "sources"]
+
+
+def for_source(name: str, message: str) -> str:
+    """A message about `data.*` keys, as one about the same keys of a source."""
+    own = f"data.sources.{name}"
+    message = re.sub(rf"(?<![\w/.-])data\.({'|'.join(KEYS)})\b(?![./]\w)", rf"{own}.\1", message)
+    return re.sub(rf"(?<![\w/.-])data=({'|'.join(KINDS)})\b", rf"{own}.source=\1", message)
+
+
+@contextlib.contextmanager
+def about_source(name: str) -> Iterator[None]:
+    """Makes a mistake name the source, and the keys as they are typed for it."""
+    try:
+        yield
+    except UserError as error:
+        message, own = for_source(name, str(error)), f"data.sources.{name}"
+        raise UserError(message if own in message else f"{own}: {message}") from None
+
+
+def with_resolved_sources(data: DataSettings) -> DataSettings:
+    """Each source with its weight, its preset's keys and typed values. Null drops a source."""
+    sources = {}
+    for name, given in sorted(data.sources.items()):
+        if given is None:
+            continue
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
+            raise UserError(
+                f"data.sources.{name}: a name is a letter, then letters, digits, `_` or `-`"
+            )
+        with about_source(name):
+            sources[name] = _resolved(given, f"data.sources.{name}")
+    return replace(data, sources=sources)
+
+
+def _resolved(given: Any, own: str) -> dict[str, Any]:
+    presets = {
+        file.name.removesuffix(".yaml"): file
+        for file in resources.files("gatefuse.configs").joinpath("data").iterdir()
+        if file.name.endswith(".yaml") and file.name != "mixture.yaml"
+    }
+    if not isinstance(given, dict):
+        raise UserError(f"{own} takes keys, such as {own}.source and {own}.weight; got {given!r}")
+    for key in given.keys() - {*KEYS, "weight"}:
+        close = difflib.get_close_matches(str(key), [*KEYS, "weight"], n=1)
+        remedy = f"did you mean {own}.{close[0]}?" if close else "a source takes the keys of data"
+        raise UserError(f"unknown key {own}.{key}: {remedy}")
+    if (kind := str(given.get("source"))) not in presets:
+        raise UserError(f"{own}.source must be one of {', '.join(sorted(presets))}; got {kind}")
+    preset = yaml.safe_load(presets[kind].read_bytes())
+    values = preset | given | {"source": preset["source"]}
+    weight = values.pop("weight", 1)
+    if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+        raise UserError(f"{own}.weight must be a number, 0 or more; got {weight!r}")
+    try:
+        typed: Any = OmegaConf.to_container(OmegaConf.structured(DataSettings(**values)))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{own}.{error.full_key}: {reason(error)}") from None
+    return {key: typed[key] for key in KEYS if key in values} | {"weight": weight}
+
+
+def sources_of(data: DataSettings) -> dict[str, DataSettings]:
+    """A key that a source does not set has the mixture's value, such as `data.valid_fraction`."""
+    sources = {}
+    for name, own in data.sources.items():
+        shared = data if own["source"] == "tokens" else replace(data, dtype=None, boundary_id=None)
+        sources[name] = replace(shared, sources={}, **{key: own[key] for key in KEYS if key in own})
+    return sources
+
+
+def shares_of(data: DataSettings) -> dict[str, Fraction]:
+    weights = {name: Fraction(str(own["weight"])) for name, own in data.sources.items()}
+    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+
+def with_label_column(data: DataSettings, default: str | None) -> DataSettings:
+    """Each source reads its own label column, or `default`. With no default, none reads any."""
+    column = default and (data.label_column or default)
+    sources = {
+        name: own | {"label_column": column and (own.get("label_column") or column)}
+        for name, own in data.sources.items()
+    }
+    return replace(data, label_column=column, sources=sources)
+
+
+def with_source_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key, with `data.sources` taken apart into the keys that users type."""
+    return {key: value for key, value in values.items() if key != "data.sources"} | {
+        f"data.sources.{name}.{key}": value
+        for name, own in values["data.sources"].items()
+        for key, value in own.items()
+    }

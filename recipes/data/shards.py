@@ -1,0 +1,193 @@
+"""Files of ready token ids: where in a file they lie, and how wide they are.
+
+| Maker | Before the ids |
+|---|---|
+| nanoGPT | Nothing |
+| llm.c, modded-nanogpt | 256 int32, which start with a magic number, a version and the count |
+| Megatron | Nothing; an `.idx` beside the file has their type, and where each document starts |
+| NumPy | The `.npy` header |
+"""
+
+import math
+import mmap
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ..base.errors import UserError, reason
+
+LLMC_HEADER_BYTES = 1024
+LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic number: version and type
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+RAW_TYPES = {"uint16": "<u2", "uint32": "<u4"}
+SAMPLE_BYTES, ENOUGH_IDS = 2**16, 16  # for telling a raw file's width
+DOCUMENTS_AT_ONCE = 2**12
+
+
+@dataclass(frozen=True)
+class FileArray:
+    """An array in a file, mapped only while it is looked at.
+
+    A lasting map would keep each page that was ever read in the process's resident memory, and a
+    descriptor open for each of thousands of shards.
+    """
+
+    path: Path
+    dtype: np.dtype
+    offset: int  # in bytes
+    size: int  # in items
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size * self.dtype.itemsize
+
+    def mapped(self) -> np.ndarray:
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                pages = mmap.mmap(file.fileno(), self.end, access=mmap.ACCESS_READ)
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot read {self.path} any more: {reason(error)}") from None
+        return np.frombuffer(pages, self.dtype, self.size, self.offset)
+
+
+@dataclass(frozen=True)
+class MegatronIndex:
+    pointers: FileArray  # where each sequence starts in the `.bin`, in bytes
+    documents: FileArray  # each one's first sequence
+
+
+@dataclass(frozen=True)
+class Shard:
+    ids: FileArray
+    layout: str
+    megatron: MegatronIndex | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.ids.path, self.megatron.pointers.path] if self.megatron else [self.ids.path]
+
+    def document_starts(self) -> Iterator[np.ndarray]:
+        """The places among the ids that an `.idx` lists, some thousands at a time."""
+        if not (index := self.megatron):
+            return
+        previous = 0
+        for first in range(0, index.documents.size, DOCUMENTS_AT_ONCE):
+            sequences = index.documents.mapped()[first : first + DOCUMENTS_AT_ONCE]
+            sequences = sequences[(sequences >= 0) & (sequences < index.pointers.size)]
+            starts = index.pointers.mapped()[sequences] // self.ids.dtype.itemsize
+            if (np.diff(starts, prepend=previous, append=self.ids.size) < 0).any():
+                raise UserError(f"{index.pointers.path} is damaged: its documents are out of order")
+            previous = starts.max(initial=previous)
+            yield starts
+
+
+def open_shards(keys: dict[Path, str], dtype: str | None, vocab_size: int) -> dict[Path, Shard]:
+    """`keys` has the key that named each file. Raw files that show no width take the others'."""
+    shards, widths = {}, {}
+    for path, key in keys.items():
+        try:
+            if shard := _described(path):
+                shards[path] = shard
+            else:
+                widths[path] = dtype or _apparent_width(path, vocab_size)
+        except (OSError, UserError) as error:
+            raise UserError(f"{key}: {reason(error)}") from None
+    shown = {width for width in widths.values() if width}
+    for path, width in widths.items():
+        if width is None and len(shown) != 1:
+            raise UserError(
+                f"{keys[path]}: cannot tell whether the ids in {path} have 16 or 32 bits: "
+                "set data.dtype to uint16 or uint32"
+            )
+        shards[path] = _raw(path, width or min(shown), keys[path])
+    return shards
+
+
+def _described(path: Path) -> Shard | None:
+    """The shard, if a header or an `.idx` describes it."""
+    if path.suffix not in (".bin", ".npy"):
+        raise UserError(
+            f"{path} is no .bin or .npy file. Unpack a compressed shard; for text, use data=files"
+        )
+    if not (size := path.stat().st_size):
+        raise UserError(f"{path} is empty")
+    with path.open("rb") as file:
+        head = file.read(12).ljust(12, b"\0")
+    magic, version, count = struct.unpack("<3I", head)
+    if head.startswith(npy.MAGIC_PREFIX):
+        shard = _numpy(path)
+    elif magic in LLMC_FORMATS:
+        known, dtype = LLMC_FORMATS[magic]
+        if version != known:
+            raise UserError(f"{path} has an llm.c header of version {version}, not {known}")
+        shard = Shard(FileArray(path, np.dtype(dtype), LLMC_HEADER_BYTES, count), "llm.c")
+    elif path.with_suffix(".idx").exists():
+        shard = _megatron(path, path.with_suffix(".idx"))
+    else:
+        return None
+    if size != shard.ids.end:
+        raise UserError(
+            f"{path} is {'cut short' if size < shard.ids.end else 'too long'}: it has {size:,} "
+            f"bytes, and its {'.idx' if shard.megatron else 'header'} says {shard.ids.end:,}. "
+            "Copy or make it again"
+        )
+    return shard
+
+
+def _numpy(path: Path) -> Shard:
+    with path.open("rb") as file:
+        try:
+            is_first_version = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+            shape, by_column, dtype = read(file)
+        except ValueError as error:
+            raise UserError(f"{path} is cut short or damaged: {reason(error)}") from None
+        if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
+            raise UserError(
+                f"{path} holds {dtype} of shape {shape}: "
+                "save token ids as integers, flat or as rows in C order"
+            )
+        return Shard(FileArray(path, dtype, file.tell(), math.prod(shape)), "NumPy")
+
+
+def _megatron(path: Path, idx: Path) -> Shard:
+    with idx.open("rb") as file:
+        header = file.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size, b"\0")
+    magic, version, code, sequences, documents = MEGATRON_HEADER.unpack(header)
+    if (magic, version) != (MEGATRON_MAGIC, 1) or code not in MEGATRON_TYPES:
+        raise UserError(f"{idx} is not Megatron's index of integer ids, or is cut short")
+    lengths = FileArray(idx, np.dtype("<i4"), MEGATRON_HEADER.size, sequences)
+    pointers = FileArray(idx, np.dtype("<i8"), lengths.end, sequences)
+    firsts = FileArray(idx, np.dtype("<i8"), pointers.end, documents)
+    if idx.stat().st_size < firsts.end:
+        raise UserError(f"{idx} is cut short: copy or make it again")
+    dtype = np.dtype(MEGATRON_TYPES[code])
+    count = sequences and int(pointers.mapped()[-1] // dtype.itemsize + lengths.mapped()[-1])
+    return Shard(FileArray(path, dtype, 0, count), "Megatron", MegatronIndex(pointers, firsts))
+
+
+def _apparent_width(path: Path, vocab_size: int) -> str | None:
+    """Read as 16 bits, every second word of 32-bit ids is a high half, and so next to nothing."""
+    words = np.fromfile(path, "<u2", SAMPLE_BYTES // 2)
+    is_large = words > (vocab_size - 1) >> 16
+    low, high = is_large[0::2].sum(), is_large[1::2].sum()
+    if low + high < ENOUGH_IDS:
+        return None
+    return "uint32" if 2 * high < low else "uint16"
+
+
+def _raw(path: Path, width: str, key: str) -> Shard:
+    dtype = np.dtype(RAW_TYPES[width])
+    count, rest = divmod(path.stat().st_size, dtype.itemsize)
+    if rest:
+        raise UserError(
+            f"{key}: {path} is cut short: it ends inside a {width} id. "
+            "Copy or make it again, or set data.dtype"
+        )
+    return Shard(FileArray(path, dtype, 0, count), "raw")
