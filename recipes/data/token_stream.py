@@ -24,6 +24,12 @@ class TokenStream:
         parts = [shard.read(start, stop) for shard, start, stop in self._spans(self.places[part])]
         return np.concatenate(parts) if parts else np.empty(0, np.int64)
 
+    def cut(self, at: int) -> tuple["TokenStream", "TokenStream"]:
+        start, stop = self.places.start, self.places.stop
+        return TokenStream(self.shards, start, start + at), TokenStream(
+            self.shards, start + at, stop
+        )
+
     def tally(self) -> Tally:
         total = Tally()
         for shard, start, stop in self._spans(self.places):

@@ -54,9 +54,9 @@ class Objective(nn.Module):
     ) -> Record:
         """Every rank calls this, scores its share, and gets the figures of the whole."""
         if isinstance(rows, MixedRows):
-            share = (size, rank, world_size)
+            split = (size, rank, world_size)
             return rows.combine(
-                {name: self.validate(own, *share) for name, own in rows.sources.items()}
+                {name: self.validate(own, *split) for name, own in rows.sources.items()}
             )
         counts, was_training = Counter[Any](), self.model.training
         self.model.eval()

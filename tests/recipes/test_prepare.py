@@ -75,7 +75,7 @@ def test_work_that_does_not_fit_the_text_is_done_again(fault, monkeypatch):
     assert files == counted()[0]
 
 
-@pytest.mark.parametrize("recipe", ["pretrain", "finetune"])
+@pytest.mark.parametrize("recipe", ["pretrain", pytest.param("finetune", marks=pytest.mark.full)])
 def test_a_run_finds_what_was_prepared(small, recipe, monkeypatch, capsys):
     shared = (*small, f"data.train={written()}", "tokenizer=bpe", "cache_dir=cache")
     monkeypatch.setattr(terminal, "LOG_SECONDS", 0)
@@ -88,6 +88,7 @@ def test_a_run_finds_what_was_prepared(small, recipe, monkeypatch, capsys):
     assert summary["data_fingerprint"] == result["data_fingerprint"]
 
 
+@pytest.mark.full
 def test_it_takes_the_command_of_a_gpu_run_and_imports_no_torch():
     gpu_run = ("experiment=quick", "trainer.accelerator=gpu", "kernels=fused", "trainer.devices=8")
     data = ("data=files", f"data.train={written()}", "cache_dir=cache")

@@ -115,7 +115,10 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize(
+    "mistake",
+    [pytest.param(m, marks=[pytest.mark.full] * (n % 3 > 0)) for n, m in enumerate(MISTAKES)],
+)
 def test_a_mistake_names_the_key_of_its_source(mixed, mistake):
     assert MISTAKES[mistake] in refusal(*mixed, *mistake.split())
 
@@ -169,4 +172,4 @@ def test_a_classifier_learns_the_labels_of_every_source(mixed):
     )
     labels = read_json(Path(summary["run_dir"], "model/config.json"))["labels"]
     assert labels == ["other", "that", "this"]
-    assert sum(count for *_, count in summary["confusion"]) == 4
+    assert {true for true, *_ in summary["confusion"]} == set(labels)

@@ -1,0 +1,72 @@
+"""Finds the user's shards, and tells from their names which are for training."""
+
+import glob
+import itertools
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ..base.errors import UserError
+from ..config.arguments import listed
+from ..config.settings import DataSettings
+from .files import SHARD_SUFFIXES, files_under, matches_of
+
+ROLES = {"train": "train", "val": "valid", "valid": "valid", "validation": "valid", "test": "test"}
+NAMED, PLAIN = "named", "plain"  # the user gave the file itself; its name has no word of `ROLES`
+
+
+def assign_shards(data: DataSettings, skipped: Counter[str]) -> tuple[list[Path], list[Path]]:
+    """The shards to train on, and those to validate on."""
+    found = _find(data.train, "data.train", skipped)
+    if data.valid:
+        given = _find(data.valid, "data.valid", Counter())
+        if "valid" in given.values():  # it may be the folder of the training shards too
+            given = {
+                path: role
+                for path, role in given.items()
+                if role in ("valid", NAMED) or (role == PLAIN and path not in found)
+            }
+        valid = list(given)
+    else:
+        valid = [path for path, role in found.items() if role == "valid"]
+    held_out, train = {path.resolve() for path in valid}, []
+    for path, role in found.items():
+        if role != NAMED and path.resolve() in held_out:
+            continue
+        if role in ("valid", "test"):
+            skipped["shards named for validation or testing"] += 1
+        else:
+            train.append(path)
+    return train, valid
+
+
+def _find(given: Any, key: str, skipped: Counter[str]) -> dict[Path, str]:
+    """Each shard once, with its role."""
+    found: dict[Path, tuple[Path, str]] = {}
+    for entry in listed(given):
+        for file, role in _roles(entry, key, skipped).items():
+            path = file.with_suffix(".bin") if file.suffix == ".idx" else file
+            found.setdefault(path.resolve(), (path, role))
+    return dict(found.values())
+
+
+def _roles(entry: str, key: str, skipped: Counter[str]) -> dict[Path, str]:
+    """Only the names below the folder that the user typed count."""
+    named = Path(entry).expanduser()
+    for file in (named, Path(f"{named}.idx")):  # Megatron names a pair by its prefix
+        if file.is_file():
+            return {file: NAMED}
+    folder = list(itertools.takewhile(lambda part: not glob.has_magic(part), named.parts))
+    depth = len(named.parts if named.is_dir() else folder)
+    files = [f for match in matches_of(entry) for f in files_under(match, skipped, SHARD_SUFFIXES)]
+    if not files:
+        wanted = "holds no .bin or .npy file" if matches_of(entry) else "matches no file"
+        raise UserError(f"{key}: {entry} {wanted}")
+    return {file: _role(" ".join(file.parts[depth:])) for file in files}
+
+
+def _role(name: str) -> str:
+    """The last word that says one decides: `test_run/train_0.bin` is for training."""
+    words = reversed(re.findall("[a-z]+", name.lower()))
+    return next((ROLES[word] for word in words if word in ROLES), PLAIN)
