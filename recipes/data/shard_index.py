@@ -74,12 +74,12 @@ class IndexedShard:
     def read(self, start: int, stop: int) -> np.ndarray:
         if self.inserted:
             places = self.inserted.mapped()
-            first, last = places.searchsorted([start, stop])
-            stored = self.shard.ids.mapped()[start - first : stop - last].astype(np.int64)
+            first, last = places.searchsorted([start, stop]).tolist()
+            stored = self.shard.ids.mapped(start - first, stop - last).astype(np.int64)
             before = places[first:last] - start - np.arange(last - first)
             ids = np.insert(stored, before, self.end_of_text)
         else:
-            ids = self.shard.ids.mapped()[start:stop].astype(np.int64)
+            ids = self.shard.ids.mapped(start, stop).astype(np.int64)
         if self.boundary_id != self.end_of_text:
             ids[ids == self.boundary_id] = self.end_of_text
         return ids
@@ -178,7 +178,7 @@ def _lacks_boundaries(bare: IndexedShard) -> bool:
         if not np.isin(ids.mapped()[[inner - 1, inner]], marks).any(axis=0).all():
             return True
         seams += len(inner)
-    return not seams and not np.isin(np.r_[ids.mapped()[:BLOCK], ids.mapped()[-1]], marks).any()
+    return not seams and not np.isin(np.r_[ids.mapped(0, BLOCK), ids.mapped()[-1]], marks).any()
 
 
 def _write_boundaries(shard: Shard, file: Path) -> int:

@@ -47,13 +47,21 @@ class FileArray:
     def end(self) -> int:
         return self.offset + self.size * self.dtype.itemsize
 
-    def mapped(self) -> np.ndarray:
+    def mapped(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The items from `start` up to `stop`."""
+        if not (count := len(range(self.size)[start:stop])):
+            return np.empty(0, self.dtype)
+        first = self.offset + start * self.dtype.itemsize
+        lead = first % mmap.ALLOCATIONGRANULARITY
+        length = lead + count * self.dtype.itemsize
         try:
             with self.path.open("rb", buffering=0) as file:
-                pages = mmap.mmap(file.fileno(), self.end, access=mmap.ACCESS_READ)
+                pages = mmap.mmap(
+                    file.fileno(), length, access=mmap.ACCESS_READ, offset=first - lead
+                )
         except (OSError, ValueError) as error:
             raise UserError(f"cannot read {self.path} any more: {reason(error)}") from None
-        return np.frombuffer(pages, self.dtype, self.size, self.offset)
+        return np.frombuffer(pages, self.dtype, count, lead)
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class Shard:
             return
         previous = 0
         for first in range(0, index.documents.size, DOCUMENTS_AT_ONCE):
-            sequences = index.documents.mapped()[first : first + DOCUMENTS_AT_ONCE]
+            sequences = index.documents.mapped(first, first + DOCUMENTS_AT_ONCE)
             sequences = sequences[(sequences >= 0) & (sequences < index.pointers.size)]
             starts = index.pointers.mapped()[sequences] // self.ids.dtype.itemsize
             if (np.diff(starts, prepend=previous, append=self.ids.size) < 0).any():

@@ -129,7 +129,7 @@ def test_a_shard_is_indexed_once_until_it_changes(monkeypatch):
     assert opened(file).fingerprint != first.fingerprint
     os.truncate(file, 10)
     with pytest.raises(UserError, match=r"cannot read a\.bin any more"):
-        first.train.tokens[:5]
+        first.train.tokens[:50]
 
 
 def cut(file, by):
