@@ -49,4 +49,17 @@ class SwiGLUMLP(nn.Module):
         self.down = linear(hidden, width, out_std)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ops.swiglu_mlp(x, self.up.weight, self.down.weight)
+        if _is_plain(self.up) and _is_plain(self.down):
+            return self.ops.swiglu_mlp(x, self.up.weight, self.down.weight)
+        return self.down(self.ops.swiglu(self.up(x)))
+
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether its weight is all there is to it: no adapter, hook or `forward` of its own."""
+    return (
+        type(layer) is nn.Linear
+        and layer.bias is None
+        and "forward" not in layer.__dict__
+        and not (layer._forward_pre_hooks or layer._forward_hooks)
+        and not (layer._backward_pre_hooks or layer._backward_hooks)
+    )

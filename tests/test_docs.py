@@ -36,7 +36,10 @@ def test_model_examples_run(small, trained):
     names = run_examples("using.md")
     assert names["result"]["label"] in ("this", "that")
     assert names["vectors"].shape == (2, 32)
-    assert names["tokenizer"].decode(names["output"][0, 5:], True) == names["texts"][0]
+    pytest.importorskip("peft")
+    theirs = run_examples("transformers.md")
+    assert theirs["tokenizer"].decode(theirs["output"][0, 5:], True) == names["texts"][0]
+    assert gatefuse.load("runs/merged").embed(["a"]).shape == (1, 32)
 
 
 def test_python_api_example_runs():

@@ -23,6 +23,7 @@ VERSIONS = {
     "evaluation": 1,
     "predictions": 1,
     "generations": 1,
+    "export": 1,
 }
 
 

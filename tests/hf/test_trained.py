@@ -1,16 +1,16 @@
-"""A model folder in transformers, and in lm-evaluation-harness."""
+"""A trained model in transformers, and in lm-evaluation-harness."""
 
 import json
 import math
 from pathlib import Path
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gatefuse
 import gatefuse.hf
 from comparison import assert_close
+from model_folders import row
 
 PROMPTS = ["the gate holds a token slowly forgets the", "a <|endoftext|> sca"]
 
@@ -24,10 +24,6 @@ def ours(trained):
 def theirs(trained):
     folder = trained / "model"
     return AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-
-
-def row(text):
-    return torch.tensor([[256, *text.encode()]])
 
 
 def test_padded_batch_gives_the_same_logits(ours, theirs):
@@ -48,48 +44,54 @@ def test_generate_gives_the_same_text_and_reads_each_token_once(ours, theirs):
     assert lengths[1:] == [1] * 11
 
 
-def test_beams_follow_their_own_states(theirs, monkeypatch):
-    def search():
-        options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 12}
-        return theirs[0].generate(row("the "), **options).tolist()
-
-    got = search()
-    monkeypatch.setattr(gatefuse.hf._Carry, "resume", lambda *args: (0, None))
-    assert got == search()
-
-
 def test_what_transformers_saves_loads_again(ours, theirs):
     for each in theirs:
         each.save_pretrained("saved")
     assert_close(gatefuse.load("saved", "eager", "cpu").embed(PROMPTS), ours.embed(PROMPTS))
 
 
-def test_harness_scores_a_local_task(trained, ours, monkeypatch):
+@pytest.fixture
+def harness(trained, monkeypatch):
+    """From a document and the keys of a local task to lm-eval's scores."""
     lm_eval = pytest.importorskip("lm_eval")
     from lm_eval.tasks import TaskManager
 
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("hub").absolute())
-    Path("task.jsonl").write_text(json.dumps({"start": "the gate", "end": "holds"}))
-    task = {
-        "task": "local",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": "task.jsonl"}},
-        "test_split": "test",
-        "output_type": "loglikelihood",
-        "doc_to_text": "{{start}}",
-        "doc_to_target": " {{end}}",
-        "metric_list": [
-            {"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False}
-        ],
-    }
-    scores = lm_eval.simple_evaluate(
-        "hf",
-        {"pretrained": str(trained / "model")},
-        [task],
-        device="cpu",
-        bootstrap_iters=0,
-        task_manager=TaskManager(include_defaults=False),
-    )
+
+    def score(document, metric, aggregation, **keys):
+        Path("task.jsonl").write_text(json.dumps(document))
+        task = {
+            "task": "local",
+            "dataset_path": "json",
+            "dataset_kwargs": {"data_files": {"test": "task.jsonl"}},
+            "test_split": "test",
+            "metric_list": [
+                {"metric": metric, "aggregation": aggregation, "higher_is_better": False}
+            ],
+        }
+        scores = lm_eval.simple_evaluate(
+            "hf",
+            {"pretrained": str(trained / "model")},
+            [task | keys],
+            device="cpu",
+            bootstrap_iters=0,
+            task_manager=TaskManager(include_defaults=False),
+        )
+        return scores["results"]["local"][f"{metric},none"]
+
+    return score
+
+
+def test_harness_scores_a_local_task(harness, ours):
+    keys = {"doc_to_text": "{{start}}", "doc_to_target": " {{end}}", "output_type": "loglikelihood"}
+    got = harness({"start": "the gate", "end": "holds"}, "perplexity", "perplexity", **keys)
     tokens = row("the gate holds")
     nats = ours.model.loss(tokens[:, :-1], tokens[:, 1:], None, "none")[0, -6:].sum().item()
-    assert math.log(scores["results"]["local"]["perplexity,none"]) == pytest.approx(nats, abs=1e-4)
+    assert math.log(got) == pytest.approx(nats, abs=1e-4)
+
+
+def test_harness_rolling_perplexity_agrees_with_evaluate(harness, small, trained):
+    keys = {"doc_to_text": "", "doc_to_target": "{{text}}", "output_type": "loglikelihood_rolling"}
+    got = harness({"text": "the gate holds a token"}, "bits_per_byte", "bits_per_byte", **keys)
+    given = ("recipe=evaluate", f"checkpoint={trained}", "data.valid=task.jsonl")
+    assert got == pytest.approx(gatefuse.run(*small, *given)["val_bits_per_byte"], rel=1e-4)

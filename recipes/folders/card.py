@@ -1,0 +1,122 @@
+"""A model card, from the records of the run that made the weights.
+
+It is meant to be published, so it names files without their folders, and what a user wrote is
+escaped so that it shows as text.
+"""
+
+import html
+import re
+from pathlib import PureWindowsPath
+from typing import Any
+
+from ..base.formats import Record, read_json
+from ..config.stored import Values, flatten, read_values
+from .model import StoredModel
+
+__all__ = ["model_card"]
+
+SETTINGS = {
+    "recipe": "Recipe",
+    "train.batch_size": "Rows a step",
+    "optimizer.name": "Optimiser",
+    "optimizer.lr": "Peak learning rate",
+    "precision": "Precision",
+    "seed": "Seed",
+}
+SCORES = {
+    "val_loss": "Loss",
+    "val_bits_per_byte": "Bits per byte",
+    "val_accuracy": "Accuracy",
+    "val_macro_f1": "Macro F1",
+}
+MARKUP = re.compile(r"[\\`*\[\]|~$:@#!{}]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
+CARD = """\
+---
+library_name: transformers
+pipeline_tag: {task}
+tags:
+- gatefuse
+---
+
+# A gatefuse {kind}
+
+This folder holds the model's code, and needs only torch and transformers 5.17 or later.
+
+```python
+from transformers import pipeline
+
+model = pipeline("{task}", "path/to/this/folder", trust_remote_code=True)
+print(model("Once upon a time", {options}))
+```
+"""
+
+
+def model_card(stored: StoredModel, parameters: int) -> str:
+    settings, results = _records(stored)
+    sizes = stored.config
+    model = {
+        "Architecture": stored.architecture,
+        "Parameters": parameters,
+        "Width": sizes.width,
+        "Blocks": sizes.layers,
+        "Mixers": ", ".join(sizes.mixers),
+        "Vocabulary": stored.tokenizer.vocab_size,
+        "Tokens in a training row": stored.seq_len,
+        "Labels": ", ".join(stored.labels),
+    }
+    training = {
+        "Data": settings.get("data.name")
+        or _file_names(settings.get("data.train"))
+        or settings.get("data.source"),
+        "Started from": _file_names(settings.get("checkpoint")),
+        "Steps": results.get("steps"),
+        **{title: settings.get(key) for key, title in SETTINGS.items()},
+        "Device": results.get("device"),
+        "Commit of gatefuse": results.get("commit"),
+    }
+    scores = {title: results.get(key) for key, title in SCORES.items()}
+    if stored.labels:
+        cut = f"truncation=True, max_length={stored.seq_len}"
+        head = CARD.format(kind="classifier", task="text-classification", options=cut)
+    else:
+        head = CARD.format(
+            kind="language model", task="text-generation", options="max_new_tokens=32"
+        )
+    sections = {"Model": model, "Training": training, "Validation": scores}
+    return head + "".join(_section(title, rows) for title, rows in sections.items())
+
+
+def _records(stored: StoredModel) -> tuple[Values, Record]:
+    """The run's settings, and those of its results that are of these very weights."""
+    if stored.checkpoint:
+        return flatten(stored.checkpoint["settings"]), {"steps": stored.checkpoint["step"]}
+    path = stored.path.resolve()
+    kept = re.fullmatch(r"step-(\d+)", path.name) if path.parent.name == "models" else None
+    run = path.parents[1] if kept else path.parent
+    if not ((kept or path.name in ("model", "best")) and (run / ".run_id").exists()):
+        return {}, {}
+    settings = read_values(run / "config.yaml") if (run / "config.yaml").exists() else {}
+    if path.name == "model" and (run / "summary.json").exists():
+        return settings, read_json(run / "summary.json", "summary")
+    return settings, {"steps": int(kept[1])} if kept else {}
+
+
+def _file_names(paths: Any) -> str:
+    """A Windows path knows both separators."""
+    listed = paths if isinstance(paths, list) else [paths]
+    return ", ".join(PureWindowsPath(str(path)).name for path in listed if path)
+
+
+def _section(title: str, rows: Record) -> str:
+    lines = [
+        f"| {key} | {_cell(value)} |" for key, value in rows.items() if value not in (None, "")
+    ]
+    body = ["| | |", "|---|---|", *lines] if lines else ["No record came with these weights."]
+    return "\n".join(["", f"## {title}", "", *body, ""])
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    line = "".join(each if each.isprintable() else " " for each in str(value))
+    return html.escape(MARKUP.sub(r"\\\g<0>", line), quote=False)

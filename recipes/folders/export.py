@@ -1,0 +1,115 @@
+"""An export: a model folder that also holds its code and a model card, for transformers alone.
+
+`export.json` lists each file with its hash. That is how a later export knows that it may replace
+the folder.
+"""
+
+import hashlib
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ... import __version__
+from ...models.config import BUILT_IN_MIXERS
+from ..base import atomic
+from ..base.errors import UserError, reason
+from ..base.formats import VERSIONS, Record, read_json
+from .card import model_card
+from .model import StoredModel
+from .remote_code import flat_name, flat_sources
+
+if TYPE_CHECKING:
+    from ...models import LanguageModel
+
+__all__ = ["check_export", "export"]
+
+MANIFEST = "export.json"
+CLASSES = {
+    "AutoConfig": "gatefuse.hf.config.GatefuseConfig",
+    "AutoModel": "gatefuse.hf.model.GatefuseModel",
+    "AutoModelForCausalLM": "gatefuse.hf.causal_lm.GatefuseForCausalLM",
+    "AutoModelForSequenceClassification": (
+        "gatefuse.hf.classifier.GatefuseForSequenceClassification"
+    ),
+    "AutoTokenizer": "gatefuse.hf.tokenizer.GatefuseTokenizer",
+}
+COPIED = ("generation_config.json", "chat_template.jinja")  # if the model's folder has them
+
+
+def check_export(stored: StoredModel, folder: Path) -> None:
+    """Raises if `stored` cannot be exported, or if that would change a file of the user's."""
+    if plugins := [name for name in stored.config.mixers if name not in BUILT_IN_MIXERS]:
+        raise UserError(
+            f"{stored.path} cannot be exported: its mixer {plugins[0]!r} is a plugin's, whose code "
+            "needs gatefuse. In transformers, import gatefuse.hf and the plugin, and load the model"
+        )
+    try:
+        if folder.resolve() in (Path.cwd(), stored.path.resolve()):
+            raise UserError(f"an export replaces {folder}, which is in use: choose another run_dir")
+        found = sorted(folder.iterdir()) if folder.exists() else []
+        ours = read_json(folder / MANIFEST, "export") if folder / MANIFEST in found else {}
+        hashes = ours.get("files", {})
+        for file in found:
+            is_ours = file.name in hashes and file.is_file() and _hash(file) == hashes[file.name]
+            if not is_ours and file.name != MANIFEST:
+                raise UserError(
+                    f"{file} is not as an export left it, and would be lost: choose another run_dir"
+                )
+    except OSError as error:
+        raise UserError(f"cannot use {folder}: {error.strerror}; choose another run_dir") from None
+
+
+def export(stored: StoredModel, model: "LanguageModel", folder: Path) -> Record:
+    """Write `model`, loaded from `stored`, to `folder`. Returns the content of `export.json`."""
+    check_export(stored, folder)
+    card = model_card(stored, sum(weight.numel() for weight in model.parameters()))
+    places = {auto: path.rpartition(".") for auto, path in CLASSES.items()}
+    auto_map = {auto: f"{flat_name(module)}.{name}" for auto, (module, _, name) in places.items()}
+    texts = flat_sources(module for module, _, _ in places.values()) | {"README.md": card}
+
+    atomic.make_folder(folder.resolve().parent, "run_dir")
+    with atomic.replacing(folder.resolve()) as draft:
+        replace(stored, path=draft).save(model)
+        for name, text in texts.items():
+            (draft / name).write_text(text, "utf-8")
+        for name in COPIED:
+            if (stored.path / name).is_file():
+                shutil.copyfile(stored.path / name, draft / name)
+        _write_configs(stored, draft, auto_map)
+        manifest = {
+            "format_version": VERSIONS["export"],
+            "gatefuse": __version__,
+            "files": {file.name: _hash(file) for file in sorted(draft.iterdir())},
+        }
+        atomic.write_json(draft / MANIFEST, manifest)
+    return manifest
+
+
+def _write_configs(stored: StoredModel, draft: Path, auto_map: dict[str, str]) -> None:
+    """Point transformers to the code, and keep what its `save_pretrained` may have added."""
+    tokenizer = {"AutoTokenizer": [None, auto_map["AutoTokenizer"]]}
+    atomic.write_json(
+        draft / "tokenizer_config.json",
+        _read_if_there(stored.path / "tokenizer_config.json")
+        | {"tokenizer_class": "GatefuseTokenizer", "auto_map": tokenizer},
+    )
+    config = _read_if_there(draft / "config.json") | _read_if_there(stored.path / "config.json")
+    config.pop("kernels", None)
+    head = "SequenceClassification" if stored.labels else "CausalLM"
+    models = {auto: name for auto, name in auto_map.items() if auto not in tokenizer}
+    config |= {"architectures": [f"GatefuseFor{head}"], "auto_map": models, "dtype": "float32"}
+    atomic.write_json(draft / "config.json", config)
+
+
+def _read_if_there(path: Path) -> Record:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path}: {reason(error)}") from None
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

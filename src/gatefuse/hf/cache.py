@@ -1,0 +1,96 @@
+"""The decoding state, kept as the one layer of a transformers `DynamicCache`.
+
+A state cannot be rewound. So the cache also keeps the tokens that it stands for, and whatever the
+state cannot do is done by reading them again.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from ..models.block import BlockState
+from ..models.mixers.heads import Heads
+from ..models.mixers.pooled_means import PooledHeads
+from ..models.mixers.recurrence import Recurrence
+from .rows import Rows
+
+
+class StateLayer(DynamicLayer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.reset()
+
+    @classmethod
+    def of(cls, cache: Any) -> "StateLayer":
+        """The layer in `cache`. An empty cache is taken over in place, since its owner keeps it."""
+        if not isinstance(cache, DynamicCache) or cache.offloading:
+            raise ValueError(
+                "a gatefuse model keeps its state in a DynamicCache that is not offloaded; "
+                f"got a {type(cache).__name__}"
+            )
+        if not (cache.layers and hasattr(cache.layers[0], "rows")):
+            if cache.get_seq_length():
+                raise ValueError(
+                    "the cache holds keys and values from another model or from prefix tuning, "
+                    "which a gatefuse model cannot read: give an empty one, or one that it returned"
+                )
+            cache.layers[:] = [cls()]
+        return cache.layers[0]
+
+    def reset(self) -> None:
+        self.rows: Rows | None = None
+        self.state: list[BlockState] | None = None
+
+    def can_continue(self, whole: Rows) -> bool:
+        """Not if the mask has changed, or if new padding follows a row's text."""
+        if self.rows is None or self.state is None:
+            return False
+        before, new = whole.mask[:, : self.rows.length], whole.mask[:, self.rows.length :]
+        return not ((before != self.rows.mask).any() | (before.any(1) & ~new.all(1)).any())
+
+    def get_seq_length(self) -> int:
+        return 0 if self.rows is None else self.rows.length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError(f"crop(-n) removes the last n tokens; got {tokens_to_remove}")
+        if tokens_to_remove and self.rows is not None:
+            self.rows, self.state = self.rows.span(None, tokens_to_remove), None
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.rows, self.state = tree_map_only(
+            Tensor,
+            lambda part: part[torch.as_tensor(indices, device=part.device)],
+            (self.rows, self.state),
+        )
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.rows is not None:
+            self.batch_select_indices(torch.arange(len(self.rows.mask)).repeat_interleave(repeats))
+
+
+def empty_state(blocks: nn.ModuleList, x: Tensor) -> list[BlockState] | None:
+    """The state before `x`; None if a plugin's mixer has none."""
+    layers: Any = [block.stateful for block in blocks]
+    if not all(hasattr(mixer, "initial_state") for mixer, _ in layers):
+        return None
+    return [BlockState(*(_empty(layer, x) for layer in pair)) for pair in layers]
+
+
+def _empty(layer: Any, x: Tensor) -> Any:
+    if not isinstance(layer, Heads | PooledHeads | Recurrence):
+        return None if layer is None else layer.initial_state(len(x))
+
+    def zeros(like: Tensor) -> Tensor:
+        # A layer takes device and dtype from its weights, which may be offloaded or of few bits.
+        wide = torch.promote_types(x.dtype, torch.float32)
+        return x.new_zeros(like.shape, dtype=torch.int64 if like.dtype == torch.int64 else wide)
+
+    start = layer.empty_cache if isinstance(layer, Heads) else layer.initial_state
+    return tree_map_only(Tensor, zeros, start(len(x)))

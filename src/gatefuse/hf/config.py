@@ -1,0 +1,56 @@
+"""A model folder's `config.json`, as transformers reads and writes it."""
+
+from typing import Any
+
+import transformers
+
+from ..models.config import ModelConfig
+from ..recipes.base.formats import check_version
+
+DERIVED = ("hidden_size", "num_hidden_layers", "num_attention_heads")  # from `model`
+
+
+class GatefuseConfig(transformers.PretrainedConfig):
+    """`from_pretrained(..., kernels="fused")` chooses the kernels, which are never stored."""
+
+    model_type = "gatefuse"
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]  # noqa: RUF012
+
+    def __init__(self, kernels: str = "eager", **stored: Any) -> None:
+        if "model" in stored:  # transformers also makes an empty one, to find the defaults
+            check_version(stored, "model", "config.json")
+        # `Trainer` and users move `eos_token_id`, but documents still start at the trained token.
+        end = stored.get("end_of_text_id", stored.get("eos_token_id"))
+        defaults: dict[str, Any] = {"tie_word_embeddings": True, "labels": []}
+        defaults |= dict.fromkeys(("end_of_text_id", "bos_token_id", "pad_token_id"), end)
+        labels = stored.get("labels")
+        if labels and "id2label" not in stored and stored.get("num_labels") in (None, len(labels)):
+            stored["id2label"] = dict(enumerate(labels))
+            stored["label2id"] = {label: index for index, label in enumerate(labels)}
+        super().__init__(**defaults | {key: stored[key] for key in stored if key not in DERIVED})
+        self.kernels, self.use_cache = kernels, stored.get("use_cache", True)
+
+    @property
+    def hidden_size(self) -> int:
+        return self.model["width"]
+
+    @property
+    def num_hidden_layers(self) -> int:
+        return self.model["layers"]
+
+    @property
+    def num_attention_heads(self) -> int:
+        head_dim = self.model.get("pooled_head_dim", ModelConfig.pooled_head_dim)
+        return max(self.hidden_size // head_dim, 1)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:
+        """Release 1 stored the kernels, which tied its folders to a GPU."""
+        stored = {key: value for key, value in config_dict.items() if key != "kernels"}
+        return super().from_dict(stored, **options)
+
+    def to_dict(self) -> dict[str, Any]:
+        """With the usual names of the sizes, since peft looks for them here."""
+        stored = super().to_dict()
+        del stored["kernels"]
+        return stored | {key: getattr(self, key) for key in DERIVED if "model" in stored}

@@ -1,0 +1,228 @@
+"""The layers of a `LanguageModel` as a transformers model, under the same names as in a folder."""
+
+import functools
+import itertools
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from ..kernels import select
+from ..kernels._contract import autocast_dtype
+from ..models import mixers  # noqa: F401  (registers the built-in ones in an export)
+from ..models.block import BlockState
+from ..models.config import BUILT_IN_MIXERS, ModelConfig
+from ..models.language_model import LanguageModel
+from ..models.layers import INIT_STD
+from .cache import StateLayer, empty_state
+from .calls import CACHE, transformers_forward
+from .config import GatefuseConfig
+from .rows import Rows, reorder, restarts
+
+
+class GatefusePreTrainedModel(transformers.PreTrainedModel):
+    """A subclass adds its head, and then calls `post_init`."""
+
+    config_class = GatefuseConfig
+    supports_gradient_checkpointing = True
+    _input_embed_layer = "embedding"
+    _no_split_modules = ("Block",)
+    _skip_keys_device_placement = ("cache", "past_key_values")
+    _keys_to_ignore_on_load_unexpected = (r"^head\.weight$",)
+
+    def __init__(self, config: GatefuseConfig) -> None:
+        super().__init__(config)
+        if config.kernels == "fused" and __package__ != "gatefuse.hf":
+            raise ValueError(
+                'an export has no fused kernels: for kernels="fused", import gatefuse.hf and '
+                "load it without trust_remote_code"
+            )
+        self.ops, self.sizes = select(config.kernels), ModelConfig(**config.model)
+        # transformers builds on the meta device, but a plugin may have tensors that are not stored.
+        has_plugin = not set(self.sizes.mixers) <= set(BUILT_IN_MIXERS)
+        device = torch.get_default_device()
+        with torch.device("cpu" if has_plugin and device.type == "meta" else device):
+            model = LanguageModel(self.sizes, config.vocab_size, ops=self.ops)
+        for name, child in model.named_children():
+            self.add_module(name, child)
+        self.gradient_checkpointing = self.activation_checkpointing = self._awaits_weights = False
+        self._gradient_checkpointing_func = functools.partial(checkpoint, use_reentrant=False)
+
+    def post_init(self) -> None:
+        super().post_init()
+        self._awaits_weights = torch.get_default_device().type == "meta"
+
+    @torch.no_grad()
+    def initialize_weights(self) -> None:
+        """What a folder lacked takes its value from a new model: layers start their own weights.
+
+        Only the call that ends the loading does so. Loading an adapter makes another.
+        """
+        lacking = {
+            name: tensor
+            for name, tensor in _tensors(self).items()
+            if not (tensor.is_meta or getattr(tensor, "_is_hf_initialized", False))
+        }
+        if self._awaits_weights and lacking:
+            with torch.device("cpu"):
+                fresh = _tensors(type(self)(self.config))
+            for name in lacking.keys() & fresh.keys():
+                lacking[name].copy_(fresh[name])
+        self._awaits_weights = False
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Only for the rows that `resize_token_embeddings` adds."""
+        if isinstance(module, nn.Embedding | nn.Linear):
+            nn.init.normal_(module.weight, std=INIT_STD)
+
+    def save_pretrained(self, *args: Any, **options: Any) -> Any:
+        self.config.labels = self._labels()
+        return super().save_pretrained(*args, **options)
+
+    def _labels(self) -> list[str]:
+        """The classes that `gatefuse.load` is to expect a head for."""
+        return []
+
+    def _rows(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Rows:
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give either input_ids or inputs_embeds")
+        inputs: Any = inputs_embeds if input_ids is None else input_ids
+        if inputs.ndim != (3 if input_ids is None else 2) or not inputs.numel():
+            raise ValueError(
+                "input_ids must be [batch, tokens] and inputs_embeds [batch, tokens, width], "
+                f"with at least one token; got {[*inputs.shape]}"
+            )
+        if input_ids is None:
+            end = torch.full((1, 1), self.config.end_of_text_id, device=inputs.device)
+            resets = (inputs == self.embedding(end).to(inputs)).all(2)
+        else:
+            resets = input_ids == self.config.end_of_text_id
+        return Rows(inputs, torch.ones_like(resets), resets)
+
+    def _read(
+        self,
+        new: Rows,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        output_hidden_states: bool | None,
+        cache: Any = None,
+        use_cache: bool | None = None,
+    ) -> BaseModelOutputWithPast:
+        """The hidden states of `new`, which follows whatever `cache` holds."""
+        if use_cache is None:
+            use_cache = self.config.use_cache and not self.training
+        if cache is None and use_cache:
+            cache = transformers.DynamicCache()
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        past = StateLayer() if cache is None else StateLayer.of(cache)
+        whole = self._after(past, new, attention_mask, position_ids)
+
+        continues = past.can_continue(whole)
+        rows = whole.cut_off_padding().span(-new.length if continues else None, None)
+        x = self.embedding_norm(rows.embeddings(self.embedding))
+        state = past.state if continues or cache is None else empty_state(self.blocks, x)
+        states, past.state = self._run_blocks(x, rows, state, output_hidden_states)
+        past.rows = whole
+
+        if rows.length > new.length:
+            states = [each[:, -new.length :] for each in states]
+        return BaseModelOutputWithPast(
+            last_hidden_state=states[-1],
+            hidden_states=tuple(states) if output_hidden_states else None,
+            **{CACHE: cache},
+        )
+
+    def _after(
+        self,
+        past: StateLayer,
+        new: Rows,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+    ) -> Rows:
+        """The cached tokens and the new ones, with their mask and their documents."""
+        if past.rows is None:
+            whole = new._replace(inputs=new.inputs.clone())  # the caller may write to its own
+        elif len(past.rows.mask) == len(new.mask):
+            whole = past.rows.followed_by(new, self.embedding)
+        else:
+            raise ValueError(
+                f"the cache has {len(past.rows.mask)} rows and the input {len(new.mask)}: for "
+                "beams or several samples, call cache.batch_repeat_interleave first"
+            )
+        whole, done = whole.masked(attention_mask), past.get_seq_length()
+        if new.inputs.is_floating_point() and _hides_a_prompt(whole, done):
+            warnings.warn(
+                "inputs_embeds holds the end-of-text token after other vectors, and the model sees "
+                "nothing before that token. After a soft prompt, tokenise the text with "
+                "add_special_tokens=False",
+                stacklevel=2,
+            )
+        if position_ids is None:
+            return whole
+        starts = nn.functional.pad(restarts(position_ids, whole.mask[:, done:]), (done, 0))
+        return whole._replace(resets=whole.resets | starts)
+
+    def _run_blocks(
+        self, x: Tensor, rows: Rows, state: list[BlockState] | None, keep_all: bool
+    ) -> tuple[list[Tensor], list[BlockState] | None]:
+        """The stream before each block if `keep_all`, then the final hidden states; the state."""
+        order, back = rows.padding_first()
+        kept, after = [x], []
+        x, residual, resets = reorder(x, order), None, reorder(rows.resets, order)
+        if x.dtype == torch.float16 or (x.itemsize == 2 and self.sizes.residual_in_fp32):
+            residual = torch.zeros_like(x, dtype=torch.float32)  # fp16 has too little range
+        elif autocast_dtype(x) == torch.bfloat16 and not self.sizes.residual_in_fp32:
+            x = x.bfloat16()
+        recompute = self.gradient_checkpointing or self.activation_checkpointing
+        for index, block in enumerate(self.blocks):
+            if keep_all and index:
+                kept.append(reorder(x + residual, back))
+            inputs = (x, residual, resets, BlockState() if state is None else state[index])
+            x, residual, carried = (
+                self._gradient_checkpointing_func(block, *inputs)
+                if recompute and self.training and torch.is_grad_enabled()
+                else block(*inputs)
+            )
+            after.append(carried)
+        hidden, _ = self.norm(self.dropout(x), residual)
+        return [*kept, reorder(hidden, back)], None if state is None else after
+
+
+class GatefuseModel(GatefusePreTrainedModel):
+    """The final hidden states, with no head."""
+
+    def __init__(self, config: GatefuseConfig) -> None:
+        super().__init__(config)
+        self.post_init()
+
+    @transformers_forward
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        cache: transformers.Cache | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        **_: Any,
+    ) -> BaseModelOutputWithPast:
+        rows = self._rows(input_ids, inputs_embeds)
+        return self._read(
+            rows, attention_mask, position_ids, output_hidden_states, cache, use_cache
+        )
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(itertools.chain(model.named_parameters(), model.named_buffers()))
+
+
+def _hides_a_prompt(rows: Rows, done: int) -> bool:
+    """Whether a document starts among the new tokens, after others that are not padding."""
+    return bool((rows.resets & rows.mask & (rows.mask.cumsum(1) > 1))[:, done:].any())

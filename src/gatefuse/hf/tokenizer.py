@@ -1,0 +1,45 @@
+"""A model folder's tokenizer, set up to give the model what it saw in training."""
+
+import inspect
+import itertools
+import traceback
+from typing import Any
+
+import transformers
+
+from ..recipes.data.tokenizer import end_token
+
+CALLERS = 5  # frames that `encode` looks through
+
+
+class GatefuseTokenizer(transformers.PreTrainedTokenizerFast):
+    """Starts each text with the end-of-text token, as training does, and pads on the left."""
+
+    padding_side = "left"
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **options: Any) -> "GatefuseTokenizer":
+        # Not in `__init__`: given one, transformers reads only a part of tokenizer.json.
+        self = super().from_pretrained(*args, **options)
+        if "split_special_tokens" not in self.init_kwargs:
+            self.init_kwargs["split_special_tokens"] = self.split_special_tokens = True
+            self.backend_tokenizer.encode_special_tokens = True
+        is_bare = self.bos_token is None  # after `save_pretrained` it has the user's settings
+        for role in ("bos_token", "eos_token", "pad_token"):
+            if getattr(self, role) is None:
+                setattr(self, role, end_token(self.backend_tokenizer))
+        if is_bare or options.keys() & {"add_bos_token", "add_eos_token"}:
+            self.add_eos_token = options.get("add_eos_token", False)
+            self.add_bos_token = options.get("add_bos_token", True)
+        return self
+
+    def encode(self, *args: Any, **options: Any) -> Any:
+        """For lm-eval's rolling perplexity there is no start token.
+
+        That method puts its own before the text, and would score ours as a part of the text. Its
+        other methods need ours and pass the same arguments, so only the caller tells them apart.
+        """
+        nearest = itertools.islice(traceback.walk_stack(inspect.currentframe()), CALLERS)
+        if any(frame.f_code.co_qualname == "HFLM.loglikelihood_rolling" for frame, _ in nearest):
+            options["add_special_tokens"] = False
+        return super().encode(*args, **options)

@@ -1,0 +1,33 @@
+"""The MLP fuses its matmuls only while that skips nothing."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from comparison import assert_close
+from gatefuse.kernels import select
+from gatefuse.models import SwiGLUMLP
+
+HOOKS = ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"]
+
+
+@pytest.mark.parametrize("name", ["up", "down"])
+@pytest.mark.parametrize("hook", HOOKS)
+def test_hook_on_a_projection_is_called(name, hook):
+    mlp, x, calls = SwiGLUMLP(8, 8), torch.randn(2, 8, requires_grad=True), []
+    wanted = mlp(x)
+    getattr(getattr(mlp, name), f"register_{hook}")(lambda *_: calls.append(1))
+    (got := mlp(x)).sum().backward()
+    assert calls == [1]
+    assert_close(got, wanted)
+
+
+def test_only_plain_projections_take_the_fused_path():
+    mlp = SwiGLUMLP(8, 8, ops=dataclasses.replace(select(), swiglu_mlp=lambda *_: "fused"))
+    x, plain = torch.randn(2, 8), mlp.up
+    assert mlp(x) == "fused"
+    patched = torch.nn.Linear(8, 16, bias=False)
+    patched.forward = plain.forward
+    for mlp.up in (torch.nn.Sequential(plain), torch.nn.Linear(8, 16), patched):
+        assert torch.equal(mlp(x), mlp.down(select().swiglu(mlp.up(x))))
