@@ -43,7 +43,8 @@ def _flatten(module: str) -> tuple[str, list[str]]:
         raise ModuleNotFoundError(f"the source of {module} is not installed")
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
     source = file.read_text("utf-8")
-    lines, imported = source.split("\n"), []
+    lines = source.split("\n")
+    imported: list[str] = []
     for node, runs in reversed(list(_relative_imports(ast.parse(source)))):
         base = resolve_name("." * node.level + (node.module or ""), package)
         statements = dict(_rewritten(base, node.names)) if runs else {"pass": None}

@@ -52,7 +52,7 @@ def test_positions_that_restart_separate_packed_documents(model):
     assert_close(model(TEXT[:, 1:], position_ids=positions).logits, wanted)
 
 
-@pytest.mark.parametrize("name", ["cache", "past_key_values"])
+@pytest.mark.parametrize("name", ["past_key_values", pytest.param("cache", marks=pytest.mark.full)])
 def test_pieces_with_a_cache_give_the_whole_despite_padding_between_them(model, name):
     tokens, mask = torch.randint(256, (2, 18)), torch.ones(2, 18, dtype=torch.long)
     mask[0, :5] = mask[1, 9:11] = 0
@@ -90,7 +90,13 @@ def test_output_is_a_tuple_or_only_the_last_logits_on_request(gated):
     assert_close(gated(TEXT, logits_to_keep=torch.tensor([0, 3])).logits, logits[:, [0, 3]])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.bfloat16,
+        *(pytest.param(each, marks=pytest.mark.full) for each in (torch.half, torch.double)),
+    ],
+)
 def test_other_dtypes_run_train_and_generate(folder, model, dtype):
     other = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     output = other(TEXT, labels=TEXT)

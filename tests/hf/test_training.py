@@ -12,6 +12,7 @@ from model_folders import row
 
 TEXT = row("the gate holds")
 TEXTS = ["the gate holds", "a", "scan", "slowly forgets", "it", "the state", "a token"]
+CLASSES = [0, 1, 1, 0, 1, 0, 0]
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def flat(model):
 
 @pytest.mark.parametrize(
     "labels",
-    [None, [0, 1, 1, 0, 1, 0, 0], pytest.param([0.5] * 7, marks=pytest.mark.full)],
+    [None, *(pytest.param(each, marks=pytest.mark.full) for each in (CLASSES, [0.5] * 7))],
     ids=["text", "classes", "numbers"],
 )
 def test_accumulated_steps_give_the_gradient_of_one_batch(folders, gated, tokenizer, labels):
@@ -59,16 +60,16 @@ def test_accumulated_steps_give_the_gradient_of_one_batch(folders, gated, tokeni
 
 @pytest.mark.full
 def test_trainer_resumes_a_classifier_with_its_head(folders, tokenizer):
-    ends, labels = [], [0, 1, 1, 0, 1, 0, 0]
+    ends = []
     for checkpoint in (None, "trainer/checkpoint-1"):
         model = AutoModelForSequenceClassification.from_pretrained(folders["gated"])
         options = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
-        trainer_for(model, tokenizer, labels, **options).train(checkpoint)
+        trainer_for(model, tokenizer, CLASSES, **options).train(checkpoint)
         ends.append(model.score.weight)
     assert_close(*ends)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_checkpointing_runs_blocks_twice_for_the_same_gradients(model, reentrant):
     model.train()(TEXT, labels=TEXT).loss.backward()
     wanted, calls = [weight.grad for weight in model.parameters()], []

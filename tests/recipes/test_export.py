@@ -14,6 +14,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module, get
 
 import gatefuse
 from comparison import assert_close
+from gatefuse.recipes.folders import export as exporting
 from gatefuse.recipes.folders.card import model_card
 from gatefuse.recipes.folders.model import StoredModel
 from model_folders import ARCHITECTURES, random_folder, row
@@ -42,7 +43,9 @@ torch.save(results, "results.pt")
 
 
 def export(checkpoint, folder="exported"):
-    return train("recipe=export", f"checkpoint={checkpoint}", f"run_dir={folder}", "kernels=eager")
+    model = gatefuse.load(checkpoint, "eager", "cpu").model
+    exporting.export(StoredModel.open(checkpoint), model, Path(folder))
+    return Path(folder)
 
 
 def card_of(checkpoint):
@@ -88,7 +91,7 @@ def test_its_own_code_gives_our_logits_and_imports_only_what_transformers_does(m
 
 
 def test_card_has_the_scores_of_these_weights_only_and_no_folder(trained, short_documents):
-    card = (export(trained) / "README.md").read_text("utf-8")
+    card = (train("recipe=export", f"checkpoint={trained}") / "README.md").read_text("utf-8")
     summary = read_json(trained / "summary.json")
     assert yaml.safe_load(card.split("---")[1])["pipeline_tag"] == "text-generation"
     for line in (f"Loss | {summary['val_loss']:.4g}", "Steps | 80", "Data | texts.jsonl"):
@@ -116,7 +119,8 @@ def test_replaces_an_export_but_never_a_users_file():
     assert read_json(folder / "config.json")["architecture"] == "gated"
     for file in ("notes.txt", "README.md"):
         (folder / file).write_text("mine")
-        assert file in refusal("recipe=export", "checkpoint=first", f"run_dir={folder}")
+        with pytest.raises(gatefuse.UserError, match=file):
+            export("first")
         assert (folder / file).read_text() == "mine"
 
 

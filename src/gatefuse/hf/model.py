@@ -180,7 +180,7 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel):
             x = x.bfloat16()
         recompute = self.gradient_checkpointing or self.activation_checkpointing
         for index, block in enumerate(self.blocks):
-            if keep_all and index:
+            if keep_all and index and residual is not None:
                 kept.append(reorder(x + residual, back))
             inputs = (x, residual, resets, BlockState() if state is None else state[index])
             x, residual, carried = (
