@@ -43,12 +43,12 @@ def settings_of(typed: list[str], config_name: str = "config") -> Settings:
         check_budgets(by_key(typed))
         config = compose(typed, config_name)
         from_file = stored.from_file(config.config, typed) if config.config else []
+        inherited: list[str] = []
         overrides = typed = [*from_file, *typed]
         if config.run_dir and (earlier := RunFolder.at(config.run_dir).stored_run()):
             inherited, typed = stored.from_run(earlier, typed)
-            overrides = [*inherited, *overrides]
-        if config.config or config.run_dir:
-            config = compose(overrides, config_name)
+        if from_file or inherited:
+            config = compose([*inherited, *overrides], config_name)
         command = [each for each in typed if each not in from_file]
         return with_checkpoint(resolve(config, typed, command))
 

@@ -2,11 +2,16 @@
 
 import dataclasses
 import os
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+SUPPORT = Path(__file__).parent / "support"
+
+runpy.run_path(SUPPORT / "sitecustomize.py")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.update(
@@ -15,6 +20,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")])),
 )
 torch.set_num_threads(1)
 pytest_plugins = ["shared_runs"]

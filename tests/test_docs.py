@@ -55,10 +55,18 @@ def test_plugin_examples_hold_their_contracts():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_are_accepted_and_links_lead_somewhere(page, trained):
+def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.S | re.M)
     for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.full] * (page != PAGES[0])) for page in PAGES],
+    ids=lambda page: page.name,
+)
+def test_commands_are_accepted(page, trained):
     shell = "".join(blocks(page, "sh")).replace("\\\n", " ")
     for folder in set(re.findall(r"(?:checkpoint|config)=(runs/\w+)", shell)):
         shutil.copytree(trained, folder, ignore=shutil.ignore_patterns(".run_id"))

@@ -16,7 +16,7 @@ HOPPER_ONLY = {"exp_matmul_kernel", "mlp_up_kernel", "mlp_down_backward_kernel"}
 
 def python(*arguments, cwd=None, as_here=False):
     """Unless `as_here`, the process has neither a GPU nor the interpreter."""
-    path = [str(ROOT / "src"), str(ROOT / "tests/support"), os.environ.get("PYTHONPATH", "")]
+    path = [str(ROOT / "src"), os.environ["PYTHONPATH"]]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
     if not as_here:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}

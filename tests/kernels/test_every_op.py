@@ -58,6 +58,7 @@ def test_is_as_close_to_float64_as_eager(case, dtype):
     assert_as_accurate(*functions, CASES[case](dtype), dtype)
 
 
+@pytest.mark.full  # the test above holds every gradient against a reference
 @every_case
 def test_passes_gradcheck(case):
     arguments = leaves(CASES[case](torch.float64))
@@ -81,6 +82,7 @@ class RecordCustomOps(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@pytest.mark.full  # compiling, below, tries the same registrations
 @every_case
 def test_registered_ops_pass_opcheck(case):
     arguments = leaves(CASES[case](torch.float32))

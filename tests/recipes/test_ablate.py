@@ -120,7 +120,13 @@ def test_only_what_is_missing_runs_unless_the_workload_differs(
     assert len(list(Path("run").glob("results-*.json"))) == 1
 
 
-@pytest.mark.parametrize("fault", [dropped_carry, missed_reset, scaled_gradient])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        dropped_carry,
+        *(pytest.param(each, marks=pytest.mark.full) for each in (missed_reset, scaled_gradient)),
+    ],
+)
 def test_planted_fault_fails_the_verdict(ablation, fault, monkeypatch, arms_in_this_process):
     monkeypatch.setattr(fused, "packed_scan", fault)
     arguments = (*ablation, "train.steps=1", "run_dir=run")

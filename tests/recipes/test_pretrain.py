@@ -116,9 +116,11 @@ def test_checkpoint_key_brings_weights_architecture_and_tokenizer(small, finishe
 
 
 def test_first_run_on_a_cpu_learns_and_ends_with_commands_that_work(capsys):
-    run_dir = train("trainer.accelerator=cpu", "data.max_tokens=400000", "cache_dir=cache")
+    summary = gatefuse.run("trainer.accelerator=cpu", "data.max_tokens=400000", "cache_dir=cache")
+    run_dir = Path(summary["run_dir"])
     assert metric(run_dir)[-1] < metric(run_dir)[0] - 1
     output = capsys.readouterr().out
+    assert "Sample" in output
     assert "\ufffd" not in output
     assert all(line.expandtabs().isprintable() for line in output.splitlines())
     commands = [shlex.split(line, comments=True)[1:] for line in output.splitlines()[-3:]]

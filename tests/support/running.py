@@ -15,15 +15,16 @@ import yaml
 from safetensors.torch import load_file
 
 import gatefuse
-from gatefuse.recipes import cli
+from gatefuse.recipes import cli, pretrain
 from gatefuse.recipes.base import processes
 
 ROOT = Path(__file__).parents[2]
 
 
 def train(*arguments):
-    """Returns the run folder."""
-    return Path(gatefuse.run(*arguments)["run_dir"])
+    """Returns the run folder. It skips the sample, which takes as long as a small run."""
+    with patch.object(pretrain, "_show_sample"):
+        return Path(gatefuse.run(*arguments)["run_dir"])
 
 
 def refusal(*arguments):

@@ -63,6 +63,7 @@ def saved(run_dir):
     return sorted((run_dir / "checkpoints").iterdir())
 
 
+@pytest.mark.xdist_group("forks")  # one fork server pays for the imports
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_killed_run_resumes_bit_for_bit(arguments, unbroken, moment):
     killed(MOMENTS[moment], *arguments, "run_dir=run")
