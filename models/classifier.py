@@ -1,6 +1,7 @@
-"""A task head: a linear classifier on the mean of each document's final hidden states."""
+"""The task heads: a linear layer on the mean of each document's final hidden states."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import Ops
@@ -33,3 +34,32 @@ class Classifier(LanguageModel):
     ) -> Tensor:
         means = self.document_means(tokens, targets != -100, resets)
         return self._score(means, self.head.weight, targets, reduction=reduction)
+
+
+class _DenseHead(Classifier):
+    """Its targets are `[B, T, outputs]`: a document's at its last token, and NaN at every other."""
+
+    def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def loss(
+        self, tokens: Tensor, targets: Tensor, resets: Tensor | None = None, reduction: str = "mean"
+    ) -> Tensor:
+        lasts = ~targets[..., 0].isnan()
+        means = self.document_means(tokens, lasts, resets).to(self.head.weight.dtype)
+        with torch.autocast(means.device.type, enabled=False):  # 16 bits would round a prediction
+            losses = self.errors(self.head(means), targets.nan_to_num().to(means.dtype)).sum(-1)
+        losses = losses * lasts
+        if reduction == "none":
+            return losses
+        return losses.sum() / (lasts.sum() if reduction == "mean" else 1)
+
+
+class MultiLabelClassifier(_DenseHead):
+    def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none")
+
+
+class Regressor(_DenseHead):
+    def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs - targets).square()

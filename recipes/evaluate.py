@@ -1,4 +1,4 @@
-"""`recipe=evaluate`: a language model's loss, or a classifier's accuracy, on any data."""
+"""`recipe=evaluate`: the scores of a model's own task, on any data."""
 
 from pathlib import Path
 
@@ -18,7 +18,8 @@ from .tasks.mixing import by_source, held_out_of
 
 def run(settings: Settings) -> Record:
     model, options = StoredModel.open(str(settings.checkpoint)), settings.evaluate
-    task, cache = tasks.stored_task(model.labels), Path(str(settings.cache_dir))
+    model.check_pairs(settings.data)
+    task, cache = tasks.stored_task(model.task), Path(str(settings.cache_dir))
     data = load(task.columns(settings.data), model.tokenizer, cache, only_valid=True)
     rows = held_out_of(task, data, model.seq_len, options.max_tokens)
     for corpus in corpora_of(data):

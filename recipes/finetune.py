@@ -1,4 +1,4 @@
-"""`recipe=finetune`: train a classifier on the mean of each document's hidden states."""
+"""`recipe=finetune`: train a model for a task: labels or a number for a text, or chat."""
 
 from .base.formats import Record
 from .config.settings import Settings

@@ -1,16 +1,23 @@
-"""`recipe=generate`: continue one prompt in the terminal, or a file of them into a file."""
+"""`recipe=generate`: continue a prompt or a file of them, or talk with a chat model."""
 
+import contextlib
+import sys
 from collections import Counter
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
 from .base import atomic
 from .base.errors import UserError
 from .base.formats import VERSIONS, Record
-from .base.terminal import counter, say
+from .base.terminal import counter, note, say
 from .config.settings import Settings
 from .data.files import find_files, guessed_files, note_reading, read_texts
 from .folders.model import StoredModel
 from .folders.run import RunFolder
+
+if TYPE_CHECKING:
+    from .inference.loading import LoadedModel
 
 
 def run(settings: Settings) -> Record:
@@ -20,13 +27,13 @@ def run(settings: Settings) -> Record:
 
     model, options = load_for(settings, folder), asdict(settings.generate)
     size = options.pop("batch_size")
+    chats = folder.task.name == "chat"
+    if chats and settings.prompt is None and not settings.prompt_file:
+        return {"rows": _converse(model, settings.seed, options)}
     if len(prompts) == 1:
-        say(text := prompts[0], end="")
-        for part in model.stream(prompts[0], seed=settings.seed, **options):
-            say(part, end="")
-            text += part
-        say()
-        return {"rows": _rows(prompts, [text.removeprefix(prompts[0])])}
+        say("" if chats else prompts[0], end="")
+        text = _show(model.stream(prompts[0], seed=settings.seed, **options))
+        return {"rows": _rows(prompts, [text])}
 
     file = RunFolder.at(settings.run_dir).make() / "generations.jsonl"
     texts: list[str] = []
@@ -40,11 +47,37 @@ def run(settings: Settings) -> Record:
     return {"rows": rows}
 
 
+def _show(parts: Iterable[str]) -> str:
+    text = ""
+    for part in parts:
+        say(part, end="")
+        text += part
+    say()
+    return text
+
+
+def _converse(model: "LoadedModel", seed: int, options: Record) -> list[Record]:
+    """Answers each line of the standard input, with the conversation so far."""
+    messages: list[Record] = []
+    if is_typed := sys.stdin.isatty():
+        note("Type a message a line. Ctrl-D ends the conversation.")
+    with contextlib.suppress(EOFError):
+        while True:
+            if (line := input("> " * is_typed)).strip():
+                messages.append({"role": "user", "content": line})
+                answer = _show(model.stream(messages, seed=seed + len(messages) // 2, **options))
+                messages.append({"role": "assistant", "content": answer})
+    texts = [message["content"] for message in messages]
+    return _rows(texts[::2], texts[1::2])
+
+
 def _prompts(settings: Settings) -> list[str]:
     if not settings.prompt_file:
         return [settings.prompt or ""]
     paths = find_files(settings.prompt_file, "prompt_file", skipped := Counter[str]())
-    prompts = [text for *_, text in read_texts(paths, settings.data, skipped)]
+    prompts = [
+        text for *_, text in read_texts(paths, replace(settings.data, pair_column=None), skipped)
+    ]
     note_reading(skipped, guessed_files(paths, settings.data))
     if not prompts:
         raise UserError(f"prompt_file: {settings.prompt_file} holds no prompt")

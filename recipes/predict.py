@@ -1,4 +1,4 @@
-"""`recipe=predict`: a label with probabilities, or an embedding, for every text of some files."""
+"""`recipe=predict`: labels, a number or an embedding for every text of some files."""
 
 import itertools
 from collections import Counter
@@ -19,10 +19,12 @@ BATCH = 256  # texts
 
 def run(settings: Settings) -> Record:
     folder, given = StoredModel.open(str(settings.checkpoint)), settings.predict.input
-    outputs = tasks.stored_task(folder.labels).outputs
+    folder.check_pairs(settings.data)
+    outputs = tasks.stored_task(folder.task).outputs
     if (output := settings.predict.output or outputs[0]) not in outputs:
         raise UserError(
-            f"predict.output={output}, but {folder.path} has no classifier: see recipe=finetune"
+            f"predict.output={output}, but {folder.path} has no "
+            f"{'classifier' if output == 'labels' else 'regression head'}: see recipe=finetune"
         )
     # A first reading finds a fault in the last line before the model has spent time on the others.
     paths = find_files(given, "predict.input", skipped := Counter[str]())
@@ -40,8 +42,8 @@ def run(settings: Settings) -> Record:
         with counter("Predicting", "texts") as advance:
             while batch := list(itertools.islice(records, BATCH)):
                 texts = [text for *_, text in batch]
-                if output == "labels":
-                    results = model.classify(texts)
+                if output != "embeddings":
+                    results = model.predict(texts)
                 else:
                     results = [{"embedding": each} for each in model.embed(texts).tolist()]
                 for (path, number, _), result in zip(batch, results, strict=True):

@@ -15,7 +15,7 @@ from .folders.run import RunFolder
 
 def run(settings: Settings) -> Record:
     start = StoredModel.open(settings.checkpoint) if settings.checkpoint else None
-    columns = tasks.BY_RECIPE[settings.prepare.recipe].columns(settings.data)
+    columns = tasks.kind_for(settings, settings.prepare.recipe).columns(settings.data)
     tokenizer = start.tokenizer if start else settings.tokenizer
     data = load(columns, tokenizer, Path(str(settings.cache_dir)))
     for corpus in corpora_of(data):

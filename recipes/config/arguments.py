@@ -24,7 +24,7 @@ TEXT_KEYS = {
         "dashboard.results",
         "ablate.baseline",
     ),
-    *("prompt", "prompt_file", "data.label_column"),
+    *("prompt", "prompt_file", "data.label_column", "data.label_separator", "data.pair_column"),
     *("data.text_column", "data.separator", "data.name", "data.subset", "data.revision"),
     *("data.train_split", "data.valid_split", "data.document_start"),
     *("wandb.project", "wandb.entity", "wandb.group"),

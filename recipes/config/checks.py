@@ -7,8 +7,9 @@ from dataclasses import replace
 from operator import attrgetter
 
 from ..base.errors import UserError
-from .mixtures import KINDS, about_source, sources_of
+from .mixtures import KINDS, about_source, reads_pairs, sources_of
 from .settings import BUDGETS, TRAINING_RECIPES, Settings
+from .task import FINETUNING_TASKS, HEADS
 
 CHOICES = {
     "kernels.default": ("fused", "eager", "auto"),
@@ -19,7 +20,9 @@ CHOICES = {
     "optimizer.name": ("adamw", "muon", "tuned"),
     "ablate.recipe": TRAINING_RECIPES,
     "prepare.recipe": TRAINING_RECIPES,
-    "predict.output": ("labels", "embeddings"),
+    "predict.output": ("labels", "values", "embeddings"),
+    "finetune.task": FINETUNING_TASKS,
+    "train.final_model": ("last", "best"),
     "optimizer.schedule": ("cosine", "wsd"),
     "trainer.accelerator": ("auto", "gpu", "cuda", "cpu"),
     "trainer.strategy": ("auto", "ddp", "ddp_gloo"),
@@ -33,7 +36,8 @@ RANGES = {
         trainer.devices trainer.num_nodes data.max_tokens optimizer.lr optimizer.clip
         ablate.timing_steps bench.rounds generate.max_new_tokens generate.top_k generate.batch_size
         evaluate.max_tokens evaluate.max_position train.tokens train.epochs train.seconds
-        train.keep_every optimizer.matrix_lr_scale optimizer.vector_lr_scale""",
+        train.keep_every optimizer.matrix_lr_scale optimizer.vector_lr_scale train.min_steps
+        train.validations""",
     ),
     "0 or more": (
         lambda value: 0 <= value < 2**63,
@@ -57,6 +61,7 @@ def check(settings: Settings) -> None:
     _check_values(settings)
     if settings.training_recipe:
         _check_batch(settings)
+        _check_task(settings)
     _check_data(settings)
     _check_mixture(settings)
     if sum(attrgetter(key)(settings) is not None for key in BUDGETS[1:]) > 1:
@@ -105,6 +110,22 @@ def _check_batch(settings: Settings) -> None:
             f"train.batch_size ({train.batch_size}) must be a multiple of train.micro_batch_size "
             f"({train.micro_batch_size or 1}) times the number of devices ({devices})"
         )
+
+
+def _check_task(settings: Settings) -> None:
+    task, tunes = settings.finetune.task, settings.training_recipe == "finetune"
+    recipe = "ablate.recipe" if settings.recipe == "ablate" else "recipe"
+    if not tunes and (task != "classify" or reads_pairs(settings.data)):
+        raise UserError(
+            f"finetune.task and data.pair_column are read only with {recipe}=finetune: add that"
+        )
+    if task not in HEADS and (settings.finetune.head_only or reads_pairs(settings.data)):
+        raise UserError(
+            f"finetune.head_only and data.pair_column are for {', '.join(HEADS)}: "
+            f"leave them out with finetune.task={task}"
+        )
+    if settings.data.label_separator is not None and task != "multilabel":
+        raise UserError("data.label_separator is read only with finetune.task=multilabel: add that")
 
 
 def _check_mixture(settings: Settings) -> None:

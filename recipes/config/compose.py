@@ -17,12 +17,20 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from ..base import machine
 from ..base.errors import UserError, reason
-from .arguments import by_key, listed, new_run_dir
+from .arguments import by_key, key_of, listed, new_run_dir
 from .checks import check
 from .mixtures import with_resolved_sources
-from .settings import KernelSettings, Settings, TrainerSettings, WandbSettings
+from .settings import (
+    BUDGETS,
+    KernelSettings,
+    Settings,
+    TrainerSettings,
+    TrainSettings,
+    WandbSettings,
+)
 
 CONFIGS, VERSION_BASE = "gatefuse.configs", "1.3"
+CADENCES = ("train.validate_every", "train.validations")
 
 
 def register_schema() -> None:
@@ -79,7 +87,9 @@ def resolve(config: DictConfig, typed: list[str], command: list[str]) -> Setting
         raise
     except ValueError as error:  # the model's sizes check themselves
         raise UserError(str(error)) from None
-    settings = replace(settings, data=with_resolved_sources(settings.data))
+    settings = replace(
+        settings, data=with_resolved_sources(settings.data), train=_as_typed(settings.train, typed)
+    )
     if settings.recipe == "prepare":  # it takes a GPU run's command on a machine that has none
         settings = replace(
             settings, trainer=TrainerSettings("cpu"), kernels=KernelSettings("eager")
@@ -109,6 +119,16 @@ def resolve(config: DictConfig, typed: list[str], command: list[str]) -> Setting
         typed=tuple(typed),
         command=tuple(command),
     )
+
+
+def _as_typed(train: TrainSettings, typed: list[str]) -> TrainSettings:
+    """Of keys that say one thing in different units, the last one typed beats the defaults."""
+    given = [key_of(each) for each in typed if not each.endswith("=null")]
+    unset: set[str] = set()
+    for rivals, with_default in ((BUDGETS, ["train.min_steps"]), (CADENCES, [])):
+        if chosen := [key for key in given if key in rivals]:
+            unset |= {*rivals[1:], *(set(with_default) - set(given))} - {chosen[-1]}
+    return replace(train, **{key.removeprefix("train."): None for key in unset})  # type: ignore[arg-type]
 
 
 def _resolve_kernels(kernels: KernelSettings, gpu: bool) -> KernelSettings:

@@ -18,7 +18,7 @@ from ..base.errors import UserError, reason
 from .settings import DataSettings
 
 KINDS = ("stdlib", "files", "hub", "tokens")
-KEYS = [field.name for field in fields(DataSettings) if field.name != "sources"]
+KEYS = [field.name for field in fields(DataSettings) if field.name not in ("sources", "task")]
 
 
 def for_source(name: str, message: str) -> str:
@@ -93,14 +93,19 @@ def shares_of(data: DataSettings) -> dict[str, Fraction]:
     return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
 
-def with_label_column(data: DataSettings, default: str | None) -> DataSettings:
-    """Each source reads its own label column, or `default`. With no default, none reads any."""
-    column = default and (data.label_column or default)
+def for_task(data: DataSettings, task: str, label_column: str | None) -> DataSettings:
+    """`data` as the readers should take it. `label_column` is the task's default, if it has one."""
+    unread = {"label_column": None, "pair_column": None} if task == "pretrain" else {}
+    columns: dict[str, Any] = {"label_column": data.label_column or label_column} | unread
     sources = {
-        name: own | {"label_column": column and (own.get("label_column") or column)}
+        name: own | {"label_column": own.get("label_column") or columns["label_column"]} | unread
         for name, own in data.sources.items()
     }
-    return replace(data, label_column=column, sources=sources)
+    return replace(data, task=task, sources=sources, **columns)
+
+
+def reads_pairs(data: DataSettings) -> bool:
+    return any(each.pair_column for each in sources_of(data).values() or [data])
 
 
 def with_source_keys(values: dict[str, Any]) -> dict[str, Any]:

@@ -42,6 +42,8 @@ class DataSettings:
     valid_fraction: float = 0.05  # the part held out
     text_column: str = "text"  # in any letter case; a number from 1 where header=false
     label_column: str | None = None  # likewise, for classifiers; by default `label`
+    label_separator: str | None = None  # multilabel: between labels; by default , ; or |
+    pair_column: str | None = None  # classify, multilabel and regress: the column of a second text
     max_tokens: int | None = None  # stop reading after this many training tokens
     encoding: str | None = None  # files: detected by default
     separator: str | None = None  # CSV and TSV: detected by default; `tab` is a tab
@@ -56,6 +58,7 @@ class DataSettings:
     dtype: str | None = None  # tokens: uint16 or uint32 for a raw .bin; detected by default
     boundary_id: int | None = None  # tokens: the id between documents; by default end-of-text
     sources: dict[str, Any] = field(default_factory=dict)  # mixture: NAME.weight, NAME.source, ...
+    task: str = field(default="pretrain", metadata=NOT_A_KEY)  # that the records are read for
 
 
 @dataclass(frozen=True)
@@ -88,14 +91,17 @@ class TrainSettings:
     tokens: int | None = None  # or: as many steps as train on this many tokens
     epochs: float | None = None  # or: as many as read the data this often
     seconds: float | None = None  # or: as many as take this long, timed in a short trial
+    min_steps: int | None = None  # a floor under the default budget; a typed budget lifts it
     seq_len: int = MISSING  # tokens per row
     batch_size: int = MISSING  # rows per step, over all devices
     micro_batch_size: int | None = None  # rows per pass; by default a device's whole share
     log_every: int = MISSING  # steps between rows of metrics
     validate_every: int = MISSING  # steps between validations
+    validations: int | None = None  # or: this many in the run
     checkpoint_every: int = MISSING  # steps between checkpoints
     keep_checkpoints: int = 2  # older ones are deleted
     keep_best: bool = False  # also keep the model of the lowest validation loss, in best/
+    final_model: str = "last"  # what model/ holds: the last step, or the best validation
     keep_every: int | None = None  # also keep a model every so many steps, in models/step-N/
     validation_tokens: int | None = MISSING  # the most scored, of each source; null for all
 
@@ -123,7 +129,8 @@ class WandbSettings:
 
 @dataclass(frozen=True)
 class FinetuneSettings:
-    head_only: bool = False  # freeze all but the classifier's head
+    task: str = "classify"  # classify, multilabel, regress or chat
+    head_only: bool = False  # freeze all but the task's head
 
 
 @dataclass(frozen=True)
@@ -149,7 +156,7 @@ class EvaluateSettings:
 @dataclass(frozen=True)
 class PredictSettings:
     input: Any = None  # a file, a folder, a glob or a list of them
-    output: str | None = None  # labels or embeddings; by default labels, given a classifier
+    output: str | None = None  # labels, values or embeddings; by default what the head gives
 
 
 @dataclass(frozen=True)
@@ -210,7 +217,7 @@ class Settings:
     run_dir: str | None = None  # by default a new folder under runs/; an existing run resumes
     cache_dir: str | None = None  # for tokenised text; by default gatefuse in the user's cache
     checkpoint: str | None = None  # a model folder, a checkpoint file or a run folder
-    prompt: str | None = None  # the text to continue
+    prompt: str | None = None  # the text to continue or answer; with none, a chat model converses
     prompt_file: str | None = None  # or: a text file, or a file with a prompt a record
     config: str | None = None  # a YAML file of settings, such as a run's config.yaml
     typed: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # every override, a file's too
@@ -232,5 +239,5 @@ class Settings:
         values = asdict(self)
         for name in ("config", "typed", "command", "in_sweep"):
             del values[name]
-        del values["wandb"]["project_is_default"]
+        del values["wandb"]["project_is_default"], values["data"]["task"]
         return values

@@ -1,30 +1,69 @@
-"""A record's text and label, found by the names of their columns."""
+"""A record's text and label, or its conversation, found by the names of their columns."""
 
+import contextlib
+import itertools
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..base.errors import UserError
 from ..config.settings import DataSettings
+from .conversations import LAYOUTS, conversation_of, layout_of
+from .labels import label_of
+from .markers import PAIR, Part, chat_parts
+
+MAX_NESTING = 100
+TEXT, SECOND, LABEL = "data.text_column", "data.pair_column", "data.label_column"
 
 
 class Document(NamedTuple):
     blocks: Iterable[str]  # so that a huge text needs no memory
     label: str | None = None  # None where labels are not read, and empty where one is missing
+    parts: Sequence[Part] = ()  # what follows the blocks: a second text, or a chat's turns
+
+
+def parse_json(text: str, where: str) -> Any:
+    """Numbers stay the text that they were."""
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        signs = (match[0] for match in re.finditer(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', text))
+        steps = (1 if sign in "[{" else -1 for sign in signs if sign[0] != '"')
+        if any(depth > MAX_NESTING for depth in itertools.accumulate(steps)):
+            raise UserError(f"{where}: nested more than {MAX_NESTING} deep")
+    return json.loads(text, parse_int=str, parse_float=str, strict=False)
 
 
 def same_name(a: str, b: str) -> bool:
     return a.strip().casefold() == b.strip().casefold()
 
 
-def wanted_columns(data: DataSettings) -> dict[str, str]:
+def named_columns(data: DataSettings) -> dict[str, str]:
     """The name of each column to read, by the key that sets it."""
-    names = {"data.text_column": data.text_column, "data.label_column": data.label_column}
+    names = {TEXT: data.text_column, SECOND: data.pair_column, LABEL: data.label_column}
     return {key: name for key, name in names.items() if name is not None}
 
 
-def find_column(names: Iterable[str], wanted: str, key: str, where: str) -> str:
-    names = list(names)
+def has_text_column(names: Iterable[str], data: DataSettings) -> bool:
+    wanted = LAYOUTS if _has_layout(data) else [data.text_column]
+    return any(same_name(name, each) for name in names for each in wanted)
+
+
+def _has_layout(data: DataSettings) -> bool:
+    return data.task == "chat" and not data.label_column
+
+
+def find_columns(names: Iterable[str], data: DataSettings, where: str) -> dict[str, str]:
+    """Which of `names` to read, each under the key by which `document_from` takes its cell."""
+    names, wanted = list(names), named_columns(data)
+    if _has_layout(data):
+        return layout_of(names, data.text_column, where)
+    usual = [name for name in names if same_name(name, "label") or same_name(name, "labels")]
+    if data.task == "multilabel" and data.label_column == "label" and len(usual) == 1:
+        wanted[LABEL] = usual[0]
+    return {key: _find_column(names, name, key, where) for key, name in wanted.items()}
+
+
+def _find_column(names: list[str], wanted: str, key: str, where: str) -> str:
     matches = [name for name in names if name == wanted] or [
         name for name in names if same_name(name, wanted)
     ]
@@ -35,19 +74,43 @@ def find_column(names: Iterable[str], wanted: str, key: str, where: str) -> str:
 
 
 def document_of(record: Any, data: DataSettings, where: str) -> Document:
-    """`record` is a mapping, or a bare text. A null is an empty cell."""
-    record = record if isinstance(record, Mapping) else {data.text_column: record}
-    cells = []
-    for key, name in wanted_columns(data).items():
-        cell = record[name if name in record else find_column(record, name, key, where)]
-        if key == "data.label_column" and isinstance(cell, int | float):
-            cell = json.dumps(cell)
-        if not isinstance(cell, str | None):
-            kind = type(cell).__name__
-            raise UserError(f"{where}: found a {kind} where text should be; set {key}")
-        try:
-            (cell or "").encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"{where}: the text has half a character at {error.start}") from None
-        cells.append(cell or "")
-    return Document(cells[:1], *cells[1:])
+    """`record` is a mapping, or a bare text or conversation."""
+    if not isinstance(record, Mapping):
+        record = {"messages" if _has_layout(data) else data.text_column: record}
+    columns = find_columns(record, data, where)
+    return document_from({key: record[name] for key, name in columns.items()}, data, where)
+
+
+def document_from(cells: dict[str, Any], data: DataSettings, where: str) -> Document:
+    """A null is an empty cell."""
+    if data.task == "chat":
+        document = Document([""], None, chat_parts(conversation_of(_chat(cells, where), where)))
+    else:
+        document = Document(
+            [_text(cells, TEXT, where)],
+            label_of(cells[LABEL], data, where) if LABEL in cells else None,
+            [(PAIR, _text(cells, SECOND, where))] if SECOND in cells else (),
+        )
+    try:
+        for text in (*document.blocks, document.label or "", *(t for _, t in document.parts)):
+            text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"{where}: the text has half a character at {error.start}") from None
+    return document
+
+
+def _text(cells: dict[str, Any], key: str, where: str) -> str:
+    if not isinstance(cells[key], str | None):
+        kind = type(cells[key]).__name__
+        raise UserError(f"{where}: found a {kind} where text should be; set {key}")
+    return cells[key] or ""
+
+
+def _chat(cells: dict[str, Any], where: str) -> dict[str, Any]:
+    if TEXT in cells:
+        return {"prompt": cells[TEXT], "completion": cells[LABEL]}
+    for name in ("messages", "conversations"):
+        if isinstance(cells.get(name), str):  # as a table holds a list
+            with contextlib.suppress(json.JSONDecodeError):
+                cells = cells | {name: parse_json(cells[name], where)}
+    return cells

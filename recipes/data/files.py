@@ -15,6 +15,7 @@ from ..config.settings import DataSettings
 from . import records
 from .cells import Document
 from .encodings import BLOCK, LEGACY, SAMPLE, encoding_of, open_bytes, open_text, unix_line_ends
+from .labels import label_of
 
 TEXT_SUFFIXES = (".txt", ".md")
 RECORD_READERS = {
@@ -84,8 +85,12 @@ def read_documents(path: Path, data: DataSettings, notes: Counter[str]) -> Itera
     """A file of no known kind is one document, and the name of its folder is its label."""
     if reader := RECORD_READERS.get(suffix(path)):
         yield from reader(path, data, notes)
+    elif data.task == "chat" or data.pair_column:
+        wanted = "finetune.task=chat" if data.task == "chat" else "data.pair_column"
+        raise UserError(f"{path} is plain text, and {wanted} reads {', '.join(RECORD_READERS)}")
     else:
-        yield Document(_blocks(path, data.encoding), data.label_column and folder_name(path))
+        label = data.label_column and label_of(folder_name(path), data, f"the folder of {path}")
+        yield Document(_blocks(path, data.encoding), label)
 
 
 def folder_name(path: Path) -> str:
@@ -94,12 +99,14 @@ def folder_name(path: Path) -> str:
 
 def read_texts(
     paths: list[Path], data: DataSettings, notes: Counter[str]
-) -> Iterator[tuple[Path, int, str]]:
-    """Every text of the files, empty ones too, with its file and its number there."""
+) -> Iterator[tuple[Path, int, Any]]:
+    """Every text or pair of the files, empty ones too, with its file and its number there."""
     unlabelled = replace(data, label_column=None)
     for path in paths:
         for number, document in enumerate(read_documents(path, unlabelled, notes), start=1):
-            yield path, number, unix_line_ends("".join(document.blocks))
+            texts = ["".join(document.blocks), *(text for _, text in document.parts)]
+            first, *second = map(unix_line_ends, texts)
+            yield path, number, (first, *second) if second else first
 
 
 def guessed_files(paths: list[Path], data: DataSettings) -> list[Path]:

@@ -11,6 +11,7 @@ from .corpus import Corpus, prepare, shared_bpe, tokenizer_or_size
 from .files import note_reading
 from .mixture import Data, Mixture, corpora_of
 from .shard_corpus import open_tokens
+from .tokenising import markers_of
 from .tokenizer import Tokenizer
 
 
@@ -31,6 +32,7 @@ def load(
     tokenizer = tokenizer_or_size(wanted)
     if isinstance(tokenizer, int):
         tokenizer = shared_bpe(sources, tokenizer, cache_dir)
+    tokenizer = tokenizer.with_markers(markers_of(data))
     for name, source in sources.items():
         with about_source(name):
             corpus = _corpus(source, tokenizer, cache_dir, only_valid)
@@ -53,8 +55,8 @@ def _corpus(
 def _check_shards(data: DataSettings, wanted: TokenizerSettings | Tokenizer) -> None:
     if data.source != "tokens":
         return
-    if data.label_column:
-        raise UserError("data=tokens has no labels, which a classifier needs: use data=files")
+    if data.task != "pretrain":
+        raise UserError("data=tokens has no labels, which fine-tuning needs: use data=files")
     if isinstance(wanted, TokenizerSettings) and wanted.kind == "bpe":
         raise UserError(
             "data=tokens needs the tokenizer that made the ids, and tokenizer=bpe trains a new "

@@ -24,6 +24,7 @@ class Piece(NamedTuple):
     first: bool  # whether it opens a document
     split: str  # "train" or "valid"
     label: str | None = None
+    marker: str = ""  # a special token that goes before the text
 
 
 def _cut(blocks: Iterable[str]) -> Iterator[str]:
@@ -41,18 +42,17 @@ def _cut(blocks: Iterable[str]) -> Iterator[str]:
 
 def _documents(source: Source, notes: Counter[str]) -> Iterator[Document]:
     found = False
-    for blocks, label in source.read(notes):
+    for blocks, label, parts in source.read(notes):
         texts = _cut(blocks)
         opening = list(itertools.islice(texts, 2))
-        if not "".join(opening).strip() and len(opening) == 1:
+        if not "".join([*opening, *(text for _, text in parts)]).strip() and len(opening) == 1:
             notes["empty documents"] += 1
         elif label is not None and not label.strip():
             notes["documents without a label"] += 1
         else:
             found = True
-            yield Document(
-                itertools.chain(opening, texts), label and normalize("NFC", label.strip())
-            )
+            label = label and normalize("NFC", label.strip())
+            yield Document(itertools.chain(opening, texts), label, parts)
     if not found:
         labelled = " with a label" if notes["documents without a label"] else ""
         raise UserError(f"{source.name} holds no text{labelled}")
@@ -61,6 +61,9 @@ def _documents(source: Source, notes: Counter[str]) -> Iterator[Document]:
 def _marked(document: Document, split: str) -> Iterator[Piece]:
     for index, text in enumerate(document.blocks):
         yield Piece(text, index == 0, split, document.label)
+    for marker, part in document.parts:
+        for index, text in enumerate(_cut([part])):
+            yield Piece(text, False, split, document.label, marker * (index == 0))
 
 
 def whole(source: Source, split: str, notes: Counter[str]) -> Iterator[Piece]:
@@ -69,9 +72,9 @@ def whole(source: Source, split: str, notes: Counter[str]) -> Iterator[Piece]:
 
 
 def with_holdout(source: Source, fraction: float, notes: Counter[str]) -> Iterator[Piece]:
-    """Hold out evenly spread documents or, of a few without labels, the end of the text."""
+    """Hold out evenly spread documents or, of a few plain texts, the end of the text."""
     first_documents = itertools.islice(_documents(source, Counter()), MANY_DOCUMENTS)
-    sizes = [sum(map(len, blocks)) for blocks, label in first_documents if label is None]
+    sizes = [sum(map(len, d.blocks)) for d in first_documents if d.label is None and not d.parts]
     if not 0 < len(sizes) < MANY_DOCUMENTS:
         for index, document in enumerate(_documents(source, notes)):
             # This spread has no period that a file's own order could fall in step with. It starts

@@ -7,7 +7,6 @@ into a missing value, `007` into 7.0 and a date into a timestamp.
 import csv
 import itertools
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +14,19 @@ from typing import IO, Any
 
 from ..base.errors import UserError, reason
 from ..config.settings import DataSettings
-from .cells import Document, document_of, find_column, same_name, wanted_columns
+from .cells import (
+    Document,
+    document_from,
+    document_of,
+    find_columns,
+    has_text_column,
+    named_columns,
+    parse_json,
+)
 from .encodings import open_bytes, open_text
 
 MAX_RECORD = 2**26  # characters in one line or cell
 MAX_JSON = 2**28  # characters in a JSON file, which is parsed whole
-MAX_NESTING = 100
 HEADER_LINES = 20  # a header is looked for this far down
 SEPARATORS = ",;\t|"
 
@@ -35,15 +41,6 @@ def _lines(stream: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _parse_json(text: str, where: str) -> Any:
-    if text.count("[") + text.count("{") > MAX_NESTING:
-        signs = (match[0] for match in re.finditer(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', text))
-        steps = (1 if sign in "[{" else -1 for sign in signs if sign[0] != '"')
-        if any(depth > MAX_NESTING for depth in itertools.accumulate(steps)):
-            raise UserError(f"{where}: nested more than {MAX_NESTING} deep")
-    return json.loads(text, parse_int=str, parse_float=str, strict=False)
-
-
 def read_json_lines(path: Path, data: DataSettings, notes: Counter[str]) -> Iterator[Document]:
     with open_text(path, data.encoding) as stream:
         is_one_list = stream.read(4096).lstrip().startswith("[")
@@ -56,7 +53,7 @@ def _read_lines(path: Path, data: DataSettings) -> Iterator[Document]:
             if line.strip():
                 where = f"{path}, line {number}"
                 try:
-                    record = _parse_json(line.lstrip("\ufeff"), where)
+                    record = parse_json(line.lstrip("\ufeff"), where)
                 except json.JSONDecodeError as error:
                     raise UserError(
                         f"{where}, column {error.colno}: not JSON ({error.msg})"
@@ -70,7 +67,7 @@ def read_json(path: Path, data: DataSettings, notes: Counter[str]) -> Iterator[D
     if len(text) > MAX_JSON:
         raise UserError(f"{path}: over {MAX_JSON:,} characters; save it as JSON Lines (.jsonl)")
     try:
-        parsed = _parse_json(text, str(path)) if text.strip() else []
+        parsed = parse_json(text, str(path)) if text.strip() else []
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise UserError(
@@ -86,11 +83,11 @@ def _json_records(parsed: Any, data: DataSettings, path: Path) -> list[Any]:
     """The records of a list, a `{"data": [...]}` wrapper, a table of columns, or a lone record."""
     if not isinstance(parsed, dict):
         return parsed if isinstance(parsed, list) else [parsed]
-    if any(same_name(name, data.text_column) for name in parsed):
-        columns = {
-            name: _cells(parsed[find_column(parsed, name, key, str(path))])
-            for key, name in wanted_columns(data).items()
-        }
+    if has_text_column(parsed, data):
+        names = list(find_columns(parsed, data, str(path)).values())
+        if data.task in ("multilabel", "chat") and _is_one_cell(parsed[names[0]]):
+            return [parsed]  # whose own cells are lists
+        columns = {name: _cells(parsed[name]) for name in names}
         if len({len(cells) for cells in columns.values()}) > 1:
             raise UserError(f"{path}: the columns {list(columns)} differ in length")
         rows = zip(*columns.values(), strict=True)
@@ -102,6 +99,10 @@ def _json_records(parsed: Any, data: DataSettings, path: Path) -> list[Any]:
             "set data.text_column"
         )
     return parsed[lists[0]]
+
+
+def _is_one_cell(value: Any) -> bool:
+    return isinstance(value, str) or (type(value) is list and any(type(v) is dict for v in value))
 
 
 def _cells(column: Any) -> list[Any]:
@@ -137,8 +138,8 @@ def read_table(path: Path, data: DataSettings, notes: Counter[str]) -> Iterator[
                         f"quote texts that hold {separator!r}, or set data.separator"
                     )
                 if any(cell.strip() for cell in row):
-                    text, *label = (row[index] if index < len(row) else "" for index in indices)
-                    yield Document([text], *label)
+                    cells = {key: row[at] if at < len(row) else "" for key, at in indices.items()}
+                    yield document_from(cells, data, f"{path}, line {line}")
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
@@ -149,7 +150,7 @@ def read_table(path: Path, data: DataSettings, notes: Counter[str]) -> Iterator[
 
 def _layout(
     head: list[str], path: Path, data: DataSettings, quoting: Any
-) -> tuple[str, int, list[int], int]:
+) -> tuple[str, int, dict[str, int], int]:
     """The separator, the lines before the first record, the columns wanted and a row's width."""
     usual = "\t" if ".tsv" in path.name.lower() else ","
     given = "\t" if data.separator == "tab" else data.separator
@@ -167,22 +168,24 @@ def _layout(
             )
         separator = splitting[0] if splitting else separators[0]
         width = len(firsts[separator])
-        for key, name in wanted_columns(data).items():
+        numbers = named_columns(data)
+        if data.task == "chat":
+            numbers.setdefault("data.label_column", "")
+        for key, name in numbers.items():
             if name not in map(str, range(1, width + 1)):
                 raise UserError(f"{path}: with data.header=false, set {key} to 1 to {width}")
-        return separator, 0, [int(name) - 1 for name in wanted_columns(data).values()], width
+        return separator, 0, {key: int(name) - 1 for key, name in numbers.items()}, width
 
     for number, line in enumerate(head, start=1):
         rows = {s: next(csv.reader([line], delimiter=s, quoting=quoting), []) for s in separators}
         for separator, row in sorted(rows.items(), key=lambda item: -len(item[1])):
-            if any(same_name(cell, data.text_column) for cell in row):
-                names = [
-                    find_column(row, name, key, f"{path}, line {number}")
-                    for key, name in wanted_columns(data).items()
-                ]
+            if has_text_column(row, data):
+                names = find_columns(row, data, f"{path}, line {number}")
                 width = max(index for index, cell in enumerate(row, start=1) if cell.strip())
-                return separator, number, [*map(row.index, names)], width
+                return separator, number, {k: row.index(name) for k, name in names.items()}, width
     first = next(line for line in head if line.strip()).strip()
+    if data.task == "chat":
+        find_columns(first.split(separators[0]), data, str(path))  # names the layouts
     raise UserError(
         f"{path}: no column {data.text_column!r} in a header; the file starts {first[:80]!r}. "
         "Set data.text_column to its name, or with data.header=false to its number"
@@ -195,10 +198,7 @@ def read_parquet(path: Path, data: DataSettings, notes: Counter[str]) -> Iterato
     with open_bytes(path) as stream:
         try:
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            columns = [
-                find_column(file.schema_arrow.names, name, key, str(path))
-                for key, name in wanted_columns(data).items()
-            ]
+            columns = list(find_columns(file.schema_arrow.names, data, str(path)).values())
             batches = file.iter_batches(batch_size=64, columns=columns)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, row in enumerate(rows, start=1):

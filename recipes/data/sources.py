@@ -33,6 +33,8 @@ class Source:
 def open_sources(data: DataSettings) -> tuple[Source, Source | None]:
     """The training source, and the validation source if there is a separate one."""
     if data.source == "stdlib":
+        if data.task not in ("pretrain", "classify") or data.pair_column:
+            raise UserError("data=stdlib has one text and one label a file: use data=files")
         return _stdlib(labelled=data.label_column is not None), None
     if data.source == "hub":
         valid = _hub(data, data.valid_split, "data.valid_split") if data.valid_split else None
@@ -76,6 +78,8 @@ def _files(data: DataSettings, given: Any, key: str) -> Source:
 
 
 def _hub(data: DataSettings, split: str, key: str) -> Source:
+    if data.document_start and (data.task == "chat" or data.pair_column):
+        raise UserError("data.document_start joins single texts, not pairs or conversations")
     name = f"{data.name}, split {split}"
     identity = [data.name, data.subset, data.revision, split, data.text_column, data.document_start]
     if (folder := Path(data.name or "")).is_dir():
@@ -109,12 +113,17 @@ def _hub(data: DataSettings, split: str, key: str) -> Source:
 
 def _with_class_names(features: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """The hub stores a class as its number, and a missing one as -1."""
+    items = {column: getattr(each, "feature", each) for column, each in (features or {}).items()}
     names = {
-        column: dict(enumerate(feature.names))
-        for column, feature in (features or {}).items()
-        if hasattr(feature, "names")
+        column: dict(enumerate(item.names))
+        for column, item in items.items()
+        if hasattr(item, "names")
     }
-    return lambda row: row | {column: names[column].get(row[column]) for column in names}
+
+    def named(cell: Any, by_number: dict[int, str]) -> Any:
+        return [*map(by_number.get, cell)] if isinstance(cell, list) else by_number.get(cell)
+
+    return lambda row: row | {column: named(row[column], names[column]) for column in names}
 
 
 def _joined(rows: Documents, document_start: str) -> Documents:

@@ -88,7 +88,8 @@ class SplitWriter:
     def note(self, piece: Piece) -> None:
         """All that a piece changes outside the files."""
         self.pieces += 1
-        self.text_digest.update((f"\0{piece.label}\0" * piece.first + piece.text).encode())
+        opening = f"\0{piece.label}\0" if piece.first else piece.marker and f"\1{piece.marker}"
+        self.text_digest.update((opening + piece.text).encode())
         if piece.first and piece.label is not None:
             self.label_ids.setdefault(piece.label, len(self.label_ids))
         has_caught_up = self.pieces == self.saved.get("pieces")
@@ -105,6 +106,8 @@ class SplitWriter:
             self._write("offsets", np.array([self.tokens], "<i8"))
             self.documents += 1
             ids = np.concatenate([[self.tokenizer.end_of_text], ids])
+        if piece.marker:
+            ids = np.concatenate([[self.tokenizer.id_of(piece.marker)], ids])
         kept = ids if self.max_tokens is None else ids[: self.max_tokens - self.tokens]
         self._write("tokens", kept.astype(token_dtype(self.tokenizer)))
         self.tokens += len(kept)

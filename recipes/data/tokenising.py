@@ -11,7 +11,9 @@ from ..base import atomic
 from ..base.errors import UserError
 from ..base.formats import VERSIONS, Record, read_json
 from ..base.terminal import counter, say
+from ..config.mixtures import reads_pairs
 from ..config.settings import DataSettings
+from .markers import CHAT, PAIR
 from .pieces import Piece, whole, with_holdout
 from .sources import Source
 from .token_files import CannotResume, SplitWriter
@@ -30,11 +32,14 @@ class Text:
 
     @property
     def identity(self) -> list[Any]:
+        data = self.data
+        is_plain = data.task in ("pretrain", "classify") and not data.pair_column
         return [
             self.train and self.train.identity,
             self.valid.identity if self.valid else self.data.valid_fraction,
             self.data.max_tokens,
             self.data.label_column,
+            *([] if is_plain else [data.task, data.pair_column, data.label_separator]),
         ]
 
     def pieces(self, split: str, notes: Counter[str]) -> Iterator[Piece]:
@@ -57,6 +62,10 @@ class Text:
                         return
 
 
+def markers_of(data: DataSettings) -> tuple[str, ...]:
+    return CHAT if data.task == "chat" else (PAIR,) * reads_pairs(data)
+
+
 def trained_once(file: Path, sample: Iterable[str], vocab_size: int) -> Tokenizer:
     """The BPE in `file`, trained first if it is not there."""
     with contextlib.suppress(UserError):  # absent or damaged
@@ -70,8 +79,8 @@ def tokenise(text: Text, tokenizer: Tokenizer | int, folder: Path) -> Record:
     folder.mkdir(exist_ok=True)
     if isinstance(tokenizer, int):
         tokenizer = trained_once(folder / "tokenizer.json", text.bpe_sample(BPE_SAMPLE), tokenizer)
-    else:
-        atomic.write_text(folder / "tokenizer.json", tokenizer.to_json())
+    tokenizer = tokenizer.with_markers(markers_of(text.data))
+    atomic.write_text(folder / "tokenizer.json", tokenizer.to_json())
     saved: Record = {"train": {}, "valid": {}}
     with contextlib.suppress(UserError):  # absent or damaged
         saved = read_json(folder / PROGRESS, "corpus")

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from ..base.errors import UserError, reason
+from .markers import BREAK, END_OF_TURN, Part, chat_template
 
 END_OF_TEXT = "<|endoftext|>"
 USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
@@ -20,9 +21,13 @@ def _byte_vocabulary() -> dict[str, int]:
     return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
 
 
+def special_tokens(model: tokenizers.Tokenizer) -> set[str]:
+    return {token.content for token in model.get_added_tokens_decoder().values() if token.special}
+
+
 def end_token(model: tokenizers.Tokenizer) -> str:
     """The name of the token that ends a text: the model's own, or else ours."""
-    added = {token.content for token in model.get_added_tokens_decoder().values() if token.special}
+    added = special_tokens(model)
     return next((name for name in USUAL_END_TOKENS if name in added), END_OF_TEXT)
 
 
@@ -82,6 +87,25 @@ class Tokenizer:
             ) from None
         return cls.from_file(path)
 
+    def with_markers(self, markers: Sequence[str]) -> "Tokenizer":
+        """A tokenizer that also has these special tokens. New ones get the ids after the last."""
+        if special_tokens(self.model).issuperset(markers):
+            return self
+        model = tokenizers.Tokenizer.from_str(self.to_json())
+        model.add_special_tokens(list(markers))
+        if END_OF_TURN in markers:
+            mending, own = normalizers.Replace(BREAK, ""), model.normalizer
+            model.normalizer = normalizers.Sequence([mending, own]) if own else mending
+        return Tokenizer(model)
+
+    def id_of(self, marker: str) -> int:
+        """-1, which no token has, if this tokenizer lacks it."""
+        found = self.model.token_to_id(marker)
+        return -1 if found is None else found
+
+    def chat_template(self) -> str:
+        return chat_template(end_token(self.model), special_tokens(self.model))
+
     def to_json(self) -> str:
         return self.model.to_str()
 
@@ -91,6 +115,16 @@ class Tokenizer:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self.model.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    def encode_parts(self, documents: Sequence[Sequence[Part]]) -> list[np.ndarray]:
+        """The ids of each document. A part's marker may be empty."""
+        texts = iter(self.encode([text for parts in documents for _, text in parts]))
+        return [
+            np.concatenate(
+                [np.r_[[self.id_of(marker)] * bool(marker), next(texts)] for marker, _ in parts]
+            ).astype(np.int64)
+            for parts in documents
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.model.decode(list(ids))

@@ -27,7 +27,10 @@ SCORES = {
     "val_loss": "Loss",
     "val_bits_per_byte": "Bits per byte",
     "val_accuracy": "Accuracy",
+    "val_micro_f1": "Micro F1",
     "val_macro_f1": "Macro F1",
+    "val_rmse": "RMSE",
+    "val_spearman": "Spearman",
 }
 MARKUP = re.compile(r"[\\`*\[\]|~$:@#!{}]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 CARD = """\
@@ -46,7 +49,7 @@ This folder holds the model's code, and needs only torch and transformers 5.17 o
 from transformers import pipeline
 
 model = pipeline("{task}", "path/to/this/folder", trust_remote_code=True)
-print(model("Once upon a time", {options}))
+print(model({text}, {options}))
 ```
 """
 
@@ -62,28 +65,40 @@ def model_card(stored: StoredModel, parameters: int) -> str:
         "Mixers": ", ".join(sizes.mixers),
         "Vocabulary": stored.tokenizer.vocab_size,
         "Tokens in a training row": stored.seq_len,
-        "Labels": ", ".join(stored.labels),
+        "Task": stored.task.name + ", on pairs of texts" * stored.task.pairs,
+        "Labels": ", ".join(stored.task.labels),
     }
     training = {
         "Data": settings.get("data.name")
         or _file_names(settings.get("data.train"))
         or settings.get("data.source"),
         "Started from": _file_names(settings.get("checkpoint")),
-        "Steps": results.get("steps"),
+        "Steps": results.get("best_step") or results.get("steps"),
         **{title: settings.get(key) for key, title in SETTINGS.items()},
         "Device": results.get("device"),
         "Commit of gatefuse": results.get("commit"),
     }
     scores = {title: results.get(key) for key, title in SCORES.items()}
-    if stored.labels:
-        cut = f"truncation=True, max_length={stored.seq_len}"
-        head = CARD.format(kind="classifier", task="text-classification", options=cut)
-    else:
-        head = CARD.format(
-            kind="language model", task="text-generation", options="max_new_tokens=32"
-        )
     sections = {"Model": model, "Training": training, "Validation": scores}
-    return head + "".join(_section(title, rows) for title, rows in sections.items())
+    return _opening(stored) + "".join(_section(title, rows) for title, rows in sections.items())
+
+
+def _opening(stored: StoredModel) -> str:
+    text = '"Once upon a time"'
+    if stored.task.has_head:
+        return CARD.format(
+            kind="regression model" if stored.task.name == "regress" else "classifier",
+            task="text-classification",
+            text=f'{{"text": {text}, "text_pair": "Long ago"}}' if stored.task.pairs else text,
+            options=f"truncation=True, max_length={stored.seq_len}",
+        )
+    chats = stored.task.name == "chat"
+    return CARD.format(
+        kind="chat model" if chats else "language model",
+        task="text-generation",
+        text='[{"role": "user", "content": "Hello"}]' if chats else text,
+        options="max_new_tokens=32",
+    )
 
 
 def _records(stored: StoredModel) -> tuple[Values, Record]:

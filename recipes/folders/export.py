@@ -97,7 +97,7 @@ def _write_configs(stored: StoredModel, draft: Path, auto_map: dict[str, str]) -
     )
     config = _read_if_there(draft / "config.json") | _read_if_there(stored.path / "config.json")
     config.pop("kernels", None)
-    head = "SequenceClassification" if stored.labels else "CausalLM"
+    head = "SequenceClassification" if stored.task.has_head else "CausalLM"
     models = {auto: name for auto, name in auto_map.items() if auto not in tokenizer}
     config |= {"architectures": [f"GatefuseFor{head}"], "auto_map": models, "dtype": "float32"}
     atomic.write_json(draft / "config.json", config)

@@ -1,6 +1,7 @@
 """A stored model: a model folder, a checkpoint file, or the newest weights of a run folder.
 
-A model folder holds `config.json`, `model.safetensors` and `tokenizer.json`, and no code.
+A model folder holds `config.json`, `model.safetensors` and `tokenizer.json`, and no code. A chat
+model's also holds `chat_template.jinja`, for transformers.
 """
 
 import hashlib
@@ -13,12 +14,15 @@ from typing import TYPE_CHECKING, Any
 from ...models.config import ModelConfig
 from ..base import atomic, machine
 from ..base.errors import UserError, reason
-from ..base.formats import VERSIONS, read_json
+from ..base.formats import VERSIONS, Record, read_json
 from ..base.terminal import note, warn
 from ..config.arguments import by_key
+from ..config.mixtures import reads_pairs
 from ..config.release1 import without_later_defaults
 from ..config.settings import DataSettings, Settings, TokenizerSettings
+from ..config.task import TaskSpec
 from ..data.corpus import prepare
+from ..data.markers import CHAT
 from ..data.tokenizer import Tokenizer
 from .run import RunFolder
 
@@ -33,7 +37,7 @@ class StoredModel:
     architecture: str
     tokenizer: Tokenizer
     seq_len: int  # of the rows that it was trained on
-    labels: list[str]  # of its classifier; empty for a language model
+    task: TaskSpec
     checkpoint: dict[str, Any] | None = None  # mapped, so that a live run may prune the file
 
     @classmethod
@@ -52,7 +56,7 @@ class StoredModel:
         stored = read_json(path / "config.json", "model")
         try:
             model = ModelConfig(**stored["model"]), str(stored.get("architecture", "means"))
-            rows = int(stored["seq_len"]), list(map(str, stored["labels"]))
+            rows = int(stored["seq_len"]), TaskSpec.from_stored(stored)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged: {reason(error)}") from None
         return cls(path, *model, Tokenizer.from_file(path / "tokenizer.json"), *rows)
@@ -72,7 +76,16 @@ class StoredModel:
         else:
             tokenizer, labels = _vocabularies_of_release_1(stored, path)
         model = ModelConfig(**settings["model"]), settings.get("architecture", "means")
-        return cls(path, *model, tokenizer, settings["train"]["seq_len"], labels, stored)
+        task = TaskSpec.from_stored(stored | {"labels": labels})
+        return cls(path, *model, tokenizer, settings["train"]["seq_len"], task, stored)
+
+    def check_pairs(self, data: DataSettings) -> None:
+        """Raises unless `data` gives as many texts a record as the model was trained on."""
+        if self.task.pairs != reads_pairs(data):
+            remedy = "set data.pair_column" if self.task.pairs else "leave out data.pair_column"
+            raise UserError(
+                f"{self.path} reads {'pairs of' if self.task.pairs else 'single'} texts: {remedy}"
+            )
 
     def digest(self) -> str:
         if self.checkpoint:
@@ -81,8 +94,12 @@ class StoredModel:
         with (self.path / "model.safetensors").open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
 
-    def load_weights(self, model: "LanguageModel", labels: list[str]) -> None:
-        """`labels` are those of `model`. Unless they are the stored ones, it keeps its own head."""
+    def load_weights(self, model: "LanguageModel", task: TaskSpec) -> None:
+        """`task` is that of `model`, which keeps its own head unless the stored one fits it.
+
+        A marker that the task adds to the vocabulary starts near the mean of the other tokens.
+        """
+        import torch
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
@@ -94,13 +111,16 @@ class StoredModel:
                 weights = {name.removeprefix("model."): stored[name] for name in stored}
             else:
                 weights = load_file(file)
-            if labels != self.labels:
+            if (task.name, task.labels) != (self.task.name, self.task.labels):
                 weights.pop("head.weight", None)
-                weights |= {"head.weight": model.get_parameter("head.weight")} if labels else {}
+                weights |= {k: w for k, w in model.state_dict().items() if k == "head.weight"}
+            if len(added := model.embedding.weight.detach()[self.tokenizer.vocab_size :]):
+                known = weights["embedding.weight"]
+                weights["embedding.weight"] = torch.cat([known, known.mean(0) + added])
             model.load_state_dict(weights)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {file}: {reason(error)}") from None
-        except RuntimeError:
+        except (RuntimeError, KeyError):
             raise UserError(f"{file} does not fit its stored sizes, tokenizer or plugin") from None
 
     def save(self, model: "LanguageModel") -> None:
@@ -108,15 +128,17 @@ class StoredModel:
 
         sizes = without_later_defaults(self.config)
         is_release_1s = sizes.keys() == without_later_defaults(ModelConfig(64, 1, 1, 0)).keys()
+        task_keys = self.task.later_keys() | self._keys_for_transformers()
         config = {
-            "format_version": 1 if is_release_1s else VERSIONS["model"],
+            "format_version": 1 if is_release_1s and not task_keys else VERSIONS["model"],
             "model_type": "gatefuse",
             "architecture": self.architecture,
             "vocab_size": self.tokenizer.vocab_size,
             "eos_token_id": self.tokenizer.end_of_text,
             "seq_len": self.seq_len,
-            "labels": self.labels,
+            "labels": self.task.labels,
             "model": sizes,
+            **task_keys,
         }
         # Copies, since safetensors refuses the tied or strided weights that a plugin may have.
         weights = {
@@ -128,6 +150,20 @@ class StoredModel:
             (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
             (draft / "tokenizer.json").write_text(self.tokenizer.to_json(), "utf-8")
             (draft / "model.safetensors").write_bytes(save(weights, {"format": "pt"}))
+            if self.task.name == "chat":
+                (draft / "chat_template.jinja").write_text(self.tokenizer.chat_template(), "utf-8")
+
+    def _keys_for_transformers(self) -> Record:
+        end = self.tokenizer.end_of_text
+        by_task: dict[str, Record] = {
+            "multilabel": {"problem_type": "multi_label_classification"},
+            "regress": {"problem_type": "regression", "id2label": {"0": "value"}},
+            "chat": {
+                "end_of_text_id": end,
+                "eos_token_id": [*map(self.tokenizer.id_of, CHAT), end],
+            },
+        }
+        return by_task.get(self.task.name, {})
 
 
 def _vocabularies_of_release_1(stored: dict[str, Any], path: Path) -> tuple[Tokenizer, list[str]]:
@@ -135,7 +171,7 @@ def _vocabularies_of_release_1(stored: dict[str, Any], path: Path) -> tuple[Toke
     settings, run = stored["settings"], path.absolute().parents[1] if path.is_file() else path
     if (run / "model/config.json").exists() and (run / "checkpoints").exists():
         finished = StoredModel.open(run / "model")
-        return finished.tokenizer, finished.labels
+        return finished.tokenizer, finished.task.labels
     try:
         start = settings["checkpoint"] and StoredModel.open(settings["checkpoint"]).tokenizer
         labelled = settings["recipe"] == "finetune"

@@ -2,7 +2,7 @@
 
 import importlib.util
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -12,7 +12,6 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from ...kernels import Ops, select
-from ...models import Classifier
 from ...models.config import BUILT_IN_MIXERS
 from ...models.generation import Sampling
 from ...models.precision import DTYPES
@@ -21,10 +20,16 @@ from ..base.errors import UserError
 from ..base.formats import Record
 from ..config.plugins import require_mixers
 from ..config.settings import GenerateSettings, Settings
+from ..data.conversations import turns_of
+from ..data.markers import CHAT, PAIR, ROLES, chat_parts
 from ..folders.model import StoredModel
+from ..tasks.labelled import Labelled, cut_to
 from ..tasks.objective import Objective
 
 CONTEXT = 8  # tokens of a prompt that the decoder sees; they settle spaces at the seam
+
+Messages = Sequence[Mapping[str, Any]]
+Texts = Sequence[str] | Sequence[tuple[str, str]]  # pairs, for a model that was trained on them
 
 
 class LoadedModel:
@@ -33,15 +38,16 @@ class LoadedModel:
     def __init__(self, folder: StoredModel, ops: Ops, device: torch.device, precision: str) -> None:
         if precision not in DTYPES:
             raise ValueError(f"precision must be one of {', '.join(DTYPES)}, got {precision!r}")
-        self._folder, self.labels = folder, folder.labels
-        task = tasks.stored_task(folder.labels)
+        self._folder, self.labels = folder, folder.task.labels
+        task = tasks.stored_task(folder.task)
+        self._chats = folder.task.name == "chat"
         require_mixers(folder.config)
         # The meta device spares the random start, but a plugin may have unstored tensors.
         own = set(folder.config.mixers) <= set(BUILT_IN_MIXERS)
         with torch.random.fork_rng([]), torch.device("meta" if own else "cpu"):
             model = task.model(folder.config, folder.tokenizer.vocab_size, ops)
         self.model = (model.to_empty(device=device) if own else model.to(device)).eval()
-        folder.load_weights(self.model, self.labels)
+        folder.load_weights(self.model, folder.task)
         self.tokenizer = folder.tokenizer.model
         self.objective = Objective(
             task, self.model, folder.tokenizer.end_of_text, DTYPES[precision]
@@ -58,16 +64,23 @@ class LoadedModel:
         steps = self._parts(prompt, **options)
         return ["".join(parts) for parts in zip([""] * len(prompt), *steps, strict=True)]
 
-    def stream(self, prompt: str, **options: Any) -> Iterator[str]:
+    def chat(self, messages: Messages, **options: Any) -> str:
+        """A chat model's answer to a list of messages, each with a `role` and a `content`."""
+        if not self._chats:
+            raise UserError(f"{self._folder.path} is no chat model: see finetune.task=chat")
+        return "".join(self.stream(messages, **options))
+
+    def stream(self, prompt: str | Messages, **options: Any) -> Iterator[str]:
         """The text that follows `prompt` as it comes, in whole characters, up to a document's end.
 
+        A chat model answers a text as a user's turn, and also takes a list of messages.
         The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p` and `seed`.
         """
         return (part for (part,) in self._parts([prompt], **options) if part)
 
     def _parts(
         self,
-        prompts: Sequence[str],
+        prompts: Sequence[str | Messages],
         *,
         max_new_tokens: int = GenerateSettings.max_new_tokens,
         temperature: float = GenerateSettings.temperature,
@@ -78,13 +91,14 @@ class LoadedModel:
         """For each step, what it adds to each prompt."""
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens must be 0 or more, got {max_new_tokens}")
-        sampling, encoded = Sampling(temperature, top_k, top_p), self._encode(prompts)
+        sampling, encoded = Sampling(temperature, top_k, top_p), self._encode_prompts(prompts)
         decoders = {row: DecodeStream(ids[-CONTEXT:].tolist()) for row, ids in enumerate(encoded)}
         steps = self.objective.decoder.continuations(encoded, sampling, seed)
+        ends = {self.objective.end_of_text, *map(self._folder.tokenizer.id_of, CHAT * self._chats)}
         for tokens in itertools.islice(steps, max_new_tokens if prompts else 0):
             parts = [""] * len(prompts)
             for row, decoder in list(decoders.items()):
-                if tokens[row] == self.objective.end_of_text:
+                if tokens[row] in ends:
                     del decoders[row]
                 else:
                     parts[row] = decoder.step(self.tokenizer, tokens[row]) or ""
@@ -92,24 +106,47 @@ class LoadedModel:
                 return
             yield parts
 
-    def embed(self, texts: Sequence[str]) -> Tensor:
+    def embed(self, texts: Texts) -> Tensor:
         """`[texts, width]` on the CPU: the mean of the final hidden states of each whole text."""
         return self.objective.decoder.document_means(self._encode(texts)).cpu()
 
-    @torch.no_grad()
-    def classify(self, texts: Sequence[str]) -> list[Record]:
-        """Each text's `label` and `probabilities`. A long text is cut as it was in training."""
-        if not isinstance(self.model, Classifier):
+    def classify(self, texts: Texts) -> list[Record]:
+        """Each text's `label`, or for a multilabel model its `labels`, and `probabilities`."""
+        if not self.labels:
             raise UserError(f"{self._folder.path} has no classifier: see recipe=finetune")
-        starts = [ids[: self._folder.seq_len - 1] for ids in self._encode(texts)]
-        rows = self.model.head(self.objective.decoder.document_means(starts)).softmax(-1).tolist()
-        chances = [dict(zip(self.labels, row, strict=True)) for row in rows]
-        return [{"label": max(p, key=p.__getitem__), "probabilities": p} for p in chances]
+        return self.predict(texts)
 
-    def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-            raise TypeError(f"texts must be a list of strings, got {texts!r:.60}")
-        return self._folder.tokenizer.encode(texts)
+    @torch.no_grad()
+    def predict(self, texts: Texts) -> list[Record]:
+        """What `classify` gives, or each text's `value`. A long text is cut as in training."""
+        task, folder = self.objective.task, self._folder
+        if not isinstance(task, Labelled):
+            raise UserError(f"{folder.path} has no head to predict with: see recipe=finetune")
+        documents = [np.r_[[folder.tokenizer.end_of_text], ids] for ids in self._encode(texts)]
+        starts = [cut_to(ids, folder.seq_len, folder.tokenizer)[1:] for ids in documents]
+        means = self.objective.decoder.document_means(starts)
+        return task.predictions(self.model.get_submodule("head")(means))
+
+    def _encode(self, texts: Sequence[Any]) -> list[np.ndarray]:
+        if not self._folder.task.pairs:
+            return self._folder.tokenizer.encode(_strings(texts))
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in texts):
+            raise TypeError(f"this model takes a list of pairs of strings, got {texts!r:.60}")
+        parts = [[("", first), (PAIR, second)] for first, second in map(_strings, texts)]
+        return self._folder.tokenizer.encode_parts(parts)
+
+    def _encode_prompts(self, prompts: Sequence[Any]) -> list[np.ndarray]:
+        if not self._chats:
+            return self._folder.tokenizer.encode(_strings(prompts))
+        turns = [[("user", p)] if isinstance(p, str) else turns_of(p, "messages") for p in prompts]
+        parts = [[*chat_parts(each), (ROLES["assistant"], "")] for each in turns]
+        return self._folder.tokenizer.encode_parts(parts)
+
+
+def _strings(texts: Sequence[Any]) -> Sequence[str]:
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"texts must be a list of strings, got {texts!r:.60}")
+    return texts
 
 
 def load(

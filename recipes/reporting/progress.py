@@ -10,6 +10,8 @@ FORMS = {
     "train/loss": "loss {:.4f}",
     "val/loss": "val {:.4f}",
     "val/accuracy": "accuracy {:.1%}",
+    "val/micro_f1": "F1 {:.3f}",
+    "val/rmse": "RMSE {:.4g}",
     "perf/tokens_per_second": "{:,.0f} tokens/s",
 }
 LINES = 20

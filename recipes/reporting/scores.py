@@ -13,7 +13,10 @@ COLUMNS: dict[str, tuple[Any, ...]] = {  # by key: the heading, the format and a
     "val_perplexity": ("Perplexity", "{:.2f}"),
     "val_bits_per_byte": ("Bits/byte", "{:.4f}"),
     "val_accuracy": ("Accuracy", "{:.2%}"),
+    "val_micro_f1": ("Micro F1", "{:.4f}"),
     "val_macro_f1": ("Macro F1", "{:.4f}"),
+    "val_rmse": ("RMSE", "{:.4g}"),
+    "val_spearman": ("Spearman", "{:.4f}"),
     "tokens_per_second": ("Tokens/s", "{:,.0f}"),
     "mfu": ("MFU", "{:.1%}"),
     "peak_memory_bytes": ("Peak GiB", "{:.2f}", 2**30),
@@ -26,6 +29,8 @@ def scores_table(figures: dict[str, Any]) -> Table:
     cells = [number(figures[key], *form) for key, (_, *form) in shown.items()]
     sources = (figures.get("val_loss_by_source") or {}).items()
     notes = [f"Val loss on {name}: {number(loss, '{:.4f}')}" for name, loss in sources]
+    if step := figures.get("best_step"):
+        notes.append(f"The model and its scores are those of step {step:,}, the best validation.")
     return Table("Summary", [heading for heading, *_ in shown.values()], [cells], notes)
 
 

@@ -34,7 +34,7 @@ DECODED_AT_ONCE = 2**20  # tokens
 
 
 class NextToken(Task):
-    outputs = ("embeddings",)
+    name, outputs = "pretrain", ("embeddings",)
 
     def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> TrainingBatches:
         return TrainingBatches(corpus, seq_len, batch_size, seed)

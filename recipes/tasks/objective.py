@@ -34,7 +34,7 @@ class Objective(nn.Module):
         return autocast(self.device, self.dtype)
 
     def losses(self, rows: Tensor, reduction: str) -> Tensor:
-        tokens, targets = rows[:, 0].contiguous(), rows[:, 1].contiguous()
+        tokens, targets = rows[:, 0].contiguous(), self.task.loss_targets(rows)
         with self.autocast():
             return self.model.loss(tokens, targets, tokens == self.end_of_text, reduction)
 

@@ -1,6 +1,6 @@
 """What recipes ask of a task. Its rows need no torch, so a mistake in the data shows at once.
 
-A batch is `[rows, 2, seq_len]`: tokens, and their targets.
+A batch is `[rows, planes, seq_len]` integers: a plane of tokens, then one or more of their targets.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import numpy as np
 
 from ..base.formats import Record
-from ..config.mixtures import with_label_column
+from ..config.mixtures import for_task
 from ..config.settings import DataSettings, EvaluateSettings, Settings
+from ..config.task import TaskSpec
 from ..data.corpus import Corpus
 from ..data.mixture import Data
 
@@ -47,17 +48,23 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Task(ABC):
-    labels: list[str] = field(default_factory=list)  # what a model folder stores of the task
+    spec: TaskSpec = field(default_factory=TaskSpec)
+    name: ClassVar[str]
     outputs: ClassVar[tuple[str, ...]]  # what `recipe=predict` can write; the first is the default
-
-    @staticmethod
-    def columns(data: DataSettings) -> DataSettings:
-        """`data` as the readers should take it: they read labels if a column is named."""
-        return with_label_column(data, None)
+    main_score: ClassVar[str] = ""  # the higher the better; without one, the loss picks the best
 
     @classmethod
-    def of(cls, data: Data) -> Task:
-        return cls()
+    def columns(cls, data: DataSettings) -> DataSettings:
+        """`data` as the readers should take it."""
+        return for_task(data, cls.name, None)
+
+    @classmethod
+    def of(cls, data: Data, pairs: bool) -> Task:
+        return cls(TaskSpec(cls.name))
+
+    @property
+    def labels(self) -> list[str]:
+        return self.spec.labels
 
     @abstractmethod
     def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> Batches: ...
@@ -71,6 +78,10 @@ class Task(ABC):
     @abstractmethod
     def model(self, config: ModelConfig, vocab_size: int, ops: Ops) -> LanguageModel:
         """A model whose `loss` is this task's."""
+
+    def loss_targets(self, rows: Tensor) -> Tensor:
+        """The targets of `rows` as that `loss` takes them."""
+        return rows[:, 1].contiguous()
 
     def freeze(self, model: Any, settings: Settings) -> None:  # noqa: B027
         """Take out of training what the settings leave as it is."""
@@ -89,6 +100,5 @@ class Task(ABC):
         """What `recipe=evaluate` adds to `scores`, from the rows of every source."""
         return {}
 
-    @abstractmethod
-    def report(self, results: Record, folder: Path) -> None:
+    def report(self, results: Record, folder: Path) -> None:  # noqa: B027
         """Show and plot what a table of `results` leaves out."""

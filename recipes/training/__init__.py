@@ -1,1 +1,1 @@
-"""The Lightning module, and the callbacks that time, log and save it."""
+"""The training loop, with its optimisers, devices, timing and logs."""

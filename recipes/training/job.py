@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import tasks
+from ..config.mixtures import reads_pairs
 from ..config.plugins import require_mixers
 from ..config.settings import Settings
 from ..data.loading import load
@@ -29,18 +30,20 @@ class Job:
         require_mixers(settings.model)
         start = starting_model(settings)
         tokenizer = start.tokenizer if start else settings.tokenizer
-        kind, train = tasks.BY_RECIPE[settings.training_recipe], settings.train
+        kind, train = tasks.kind_for(settings, settings.training_recipe), settings.train
         corpus = load(kind.columns(settings.data), tokenizer, Path(str(settings.cache_dir)))
-        task = kind.of(corpus)
+        task = kind.of(corpus, reads_pairs(settings.data))
         batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
         validation = held_out_of(task, corpus, train.seq_len, train.validation_tokens)
         job = cls(settings, start, corpus, task, batches, validation)
-        if train.tokens:
-            return job.with_steps(-(-train.tokens // job.step_tokens))
-        return job.with_steps(_steps_for_epochs(batches, train.epochs)) if train.epochs else job
+        steps = -(-train.tokens // job.step_tokens) if train.tokens else train.steps
+        steps = _steps_for_epochs(batches, train.epochs) if train.epochs else steps
+        return job.with_steps(max(steps, train.min_steps or 0))
 
     def with_steps(self, steps: int) -> "Job":
         train = replace(self.settings.train, steps=steps)
+        if train.validations:
+            train = replace(train, validate_every=-(-steps // train.validations))
         return replace(self, settings=replace(self.settings, train=train))
 
     @property
@@ -49,9 +52,7 @@ class Job:
 
     def model_folder(self, name: str) -> StoredModel:
         model = self.settings.model, self.settings.architecture, self.corpus.tokenizer
-        return StoredModel(
-            self.folder / name, *model, self.settings.train.seq_len, self.task.labels
-        )
+        return StoredModel(self.folder / name, *model, self.settings.train.seq_len, self.task.spec)
 
     @property
     def step_tokens(self) -> int:

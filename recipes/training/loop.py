@@ -64,9 +64,10 @@ def train(
                     log.stopped()
                     raise Stopped(signal)
 
+            figures = metrics.figures() | state.best.restore()
             if writes:
                 job.model_folder("model").save(state.model)
-            return state, metrics.steps, log.finish(metrics.figures())
+            return state, metrics.steps, log.finish(figures)
 
 
 def _resume(state: TrainState, metrics: Metrics) -> Record:

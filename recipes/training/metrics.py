@@ -17,7 +17,16 @@ from .timing import WARMUP_STEPS, Timestamp, after_warmup
 
 COMPILING_STEPS = 3
 CLOCKS = ("perf/train_seconds", "perf/steady_seconds")
-SCORES = ("loss", "best_loss", "bits_per_byte", "accuracy", "macro_f1")
+SCORES = (
+    "loss",
+    "best_loss",
+    "bits_per_byte",
+    "accuracy",
+    "macro_f1",
+    "micro_f1",
+    "rmse",
+    "spearman",
+)
 
 
 @dataclass(frozen=True)

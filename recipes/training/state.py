@@ -18,6 +18,7 @@ from ...models.precision import DTYPES
 from ..base.formats import Record
 from ..config.plugins import CAPTURE_REMEDY, blaming
 from ..tasks.objective import Objective
+from .best import BestModel
 from .job import Job
 from .optimizer import build_optimizers, learning_rate
 
@@ -30,7 +31,7 @@ def initial_model(job: Job, **backends: str) -> LanguageModel:
     model.activation_checkpointing = job.settings.activation_checkpointing
     job.task.freeze(model, job.settings)
     if job.start:
-        job.start.load_weights(model, job.task.labels)
+        job.start.load_weights(model, job.task.spec)
     return model
 
 
@@ -47,6 +48,7 @@ class TrainState:
         )
         self.scaler = torch.GradScaler(fabric.device.type, enabled=dtype == torch.float16)
         self.graph: CudaGraph[Tensor] | None = None
+        self.best = BestModel(job.task, model, self.settings.train.final_model == "best")
         self.compiled = False
         self.step = 0  # optimiser steps begun
 
@@ -117,7 +119,9 @@ class TrainState:
 
     def validate(self) -> Record:
         share = (self.job.micro_batch_size, self.fabric.global_rank, self.fabric.world_size)
-        return self.objective.validate(self.job.validation, *share)
+        scores = self.objective.validate(self.job.validation, *share)
+        self.best.consider(self.step, scores)
+        return scores
 
     def state_dict(self) -> Record:
         return {
@@ -129,11 +133,13 @@ class TrainState:
             "settings": self.settings.as_dict(),
             "tokenizer": self.job.corpus.tokenizer.to_json(),
             "labels": self.job.task.labels,
+            **self.job.task.spec.later_keys(),
+            "best": self.best.kept,
             "data_fingerprint": self.job.corpus.fingerprint,
         }
 
     def load_state_dict(self, checkpoint: Record) -> None:
-        self.step = checkpoint["step"]
+        self.step, self.best.kept = checkpoint["step"], checkpoint.get("best")
         self.objective.load_state_dict(checkpoint["state_dict"])
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
             optimizer.load_state_dict(state)

@@ -132,7 +132,7 @@ def test_help_has_a_line_for_every_key_under_its_recipe(capsys):
         assert re.search(rf"^  {key}=\S* +\w", text, re.M), key
     assert "  train.steps=77 " in text
     assert "  architecture: " in text
-    assert re.search(r"^recipe=generate\n  prompt=null +the text to continue$", text, re.M)
+    assert re.search(r"^recipe=generate\n  prompt=null +the text to continue", text, re.M)
 
 
 def test_architecture_beats_the_size_and_typed_keys_beat_both():

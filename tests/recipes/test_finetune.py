@@ -15,7 +15,7 @@ from comparison import assert_close
 from gatefuse.models import generation
 from gatefuse.recipes.config.settings import DataSettings
 from gatefuse.recipes.data.corpus import prepare
-from gatefuse.recipes.tasks.classify import LabelledBatches
+from gatefuse.recipes.tasks.classify import Classify
 from preparing import BYTES, corpus_of, documents
 from running import ROOT, json_lines, metric, read_json, refusal, train, weights
 
@@ -98,7 +98,8 @@ def test_standard_library_is_labelled_by_package():
 
 def test_each_epoch_packs_every_document_once_with_its_label(folder):
     corpus, labels = corpus_of(folder / "train.jsonl", label_column="label"), sorted(WORDS)
-    batches, seen, step = LabelledBatches(corpus, labels, 40, 1, seed=0), [], 0
+    task = Classify.of(corpus, pairs=False)
+    batches, seen, step = task.batches(corpus, 40, 1, seed=0), [], 0
     while batches.epochs(step) < 2:
         tokens, targets = batches[step][0]
         for last in np.flatnonzero(targets != -100):
@@ -108,12 +109,12 @@ def test_each_epoch_packs_every_document_once_with_its_label(folder):
     starts = [text.encode()[:39] for text in documents(corpus)]
     assert sorted(seen) == sorted(2 * list(zip(starts, labels_of(corpus.train), strict=True)))
     assert step < len(seen)
-    assert (LabelledBatches(corpus, labels, 40, 1, seed=0)[step - 1] == batches[step - 1]).all()
+    assert (task.batches(corpus, 40, 1, seed=0)[step - 1] == batches[step - 1]).all()
 
 
 def test_classifier_learns_and_reports_what_classify_gives(tuned, folder):
     summary, rows = read_json(tuned / "summary.json"), json_lines(folder / "valid.jsonl")
-    assert summary["val_accuracy"] == metric(tuned, "val/accuracy")[-1] > 0.9
+    assert summary["val_accuracy"] == max(metric(tuned, "val/accuracy")) > 0.9
     results = gatefuse.load(tuned, "eager").classify([row["text"] for row in rows])
     chances = [got["probabilities"][row["label"]] for got, row in zip(results, rows, strict=True)]
     assert summary["val_loss"] == pytest.approx(-np.log(chances).mean(), abs=1e-5)

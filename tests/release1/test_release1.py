@@ -19,6 +19,7 @@ STORED = Path(__file__).with_name("stored")
 COMMANDS, METRICS = read_json(STORED / "commands.json"), read_json(STORED / "metrics.json")
 STOPPED = ["adamw", "muon", "finetune-adamw"]
 MOVED_DEFAULTS = ["architecture=means", "optimizer=adamw"]  # as docs/configuration.md lists them
+MOVED_DEFAULTS += ["train.final_model=last", "train.validations=null"]
 CPU = "trainer.accelerator=cpu"
 OF_THE_MACHINE = {
     "versions",

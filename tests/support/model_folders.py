@@ -4,6 +4,7 @@ import torch
 import yaml
 
 from gatefuse.models import Classifier, LanguageModel, ModelConfig
+from gatefuse.recipes.config.task import TaskSpec
 from gatefuse.recipes.data.tokenizer import Tokenizer
 from gatefuse.recipes.folders.model import StoredModel
 from running import ROOT
@@ -22,7 +23,8 @@ def random_folder(path, architecture="gated", labels=(), **keys):
     model = Classifier(config, 257, len(labels)) if labels else LanguageModel(config, 257)
     for weight in model.parameters():
         weight.data += 0.3 * torch.randn_like(weight)
-    StoredModel(path, config, architecture, Tokenizer.of_bytes(), 32, list(labels)).save(model)
+    task = TaskSpec.from_stored({"labels": labels})
+    StoredModel(path, config, architecture, Tokenizer.of_bytes(), 32, task).save(model)
     return path
 
 

@@ -24,7 +24,8 @@ def conditions_of(job: Job) -> Record:
     settings = job.settings
     train = {key: getattr(settings.train, key) for key in TRAIN_KEYS}
     tuned = settings.optimizer.name == "tuned"
-    workload = {
+    finetune = {k: v for k, v in asdict(settings.finetune).items() if v != "classify"}
+    workload = {  # a key that release 1 lacked is left out at its default, so a history goes on
         "model": without_later_defaults(settings.model),
         "optimizer": {
             k: v for k, v in asdict(settings.optimizer).items() if tuned or "_scale" not in k
@@ -34,7 +35,7 @@ def conditions_of(job: Job) -> Record:
         "precision": settings.precision,
         "cuda_graphs": settings.cuda_graphs,
         "activation_checkpointing": settings.activation_checkpointing,
-        "finetune": asdict(settings.finetune) if settings.training_recipe == "finetune" else None,
+        "finetune": finetune if settings.training_recipe == "finetune" else None,
         "seed": settings.seed,
         "data_fingerprint": job.corpus.fingerprint,
         "vocab_size": job.corpus.tokenizer.vocab_size,

@@ -27,7 +27,8 @@ CHOICES = {
     "optimizer.name": "optimizer",
     "tokenizer.kind": "tokenizer",
 }
-MEANS = ("val_bits_per_byte", "val_accuracy", "tokens_per_second", "steady_seconds", "steps")
+MEANS = ("val_bits_per_byte", "val_accuracy", "val_micro_f1", "val_rmse", "val_spearman")
+PACE = ("tokens_per_second", "steady_seconds", "steps")
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ def describe(name: str, runs: list[Run], keys: list[str]) -> Record:
         "seeds": sorted({run.seed for run in runs}),
         "settings": {key: runs[0].settings.get(key) for key in keys},
     }
-    for key in ("val_loss", *MEANS):
+    for key in ("val_loss", *MEANS, *PACE):
         entry[key] = statistics.fmean(values(key)) if values(key) else None
     for key in ("val_loss", "val_bits_per_byte"):
         entry[f"{key}_range"] = [min(values(key)), max(values(key))] if values(key) else None

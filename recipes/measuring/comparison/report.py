@@ -19,6 +19,9 @@ RELEASE_1_CLOCK = "perf/train_seconds"  # its runs have no other
 COLUMNS: dict[str, tuple[str, str, float]] = {  # by key: the heading, the format and the unit
     "val_bits_per_byte": ("Bits/byte", "{:.4f}", 1),
     "val_accuracy": ("Accuracy", "{:.2%}", 1),
+    "val_micro_f1": ("Micro F1", "{:.4f}", 1),
+    "val_rmse": ("RMSE", "{:.4g}", 1),
+    "val_spearman": ("Spearman", "{:.4f}", 1),
     "steps": ("Steps", "{:,.0f}", 1),
     "steady_seconds": ("Seconds", "{:.1f}", 1),
     "tokens_per_second": ("Tokens/s", "{:,.0f}", 1),

@@ -42,10 +42,18 @@ class GatefuseForSequenceClassification(GatefusePreTrainedModel):
         return super().save_pretrained(*args, **options)
 
     def _labels(self) -> list[str]:
-        """Only a head with one label a text means the same to `gatefuse.load`."""
+        """Those that mean the same to `gatefuse.load`."""
         one_a_text = self.config.problem_type in (None, "single_label_classification")
         labels = [str(self.config.id2label[index]) for index in range(self.num_labels)]
-        return labels if one_a_text and len(labels) > 1 else []
+        return (
+            labels if (one_a_text and len(labels) > 1) or self._dense_task() == "multilabel" else []
+        )
+
+    def _dense_task(self) -> str | None:
+        match getattr(self.config, "task", None), self.config.problem_type, self.num_labels:
+            case ("multilabel", "multi_label_classification", _) | ("regress", "regression", 1):
+                return self.config.task
+        return None
 
     @transformers_forward
     def forward(
@@ -69,6 +77,8 @@ class GatefuseForSequenceClassification(GatefusePreTrainedModel):
         counted = self._counted(rows.masked(attention_mask)).to(hidden.device)[..., None]
         total = (hidden * counted).sum(1, dtype=torch.promote_types(hidden.dtype, torch.float32))
         logits, loss = self.score((total / counted.sum(1).clamp(min=1)).to(hidden.dtype)), None
+        if self._dense_task() == "regress":
+            logits = self.config.scale[0] + self.config.scale[1] * logits.float()
         if labels is not None:
             loss = self.loss_function(labels, logits.float(), self.config)
             if num_items_in_batch is not None:  # transformers' own honours it for one kind of label
@@ -80,7 +90,7 @@ class GatefuseForSequenceClassification(GatefusePreTrainedModel):
         is_text = rows.mask & ~rows.resets
         counted = is_text | (rows.mask & F.pad(is_text[:, 1:], (0, 1)))
         limit = getattr(self.config, "seq_len", None)
-        if self.config.labels and limit and (counted.sum(1) > limit).any():
+        if (self.config.labels or self._dense_task()) and limit and (counted.sum(1) > limit).any():
             warnings.warn(
                 f"gatefuse cuts a text to {limit} tokens for this classifier, and one is longer: "
                 f"for the same result, tokenise with truncation=True, max_length={limit}",

@@ -81,11 +81,17 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel):
 
     def save_pretrained(self, *args: Any, **options: Any) -> Any:
         self.config.labels = self._labels()
+        if getattr(self.config, "task", None) in ("multilabel", "regress"):
+            self.config.task = self._dense_task()
         return super().save_pretrained(*args, **options)
 
     def _labels(self) -> list[str]:
         """The classes that `gatefuse.load` is to expect a head for."""
         return []
+
+    def _dense_task(self) -> str | None:
+        """The folder's own task, if this model still has the multilabel or regression head."""
+        return None
 
     def _rows(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Rows:
         if (input_ids is None) == (inputs_embeds is None):

@@ -6,7 +6,9 @@ import traceback
 from typing import Any
 
 import transformers
+from tokenizers.processors import TemplateProcessing
 
+from ..recipes.data.markers import PAIR
 from ..recipes.data.tokenizer import end_token
 
 CALLERS = 5  # frames that `encode` looks through
@@ -21,7 +23,8 @@ class GatefuseTokenizer(transformers.PreTrainedTokenizerFast):
     def from_pretrained(cls, *args: Any, **options: Any) -> "GatefuseTokenizer":
         # Not in `__init__`: given one, transformers reads only a part of tokenizer.json.
         self = super().from_pretrained(*args, **options)
-        if "split_special_tokens" not in self.init_kwargs:
+        # A chat template gives its markers as text, and itself keeps a user's from being matched.
+        if "split_special_tokens" not in self.init_kwargs and not self.chat_template:
             self.init_kwargs["split_special_tokens"] = self.split_special_tokens = True
             self.backend_tokenizer.encode_special_tokens = True
         is_bare = self.bos_token is None  # after `save_pretrained` it has the user's settings
@@ -31,6 +34,12 @@ class GatefuseTokenizer(transformers.PreTrainedTokenizerFast):
         if is_bare or options.keys() & {"add_bos_token", "add_eos_token"}:
             self.add_eos_token = options.get("add_eos_token", False)
             self.add_bos_token = options.get("add_bos_token", True)
+        if PAIR in self.get_added_vocab() and self.add_bos_token and not self.add_eos_token:
+            self.backend_tokenizer.post_processor = TemplateProcessing(
+                single=[self.bos_token, "$A"],
+                pair=[self.bos_token, "$A", PAIR, "$B"],
+                special_tokens=[(n, self.convert_tokens_to_ids(n)) for n in (self.bos_token, PAIR)],
+            )
         return self
 
     def encode(self, *args: Any, **options: Any) -> Any:

@@ -1,0 +1,75 @@
+"""A label cell as people save it, turned into one spelling: a class, a set of them, or a number."""
+
+import json
+import math
+import re
+from typing import Any
+from unicodedata import normalize
+
+from ..base.errors import UserError
+from ..config.settings import DataSettings
+
+SEPARATORS = ",;|"
+# An item of a list as JSON, Python or NumPy prints it.
+ITEM = re.compile(r""" '((?:[^'\\]|\\.)*)' | ("(?:[^"\\]|\\.)*") | ([^,'"\s][^,]*) """, re.X)
+
+
+def label_of(cell: Any, data: DataSettings, where: str) -> str:
+    """A set is a sorted JSON list. An empty result is a class that is missing."""
+    if data.task == "multilabel":
+        return json.dumps(sorted(_names(cell, data.label_separator, where)), ensure_ascii=False)
+    text = _text(cell, where)
+    return repr(_number(text.strip(), where)) if data.task == "regress" else text
+
+
+def _text(cell: Any, where: str) -> str:
+    if not isinstance(cell, str | int | float | None):
+        several = ", or for several labels a text, finetune.task=multilabel" * (type(cell) is list)
+        raise UserError(
+            f"{where}: found a {type(cell).__name__} where a label should be; "
+            f"set data.label_column{several}"
+        )
+    return cell or "" if isinstance(cell, str | None) else json.dumps(cell)
+
+
+def _names(cell: Any, separator: str | None, where: str) -> set[str]:
+    items = cell if isinstance(cell, list) else _split(_text(cell, where).strip(), separator, where)
+    names = [normalize("NFC", _text(item, where).strip()) for item in items]
+    if len(names) > len(set(names)) and set(names) <= {"0", "1", "0.0", "1.0", "false", "true"}:
+        raise UserError(f"{where}: the labels look like one flag a class; list their names instead")
+    return set(names) - {""}
+
+
+def _split(text: str, separator: str | None, where: str) -> list[str]:
+    if text.startswith("[") and text.endswith("]"):
+        if re.fullmatch(r"[\d\s]*", text[1:-1]):
+            return text[1:-1].split()
+        try:
+            return [
+                json.loads(double) if double else re.sub(r"\\(['\\])", r"\1", single) or bare
+                for single, double, bare in ITEM.findall(text[1:-1])
+            ]
+        except json.JSONDecodeError as error:
+            raise UserError(f"{where}: cannot read the list of labels ({error.msg})") from None
+    found = [separator] if separator else [each for each in SEPARATORS if each in text]
+    if len(found) > 1:
+        raise UserError(f"{where}: any of {found} may separate labels; set data.label_separator")
+    return text.split(found[0]) if found else [text]
+
+
+def _number(text: str, where: str) -> float:
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+        raise UserError(
+            f"{where}: the comma in {text} may mark decimals or thousands; "
+            "save numbers with a decimal point and no other marks"
+        )
+    try:
+        value = float(text.replace(",", ".", 1))
+    except ValueError:
+        value = math.nan
+    if not abs(value) < 1e150:  # so that its square is finite too
+        raise UserError(
+            f"{where}: the label {text[:40]!r} is not a finite number; "
+            "mend or remove that row, or set data.label_column"
+        )
+    return value

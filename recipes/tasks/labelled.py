@@ -1,0 +1,120 @@
+"""What the tasks share that read a text, or a pair of them, through a head on its mean state.
+
+A document's target stands at its last token, and every other target is ignored.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from ... import models
+from ..base.formats import Record
+from ..base.terminal import say, warn
+from ..config.mixtures import for_task
+from ..config.settings import DataSettings, Settings
+from ..data.corpus import Corpus
+from ..data.markers import PAIR
+from ..data.mixture import Data, corpora_of
+from ..data.token_files import Split
+from ..data.tokenizer import Tokenizer
+from .packing import Documents, PackedBatches, PackedRows
+from .task import IGNORED, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .objective import Objective
+
+NAMED = 20  # labels in a message
+
+
+class Labelled(Task):
+    @classmethod
+    def columns(cls, data: DataSettings) -> DataSettings:
+        return for_task(data, cls.name, "label")
+
+    @abstractmethod
+    def targets(self, split: Split) -> np.ndarray:
+        """`[len(split.label_names), planes]`: each label as integers, none of them negative."""
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor) -> list[Record]:
+        """A row for each text, from the head's `[texts, outputs]`."""
+
+    def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> PackedBatches:
+        return PackedBatches(self._documents(corpus, corpus.train, seq_len), batch_size, seed)
+
+    def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> PackedRows:
+        return PackedRows(self._documents(corpus, corpus.valid, seq_len), max_tokens)
+
+    def _documents(self, corpus: Corpus, split: Split, seq_len: int) -> Documents:
+        targets = self.targets(split)
+
+        def example(number: int, tokens: np.ndarray) -> np.ndarray:
+            tokens = cut_to(tokens, seq_len, corpus.tokenizer)
+            planes = np.full((1 + targets.shape[1], len(tokens)), IGNORED)
+            planes[0], planes[1:, -1] = tokens, targets[split.labels[number]]
+            return planes
+
+        return Documents(split, seq_len, example)
+
+    def classes_of(self, label: str) -> list[str]:
+        """The classes that a stored label stands for."""
+        return []
+
+    def class_counts(self, splits: Iterable[Split]) -> Counter[str]:
+        counts = Counter[str]()
+        for split in splits:
+            for label, count in zip(split.label_names, label_counts(split), strict=True):
+                counts.update(dict.fromkeys(self.classes_of(label), int(count)))
+        return counts
+
+    def unseen(self, *splits: Split) -> list[str]:
+        return sorted(self.class_counts(splits).keys() - self.labels)
+
+    def note_omissions(self, validation: list[PackedRows], batches: list[PackedBatches]) -> None:
+        if counts := self.class_counts(each.documents.split for each in batches):
+            say(f"Labels: {_listed([f'{name!r} ({n:,})' for name, n in counts.most_common()])}")
+        if cut := sum(each.documents.cut for each in validation + batches):
+            seq_len = validation[0].documents.seq_len
+            say(f"Cut to their first {seq_len:,} tokens (train.seq_len): {cut:,} texts")
+        if unseen := self.unseen(*(rows.documents.split for rows in validation)):
+            names = _listed([*map(repr, unseen)])
+            warn(f"validation labels unseen in training, which count as errors: {names}")
+
+    def freeze(self, model: models.Classifier, settings: Settings) -> None:
+        model.requires_grad_(not settings.finetune.head_only).head.requires_grad_()
+
+    def read(self, objective: Objective, batch: Tensor) -> tuple[Tensor, Tensor]:
+        """The head's outputs for each document of a batch, and the planes of its target."""
+        model, tokens = cast(models.Classifier, objective.model), batch[:, 0]
+        lasts = batch[:, 1] != IGNORED
+        with objective.autocast():
+            means = model.document_means(tokens, lasts, tokens == objective.end_of_text)
+        return model.head(means[lasts].float()), batch[:, 1:].mT[lasts]
+
+
+def training_splits(data: Data) -> list[Split]:
+    return [corpus.train for corpus in corpora_of(data)]
+
+
+def label_counts(split: Split) -> np.ndarray:
+    return np.bincount(split.labels, minlength=len(split.label_names))
+
+
+def cut_to(tokens: np.ndarray, length: int, tokenizer: Tokenizer) -> np.ndarray:
+    """The start of a document. Of a pair, the longer text gives way first."""
+    if len(tokens) <= length or not (seams := np.flatnonzero(tokens == tokenizer.id_of(PAIR))).size:
+        return tokens[:length]
+    first, second = tokens[: seams[0]], tokens[seams[0] :]
+    kept = first[: max(length - len(second), (length + 1) // 2)]
+    return np.concatenate([kept, second[: length - len(kept)]])
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:NAMED]) + f" and {len(names) - NAMED} more" * (len(names) > NAMED)

@@ -1,0 +1,35 @@
+"""The weights of the best validation so far, for `train.final_model=best`."""
+
+import math
+
+from ...models import LanguageModel
+from ..base.formats import Record
+from ..tasks.task import Task
+
+
+class BestModel:
+    """Checkpoints hold it, so a resumed run ends with the model of an unbroken one."""
+
+    def __init__(self, task: Task, model: LanguageModel, wanted: bool) -> None:
+        self.task, self.model, self.wanted = task, model, wanted
+        self.kept: Record | None = None
+
+    def consider(self, step: int, scores: Record) -> None:
+        if self.wanted and (
+            not self.kept or self._merit(scores) >= self._merit(self.kept["scores"])
+        ):
+            weights = {name: w.to("cpu", copy=True) for name, w in self.model.state_dict().items()}
+            self.kept = {"step": step, "scores": scores, "weights": weights}
+
+    def _merit(self, scores: Record) -> tuple[float, float]:
+        """The task's main score if it has one, and then the loss."""
+        loss = scores["val_loss"]
+        is_known = loss is not None and math.isfinite(loss)
+        return scores.get(self.task.main_score) or 0, -loss if is_known else -math.inf
+
+    def restore(self) -> Record:
+        """Puts the weights back in the model, and returns what the summary then says of it."""
+        if not (self.wanted and self.kept):
+            return {}
+        self.model.load_state_dict(self.kept["weights"])
+        return self.kept["scores"] | {"best_step": self.kept["step"]}
