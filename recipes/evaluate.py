@@ -1,17 +1,19 @@
-"""`recipe=evaluate`: the scores of a model's own task, on any data."""
+"""`recipe=evaluate`: the scores of a model's own task on any data, and on public benchmarks."""
 
 from pathlib import Path
 
 from . import tasks
 from .base import atomic, machine
+from .base.errors import UserError
 from .base.formats import VERSIONS, Record
 from .base.terminal import say
+from .config.arguments import listed
 from .config.settings import Settings
 from .data.loading import load, note_doubts
 from .data.mixture import corpora_of
 from .folders.model import StoredModel
 from .folders.run import RunFolder
-from .reporting.scores import scores_table
+from .reporting.scores import report_benchmarks, scores_table
 from .reporting.tables import show
 from .tasks.mixing import by_source, held_out_of
 
@@ -19,6 +21,8 @@ from .tasks.mixing import by_source, held_out_of
 def run(settings: Settings) -> Record:
     model, options = StoredModel.open(str(settings.checkpoint)), settings.evaluate
     model.check_pairs(settings.data)
+    if options.tasks and model.task.has_head:
+        raise UserError(f"evaluate.tasks are for language models, and {model.path} has a head")
     task, cache = tasks.stored_task(model.task), Path(str(settings.cache_dir))
     data = load(task.columns(settings.data), model.tokenizer, cache, only_valid=True)
     rows = held_out_of(task, data, model.seq_len, options.max_tokens)
@@ -30,7 +34,12 @@ def run(settings: Settings) -> Record:
 
     from .inference.loading import load_for  # only now, so that a mistake is reported at once
 
-    objective, folder = load_for(settings, model).objective, RunFolder.at(settings.run_dir).make()
+    if options.tasks:
+        from .inference import harness
+
+        benchmarks = harness.load_tasks(listed(options.tasks))
+    loaded = load_for(settings, model)
+    objective, folder = loaded.objective, RunFolder.at(settings.run_dir).make()
     size = settings.train.micro_batch_size or objective.decoder.rows_per_pass(model.seq_len)
     scores = objective.validate(rows, size)
     results = {
@@ -43,8 +52,14 @@ def run(settings: Settings) -> Record:
         **scores,
         **task.further_scores(scores, objective, by_source(rows), options),
     }
+    if options.tasks:
+        results["tasks"] = harness.run_tasks(
+            loaded, model.seq_len, benchmarks, options, settings.seed
+        )
     atomic.write_json(folder / "evaluation.json", results)
     task.report(results, folder.path)
     show(scores_table(results))
+    if options.tasks:
+        report_benchmarks(results, settings, folder.path)
     say(f"\nevaluation.json and the plots are in {folder}")
     return results

@@ -30,6 +30,7 @@ TEXT_KEYS = {
     *("wandb.project", "wandb.entity", "wandb.group"),
 }
 PATH_LIST_KEYS = {"data.train", "data.valid", "predict.input", "compare.runs", "plugins"}
+PATH_LIST_KEYS |= {"evaluate.tasks"}
 OPEN_KEYS = ("model.mixer_options", "data.sources")  # under which the user chooses the names
 
 

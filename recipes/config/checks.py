@@ -1,6 +1,7 @@
 """What the types of the settings cannot say. These checks run before torch is imported."""
 
 import codecs
+import importlib.util
 import math
 import re
 from dataclasses import replace
@@ -37,11 +38,11 @@ RANGES = {
         ablate.timing_steps bench.rounds generate.max_new_tokens generate.top_k generate.batch_size
         evaluate.max_tokens evaluate.max_position train.tokens train.epochs train.seconds
         train.keep_every optimizer.matrix_lr_scale optimizer.vector_lr_scale train.min_steps
-        train.validations""",
+        train.validations evaluate.limit""",
     ),
     "0 or more": (
         lambda value: 0 <= value < 2**63,
-        "seed optimizer.weight_decay generate.temperature data.boundary_id",
+        "seed optimizer.weight_decay generate.temperature data.boundary_id evaluate.num_fewshot",
     ),
     "at least 257": (lambda value: value >= 257, "tokenizer.vocab_size"),
     "from 0 to 1": (
@@ -91,6 +92,13 @@ def _check_recipe(settings: Settings) -> None:
             "an ablation compares its arms at equal steps: give train.steps, train.tokens or "
             "train.epochs. For equal time, sweep: -m kernels=eager,fused train.seconds=..."
         )
+    options = settings.evaluate
+    if options.tasks and settings.recipe != "evaluate":
+        raise UserError("evaluate.tasks is read only with recipe=evaluate: add that")
+    if options.tasks and not importlib.util.find_spec("lm_eval"):
+        raise UserError("evaluate.tasks needs lm-evaluation-harness: pip install lm-eval")
+    if not options.tasks and (options.limit or options.num_fewshot is not None):
+        raise UserError("evaluate.limit and evaluate.num_fewshot are read only with evaluate.tasks")
     prompts = [each for each in (settings.prompt, settings.prompt_file) if each is not None]
     if len(prompts) > 1:
         raise UserError("give prompt or prompt_file, not both")

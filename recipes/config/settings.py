@@ -151,6 +151,9 @@ class GenerateSettings:
 class EvaluateSettings:
     max_tokens: int | None = None  # at most this many are scored; by default all
     max_position: int | None = None  # of loss by position; by default 4 times the trained length
+    tasks: Any = None  # of lm-evaluation-harness: names or YAML files, alone or in a list
+    num_fewshot: int | None = None  # tasks: examples before each question; by default the task's
+    limit: int | None = None  # tasks: at most this many questions of each
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ..config.settings import Settings
 from .tables import Table, number, show
+from .tracking import Tracker
 
 COLUMNS: dict[str, tuple[Any, ...]] = {  # by key: the heading, the format and any unit
     "steps": ("Steps", "{:.0f}"),
@@ -32,6 +34,25 @@ def scores_table(figures: dict[str, Any]) -> Table:
     if step := figures.get("best_step"):
         notes.append(f"The model and its scores are those of step {step:,}, the best validation.")
     return Table("Summary", [heading for heading, *_ in shown.values()], [cells], notes)
+
+
+def report_benchmarks(results: dict[str, Any], settings: Settings, folder: Path) -> None:
+    """The scores of `evaluate.tasks`, in the terminal and in wandb."""
+    rows = []
+    for task, scores in results["tasks"].items():
+        for name in (name for name in scores if "_stderr" not in name):
+            metric, comma, answer_filter = name.partition(",")
+            error = scores.get(f"{metric}_stderr{comma}{answer_filter}")
+            rows.append((task, name, number(scores[name], "{:.4f}"), number(error, "{:.4f}")))
+    show(Table("lm-evaluation-harness", ("Task", "Metric", "Value", "Standard error"), rows))
+    figures = {key: results[key] for key in COLUMNS if key in results} | {
+        f"tasks/{task}/{name}": value
+        for task, scores in results["tasks"].items()
+        for name, value in scores.items()
+    }
+    run = {"name": folder.name, "job_type": "evaluate", "config": settings.as_dict()}
+    with Tracker(settings.wandb, folder, **run) as tracker:
+        tracker.summarise(figures)
 
 
 def write_confusion(path: Path, confusion: list[list[Any]]) -> None:

@@ -17,7 +17,7 @@ from gatefuse.recipes.config.settings import DataSettings
 from gatefuse.recipes.data.corpus import prepare
 from gatefuse.recipes.tasks.classify import Classify
 from preparing import BYTES, corpus_of, documents
-from running import ROOT, json_lines, metric, read_json, refusal, train, weights
+from running import ROOT, json_lines, metric, read_json, refusal, settings_of, train, weights
 
 WORDS = {"007": ["gate", "scan"], "NA": ["holds", "forgets"], "$a_b$ <é>": ["café", "token"]}
 
@@ -171,6 +171,16 @@ def test_ablation_of_a_classifier_passes(arguments, arms_in_this_process):
     results = read_json(train(*arguments, *ablation, *sizes, "run_dir=run") / "results.json")
     assert results["parity"]["passed"]
     assert "head.weight" in results["arms"][1]["gradients"]["trained"]["arm"]
+
+
+def test_defaults_count_epochs_and_yield_to_what_is_typed():
+    def chosen(*typed):
+        train = settings_of("recipe=finetune", *typed).train
+        return train.epochs, train.min_steps, train.validations, train.final_model
+
+    assert chosen() == (8, 200, 20, "best")
+    assert chosen("train.steps=3", "train.validate_every=1") == (None, None, None, "best")
+    assert chosen("train.epochs=1") == (1, None, 20, "best")
 
 
 def test_no_known_label_leaves_no_loss(arguments):
