@@ -25,6 +25,7 @@ from gatefuse.models.cuda_graph import graphed_backward
 from gatefuse.recipes import cli
 from gatefuse.recipes.base import atomic, machine
 from gatefuse.recipes.base.errors import UserError, reason
+from gatefuse.recipes.base.ownership import claim
 from gatefuse.recipes.base.terminal import say
 from gatefuse.recipes.config.settings import Settings
 from gatefuse.recipes.reporting.tables import ABSENT, Table, number, show
@@ -124,7 +125,7 @@ def run(settings: Settings) -> None:
             status = "missing" if isinstance(error, ModuleNotFoundError) else "failed"
             results[name] = {"status": f"{status}: {reason(error)[:80]}"}
         say(f"{name}: {results[name]['status']}")
-        atomic.write_json(folder / "step.json", facts | {"models": results})
+        atomic.write_json(claim(folder, "step.json"), facts | {"models": results})
         gc.collect()
         torch.cuda.empty_cache()
 

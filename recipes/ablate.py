@@ -9,6 +9,7 @@ from .base.errors import UserError, VerdictFailed
 from .base.formats import Record, digest
 from .base.terminal import say
 from .config.settings import Settings
+from .folders.run import SETTINGS_FILES
 from .measuring.ablation.arms import plan
 from .training.job import Job
 
@@ -25,12 +26,13 @@ def run(settings: Settings) -> Record:
     stored = settings.ablate.baseline
     baseline = gate.read_baseline(stored, conditions, arms) if stored else None
     running.check_arms(arms, job)
-    folder, file, key = job.folder, job.folder / "results.json", digest(conditions)[:8]
+    folder = job.folder.expecting(*SETTINGS_FILES, "results.json", "report.html")
+    key = digest(conditions)[:8]
 
     with folder.locked(), tempfile.TemporaryDirectory() as caches:
-        if (folder / "checkpoints").exists():
+        if folder.checkpoints():
             raise UserError(f"{folder} holds a training run: choose another run_dir")
-        records = results.earlier_records(file, conditions)
+        records = results.earlier_records(file := folder.claim("results.json"), conditions)
         folder.write_settings(settings)
         group = settings.wandb.group or f"ablate-{folder.run_id()}-{key}"
         shared = replace(settings, wandb=replace(settings.wandb, group=group))

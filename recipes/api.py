@@ -5,8 +5,9 @@ import os
 from unittest.mock import patch
 
 from .base import atomic, machine, processes
-from .base.errors import UserError, VerdictFailed
+from .base.errors import UserError, VerdictFailed, system_errors_explained
 from .base.formats import Record
+from .base.terminal import escaping_output
 from .config import plugins, stored
 from .config.arguments import by_key, for_hydra
 from .config.checks import check_budgets
@@ -37,6 +38,8 @@ def run(*arguments: str) -> Record:
     return atomic.finite(result | rows) | {"run_dir": settings.run_dir}
 
 
+@system_errors_explained()
+@escaping_output()
 def settings_of(typed: list[str], config_name: str = "config") -> Settings:
     """Typed keys beat `config=FILE`, which beats a stored run, which beats `configs/`."""
     with explained():
@@ -53,6 +56,8 @@ def settings_of(typed: list[str], config_name: str = "config") -> Settings:
         return with_checkpoint(resolve(config, typed, command))
 
 
+@system_errors_explained()
+@escaping_output()
 def execute(settings: Settings) -> Record:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     only_eager = set(settings.kernels.per_op().values()) == {"eager"} and not settings.plugins

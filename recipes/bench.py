@@ -21,9 +21,9 @@ def run(settings: Settings, peers: Mapping[str, Sequence[Any]] | None = None) ->
     ops, folder = settings.bench.ops or list(GPU_SHAPES), RunFolder.at(settings.run_dir)
     if unknown := [op for op in ops if op not in GPU_SHAPES]:
         raise UserError(f"bench.ops must be among {', '.join(GPU_SHAPES)}; got {unknown[0]!r}")
-    with folder.locked():
+    with folder.expecting("bench.json", "bench.md", "bench.html").locked():
         for results in measure_ops(settings, ops, peers or {}):
-            atomic.write_json(folder / "bench.json", results)
+            atomic.write_json(folder.claim("bench.json"), results)
         write_report(atomic.finite(results), folder.path)
     show(bench_table(results))
     say(f"\n{answer(results)}", "bold")

@@ -16,23 +16,24 @@ from omegaconf import DictConfig, OmegaConf
 
 from . import api
 from .base import machine
-from .base.errors import UserError, VerdictFailed, reason
-from .base.terminal import say, warn
+from .base.errors import UserError, VerdictFailed, reason, system_errors_explained
+from .base.terminal import escaping_output, say, warn
 from .config import arguments, compose
 from .config.help import help_text
 from .config.settings import TRAINING_RECIPES, CompareSettings, Settings
 
 
+@escaping_output()
 def main(recipe: Callable[[Settings], object] = api.execute) -> None:
     """Run each job that the arguments describe. A benchmark passes its own `recipe`."""
-    given = [*map(arguments.for_hydra, sys.argv[1:])]
+    given = [arguments.for_hydra(arguments.undashed(each)) for each in sys.argv[1:]]
     typed = [each for each in given if "=" in each and not each.startswith("-")]
     flags = [each for each in given if each not in typed]
     if not compose.on_gpu(typed):
         os.environ["TRITON_INTERPRET"] = "1"
     failures: list[Exception] = []
     try:
-        with compose.explained():
+        with compose.explained(), system_errors_explained():
             if flags in (["--help"], ["-h"]):
                 with compose.own_hydra():
                     say(help_text(compose.compose(typed, "config")))

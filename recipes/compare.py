@@ -18,8 +18,8 @@ def run(settings: Settings, command: str | None = None) -> Record:
         "command": command or shell_command(settings),
         **rank([describe(name, group, keys) for name, group in groups.items()], groups),
     }
-    folder = RunFolder.at(settings.run_dir).make()
-    atomic.write_json(folder / "comparison.json", comparison)
+    folder = RunFolder.at(settings.run_dir).expecting("comparison.html")
+    atomic.write_json(folder.claim("comparison.json"), comparison)
 
     from .measuring.comparison.report import report  # matplotlib is slow to import
 

@@ -1,10 +1,10 @@
 """`recipe=dashboard`: the history of ablations, as a saved wandb workspace and as a local page."""
 
 import shlex
-from pathlib import Path
 
 from .base.errors import UserError, reason
 from .base.formats import Record
+from .base.machine import user_path
 from .base.terminal import say
 from .config.settings import Settings
 from .folders.run import RunFolder
@@ -13,10 +13,10 @@ from .reporting import tracking
 
 
 def run(settings: Settings) -> Record:
-    folder = Path(settings.dashboard.results).expanduser()
+    folder = user_path(settings.dashboard.results)
     history = past_results(folder)
     if history:
-        page = RunFolder.at(settings.run_dir).make() / "dashboard.html"
+        page = RunFolder.at(settings.run_dir).claim("dashboard.html")
         write_history(history, page)
         say(f"The history of {len(history)} ablation{'s' * (len(history) > 1)} is in {page}")
     else:
@@ -37,11 +37,11 @@ def run(settings: Settings) -> Record:
 def _save_workspace(destination: Record) -> str:
     import wandb
 
-    from .measuring.ablation.workspace import build_workspace
+    from .measuring.ablation.workspace import save_workspace
 
     try:
         entity = destination["entity"] or wandb.Api().default_entity
-        return str(build_workspace(str(entity), destination["project"]).save().url)
+        return save_workspace(str(entity), destination["project"])
     except Exception as error:  # from the network, the server or the client
         raise UserError(
             f"wandb did not save the workspace: {reason(error)}. "

@@ -20,6 +20,7 @@ from .tasks.mixing import by_source, held_out_of
 
 def run(settings: Settings) -> Record:
     model, options = StoredModel.open(str(settings.checkpoint)), settings.evaluate
+    folder = RunFolder.at(settings.run_dir).expecting("evaluation.json")
     model.check_pairs(settings.data)
     if options.tasks and model.task.has_head:
         raise UserError(f"evaluate.tasks are for language models, and {model.path} has a head")
@@ -39,7 +40,7 @@ def run(settings: Settings) -> Record:
 
         benchmarks = harness.load_tasks(listed(options.tasks))
     loaded = load_for(settings, model)
-    objective, folder = loaded.objective, RunFolder.at(settings.run_dir).make()
+    objective = loaded.objective
     size = settings.train.micro_batch_size or objective.decoder.rows_per_pass(model.seq_len)
     scores = objective.validate(rows, size)
     results = {
@@ -53,10 +54,8 @@ def run(settings: Settings) -> Record:
         **task.further_scores(scores, objective, by_source(rows), options),
     }
     if options.tasks:
-        results["tasks"] = harness.run_tasks(
-            loaded, model.seq_len, benchmarks, options, settings.seed
-        )
-    atomic.write_json(folder / "evaluation.json", results)
+        results["tasks"] = harness.run_tasks(loaded, model, benchmarks, options, settings.seed)
+    atomic.write_json(folder.claim("evaluation.json"), results)
     task.report(results, folder.path)
     show(scores_table(results))
     if options.tasks:

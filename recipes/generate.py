@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING
 from .base import atomic
 from .base.errors import UserError
 from .base.formats import VERSIONS, Record
-from .base.terminal import counter, note, say
+from .base.terminal import counter, note, say, write
 from .config.settings import Settings
-from .data.files import find_files, guessed_files, note_reading, read_texts
+from .data.files import Files, note_reading
 from .folders.model import StoredModel
 from .folders.run import RunFolder
 
@@ -31,11 +30,11 @@ def run(settings: Settings) -> Record:
     if chats and settings.prompt is None and not settings.prompt_file:
         return {"rows": _converse(model, settings.seed, options)}
     if len(prompts) == 1:
-        say("" if chats else prompts[0], end="")
+        write("" if chats else prompts[0])
         text = _show(model.stream(prompts[0], seed=settings.seed, **options))
         return {"rows": _rows(prompts, [text])}
 
-    file = RunFolder.at(settings.run_dir).make() / "generations.jsonl"
+    file = RunFolder.at(settings.run_dir).claim("generations.jsonl")
     texts: list[str] = []
     with counter("Generating", "texts") as advance:
         for first in range(0, len(prompts), size):
@@ -50,9 +49,9 @@ def run(settings: Settings) -> Record:
 def _show(parts: Iterable[str]) -> str:
     text = ""
     for part in parts:
-        say(part, end="")
+        write(part)
         text += part
-    say()
+    write("\n")
     return text
 
 
@@ -74,11 +73,11 @@ def _converse(model: "LoadedModel", seed: int, options: Record) -> list[Record]:
 def _prompts(settings: Settings) -> list[str]:
     if not settings.prompt_file:
         return [settings.prompt or ""]
-    paths = find_files(settings.prompt_file, "prompt_file", skipped := Counter[str]())
-    prompts = [
-        text for *_, text in read_texts(paths, replace(settings.data, pair_column=None), skipped)
-    ]
-    note_reading(skipped, guessed_files(paths, settings.data))
+    data = replace(settings.data, label_column=None, pair_column=None)
+    files = Files.find(settings.prompt_file, "prompt_file", data)
+    skipped = files.passed_over.copy()
+    prompts = [text for *_, text in files.texts(skipped)]
+    note_reading(skipped, files.guessed(), files.doubts())
     if not prompts:
         raise UserError(f"prompt_file: {settings.prompt_file} holds no prompt")
     return prompts

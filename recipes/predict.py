@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from . import tasks
 from .base import atomic
@@ -10,7 +11,7 @@ from .base.errors import UserError
 from .base.formats import VERSIONS, Record
 from .base.terminal import counter, say
 from .config.settings import Settings
-from .data.files import find_files, guessed_files, note_reading, read_texts
+from .data.files import Files, note_reading
 from .folders.model import StoredModel
 from .folders.run import RunFolder
 
@@ -27,16 +28,17 @@ def run(settings: Settings) -> Record:
             f"{'classifier' if output == 'labels' else 'regression head'}: see recipe=finetune"
         )
     # A first reading finds a fault in the last line before the model has spent time on the others.
-    paths = find_files(given, "predict.input", skipped := Counter[str]())
-    count = sum(1 for _ in read_texts(paths, settings.data, skipped))
-    note_reading(skipped, guessed_files(paths, settings.data))
+    files = Files.find(given, "predict.input", replace(settings.data, label_column=None))
+    skipped = files.passed_over.copy()
+    count = sum(1 for _ in files.texts(skipped))
+    note_reading(skipped, files.guessed(), files.doubts())
     if not count:
         raise UserError(f"predict.input: {given} holds no text")
 
     from .inference.loading import load_for
 
     model = load_for(settings, folder)
-    records = read_texts(paths, settings.data, Counter())
+    records = files.texts(Counter())
 
     def rows() -> Iterator[Record]:
         with counter("Predicting", "texts") as advance:
@@ -51,7 +53,7 @@ def run(settings: Settings) -> Record:
                     yield {"format_version": VERSIONS["predictions"], **source, **result}
                 advance(len(batch))
 
-    file = RunFolder.at(settings.run_dir).make() / "predictions.jsonl"
+    file = RunFolder.at(settings.run_dir).claim("predictions.jsonl")
     atomic.write_json_lines(file, rows())
     say(f"The {output} of {count:,} texts are in {file}")
     return {"rows": atomic.JsonLines(file)}

@@ -30,7 +30,7 @@ def run(settings: Settings) -> Record:
     }
     if isinstance(data, Mixture):
         results["sources"] = {name: _figures(corpus) for name, corpus in data.corpora.items()}
-    atomic.write_json(RunFolder.at(settings.run_dir).make() / "prepared.json", results)
+    atomic.write_json(RunFolder.at(settings.run_dir).claim("prepared.json"), results)
     used = settings.checkpoint or settings.tokenizer.name or settings.tokenizer.kind
     say(f"Ready in {settings.cache_dir}, for a run with the same data and tokenizer ({used})")
     return results

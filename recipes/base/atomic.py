@@ -38,6 +38,12 @@ def replacing(path: Path) -> Iterator[Path]:
         _remove(draft)
 
 
+def remove_file(path: Path) -> None:
+    """With any draft that a killed writer left of it."""
+    for each in (path, path.with_name(f".{path.name}.draft")):
+        each.unlink(missing_ok=True)
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -60,6 +66,19 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    """A new folder appears whole. One that is there keeps whatever else has been put into it."""
+    if folder.exists():
+        for name, content in files.items():
+            with replacing(folder / name) as draft:
+                draft.write_bytes(content)
+        return
+    with replacing(folder) as draft:
+        draft.mkdir(parents=True)
+        for name, content in files.items():
+            (draft / name).write_bytes(content)
+
+
 def finite(value: Any) -> Any:
     """`value` with null for each NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
@@ -69,9 +88,22 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _json_line(row: Any) -> str:
+    return json.dumps(finite(row), ensure_ascii=False) + "\n"
+
+
 def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
     with replacing(path) as draft, draft.open("w", encoding="utf-8") as stream:
-        stream.writelines(json.dumps(finite(row), ensure_ascii=False) + "\n" for row in rows)
+        stream.writelines(map(_json_line, rows))
+
+
+def append_json_lines(path: Path, rows: Iterable[Any]) -> None:
+    """For logs. A kill may cut the last line."""
+    try:
+        with path.open("a", encoding="utf-8") as stream:
+            stream.writelines(map(_json_line, rows))
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,5 +1,7 @@
 """The ways in which a job ends early or badly."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -25,3 +27,21 @@ class VerdictFailed(Exception):
 def reason(error: BaseException) -> str:
     """The first line of a library's error, fit to quote in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextlib.contextmanager
+def system_errors_explained() -> Iterator[None]:
+    """What the machine can refuse at any place: a path, space on a disk, or memory."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise UserError(f"cannot use {error.filename!s:.200}: {error.strerror}") from error
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+            raise
+        raise OutOfMemory(
+            "out of memory on the CPU: lower train.micro_batch_size or train.seq_len, or choose a "
+            "smaller model"
+        ) from None

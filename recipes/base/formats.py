@@ -13,6 +13,7 @@ VERSIONS = {
     "model": 2,
     "checkpoint": 2,
     "command": 1,
+    "files": 1,
     "summary": 1,
     "corpus": 1,
     "shard index": 1,
@@ -49,3 +50,8 @@ def read_json(path: Path, kind: str) -> dict[str, Any]:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

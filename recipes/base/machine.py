@@ -62,6 +62,11 @@ def is_first_rank() -> bool:
     return not torchrun_layout() or os.environ["RANK"] == "0"
 
 
+def user_path(given: str | Path) -> Path:
+    """`Path.expanduser` raises for a file called `~draft.txt`."""
+    return Path(os.path.expanduser(given))  # noqa: PTH111
+
+
 def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gatefuse"
 

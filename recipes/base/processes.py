@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError, VerdictFailed
+from .errors import UserError, VerdictFailed, system_errors_explained
+from .terminal import escaping_output
 
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=localhost")
 
@@ -72,7 +73,8 @@ if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     function, arguments = pickle.loads(Path(sys.argv[1], "call").read_bytes())
     try:
-        outcome = function(*arguments)
+        with system_errors_explained(), escaping_output():
+            outcome = function(*arguments)
     except (UserError, VerdictFailed, KeyboardInterrupt) as error:
         outcome = error
     Path(sys.argv[1], f"{os.environ.get('RANK', 0)}.outcome").write_bytes(pickle.dumps(outcome))

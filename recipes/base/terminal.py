@@ -1,6 +1,7 @@
 """Terminal output. Markup is off, so that a user's text and paths print as they are."""
 
 import contextlib
+import io
 import re
 import sys
 import time
@@ -10,12 +11,27 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 LOG_SECONDS = 10  # between a counter's lines, where the output is no terminal
 
 
-def say(message: str = "", style: str | None = None, end: str = "\n") -> None:
-    """Control characters, which a model can generate, are replaced."""
-    console.print(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", message), style=style, end=end)
+def say(message: str = "", style: str | None = None) -> None:
+    console.print(CONTROL.sub("\ufffd", message), style=style)
+
+
+def write(text: str) -> None:
+    """A model's text, exactly. Only a terminal, which would obey control characters, is spared."""
+    print(CONTROL.sub("\ufffd", text) if console.is_terminal else text, end="", flush=True)
+
+
+@contextlib.contextmanager
+def escaping_output() -> Iterator[None]:
+    """A character that the output's encoding lacks is written as its escape, as on stderr."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            stack.callback(sys.stdout.reconfigure, errors=sys.stdout.errors)
+            sys.stdout.reconfigure(errors="backslashreplace")
+        yield
 
 
 def note(message: str) -> None:

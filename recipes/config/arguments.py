@@ -66,6 +66,14 @@ def _quote_value(key: str, value: str) -> str:
     return quote(value)
 
 
+def undashed(argument: str) -> str:
+    """`--train.steps=2`, as a wandb agent passes it, with Python's `None` for null."""
+    match = re.fullmatch(r"--([\w.-]+)=(.*)", argument, re.S)
+    if not match or match[1].partition(".")[0] not in Settings.__dataclass_fields__:
+        return argument  # one of Hydra's flags
+    return f"{match[1]}={'null' if match[2] == 'None' else match[2]}"
+
+
 def for_hydra(argument: str) -> str:
     """`argument` with its value quoted, if that is a text or a path."""
     key, equals, value = argument.partition("=")

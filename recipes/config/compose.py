@@ -5,7 +5,6 @@ import difflib
 import importlib.util
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import cast
 
 import hydra
@@ -17,6 +16,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from ..base import machine
 from ..base.errors import UserError, reason
+from ..base.machine import user_path
 from .arguments import by_key, key_of, listed, new_run_dir
 from .checks import check
 from .mixtures import with_resolved_sources
@@ -113,8 +113,8 @@ def resolve(config: DictConfig, typed: list[str], command: list[str]) -> Setting
         precision=settings.precision or (machine.gpu_precision() if gpu else "fp32"),
         cuda_graphs=settings.cuda_graphs and can_capture,
         wandb=replace(wandb, project_is_default=is_default),
-        run_dir=str(Path(settings.run_dir or new_run_dir(settings.recipe)).expanduser()),
-        cache_dir=str(Path(settings.cache_dir or machine.default_cache_dir()).expanduser()),
+        run_dir=str(user_path(settings.run_dir or new_run_dir(settings.recipe))),
+        cache_dir=str(user_path(settings.cache_dir or machine.default_cache_dir())),
         plugins=listed(settings.plugins),
         typed=tuple(typed),
         command=tuple(command),

@@ -14,6 +14,7 @@ from unittest.mock import patch
 from ...models.config import BUILT_IN_MIXERS, ModelConfig
 from ..base import machine
 from ..base.errors import UserError, reason
+from ..base.machine import user_path
 from ..base.terminal import warn
 from .settings import Settings
 
@@ -30,7 +31,7 @@ def load(settings: Settings) -> None:
         registry, name = _from_files.pop()
         registry.pop(name, None)
     for entry in dict.fromkeys(settings.plugins):
-        path = Path(entry).expanduser()
+        path = user_path(entry)
         if path.suffix == ".py" and not path.is_file():
             raise UserError(
                 f"plugins: there is no file {entry}; give a .py file or a module's name"
@@ -115,5 +116,5 @@ def source_digests(settings: Settings) -> list[str]:
     files = [
         each if each.endswith(".py") else sys.modules[each].__file__ for each in settings.plugins
     ]
-    paths = [Path(file).expanduser() for file in files if file]
+    paths = [user_path(file) for file in files if file]
     return [hashlib.sha256(path.read_bytes()).hexdigest()[:12] for path in paths]

@@ -8,6 +8,7 @@ import yaml
 from omegaconf import MISSING, OmegaConf
 
 from ..base.errors import UserError, reason
+from ..base.machine import user_path
 from ..base.terminal import warn
 from . import release1
 from .arguments import OPEN_KEYS, by_key, key_of, literal
@@ -104,7 +105,7 @@ def _overrides(values: Values, typed: dict[str, str], kept: set[str]) -> list[st
 
 def from_file(file: str, typed: list[str]) -> list[str]:
     """The overrides that `config=FILE` stands for."""
-    values = read_values(Path(file).expanduser())
+    values = read_values(user_path(file))
     fixed_keys = {key for key in values if not within(key, *OPEN_KEYS)}
     if unknown := sorted(fixed_keys - {*DEFAULTS, *GROUPS}):
         raise UserError(f"{file}: unknown key {unknown[0]}; --help lists the keys")
@@ -149,6 +150,12 @@ def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
     return [*inherited, *machine], [*repeated, *typed]
 
 
+def _is_one_model(earlier: str | None, now: str | None) -> bool:
+    """However its path is spelled, and be it given as a run or as that run's `model/`."""
+    first, second = (user_path(each or "").resolve() for each in (earlier, now))
+    return bool(earlier) and (first in (second, second / "model") or second == first / "model")
+
+
 def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool) -> Values:
     """Each changed key with its old and new value. Raises if the run would not be the same run."""
     before = with_source_keys(DEFAULTS | flatten(stored))
@@ -167,6 +174,12 @@ def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool)
     ]
     if not same_tokens and not any(within(key, *TOKENS) for key in changes):
         refused.append("the data or the tokenizer: the tokens differ")
+    if (
+        "checkpoint" in changes
+        and settings.checkpoint
+        and not _is_one_model(*changes["checkpoint"])
+    ):
+        refused.append("checkpoint ({} to {})".format(*changes["checkpoint"]))
     if now["train.steps"] < before["train.steps"]:
         refused.append(f"train.steps downwards ({before['train.steps']} to {now['train.steps']})")
     if refused:

@@ -14,6 +14,7 @@ from .labels import label_of
 from .markers import PAIR, Part, chat_parts
 
 MAX_NESTING = 100
+CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
 TEXT, SECOND, LABEL = "data.text_column", "data.pair_column", "data.label_column"
 
 
@@ -24,13 +25,15 @@ class Document(NamedTuple):
 
 
 def parse_json(text: str, where: str) -> Any:
-    """Numbers stay the text that they were."""
+    """Numbers stay the text that they were, and NaN is a missing value."""
     if text.count("[") + text.count("{") > MAX_NESTING:
         signs = (match[0] for match in re.finditer(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', text))
         steps = (1 if sign in "[{" else -1 for sign in signs if sign[0] != '"')
         if any(depth > MAX_NESTING for depth in itertools.accumulate(steps)):
             raise UserError(f"{where}: nested more than {MAX_NESTING} deep")
-    return json.loads(text, parse_int=str, parse_float=str, strict=False)
+    return json.loads(
+        text, parse_int=str, parse_float=str, parse_constant=CONSTANTS.get, strict=False
+    )
 
 
 def same_name(a: str, b: str) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +11,13 @@ from filelock import FileLock
 
 from ..base import atomic
 from ..base.errors import UserError
-from ..base.formats import VERSIONS, digest, read_json
+from ..base.formats import VERSIONS, digest, read_json, sha256_of
+from ..base.terminal import warn
 from ..config.mixtures import about_source
 from ..config.settings import DataSettings, TokenizerSettings
-from .sources import open_sources
-from .token_files import CannotResume, Split
+from .cache import cache_folder, remembered
+from .sources import Source, open_sources
+from .token_files import KINDS, CannotResume, Split
 from .tokenising import BPE_SAMPLE, PROGRESS, Text, tokenise, trained_once
 from .tokenizer import Tokenizer
 
@@ -29,6 +32,7 @@ class Corpus:
     skipped: dict[str, int]  # what was passed over, by kind
     guessed: list[Path]  # the files whose encoding is a guess
     doubts: list[str] = field(default_factory=list)  # to warn of
+    described: str = ""  # the files and the columns that were read
 
     @property
     def scored_text(self) -> str | None:
@@ -47,18 +51,18 @@ def prepare(
 
     With `only_valid`, the training split is left empty where validation has a source of its own.
     """
-    source, valid = open_sources(data)
-    train, name = (None, valid.name) if only_valid and valid else (source, source.name)
+    source, valid = open_sources(data, cache_dir)
+    train = None if only_valid and valid else source
     text, tokenizer = Text(data, train, valid), tokenizer_or_size(wanted)
-    guessed = list(dict.fromkeys(path for each in (train, valid) if each for path in each.guessed))
+    sources = [each for each in (train, valid) if each]
     vocabulary = tokenizer if isinstance(tokenizer, int) else tokenizer.to_json()
     key = [VERSIONS["corpus"], *text.identity, vocabulary]
     folder = atomic.make_folder(cache_dir, "cache_dir") / digest(key)[:24]
-    with FileLock(folder.with_suffix(".lock")):
+    with FileLock(cache_folder(cache_dir / "locks") / folder.name):
         with contextlib.suppress(OSError, ValueError, KeyError):  # absent or damaged
-            return _open(folder, name, guessed)
+            return _open(folder, sources)
         _build(folder, text, tokenizer)
-        return _open(folder, name, guessed)
+        return _open(folder, sources)
 
 
 def tokenizer_or_size(wanted: TokenizerSettings | Tokenizer) -> Tokenizer | int:
@@ -70,8 +74,14 @@ def tokenizer_or_size(wanted: TokenizerSettings | Tokenizer) -> Tokenizer | int:
     return Tokenizer.pretrained(wanted.name) if wanted.name else Tokenizer.of_bytes()
 
 
-def _open(folder: Path, name: str, guessed: list[Path]) -> Corpus:
+def _open(folder: Path, sources: list[Source]) -> Corpus:
+    """Raises ValueError if the files are not as they were written."""
     metadata = read_json(folder / "corpus.json", "corpus")
+    files = [folder / f"{split}.{kind}" for split in ("train", "valid") for kind in KINDS]
+    digests = remembered(folder.parent, "tokens", files, lambda: list(map(sha256_of, files)))
+    if digests != metadata["train"]["sha256"] + metadata["valid"]["sha256"]:
+        warn(f"the tokens in {folder} are damaged, and are made again")
+        raise ValueError(folder)
     tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
     train, valid = (
         Split.open(folder / each, tokenizer, metadata[each]) for each in ("train", "valid")
@@ -79,7 +89,18 @@ def _open(folder: Path, name: str, guessed: list[Path]) -> Corpus:
     fingerprint = digest(
         [metadata[each][key] for each in ("train", "valid") for key in ("sha256", "label_names")]
     )
-    return Corpus(name, tokenizer, train, valid, fingerprint, metadata["skipped"], guessed)
+    readings = [source.reading for source in sources]
+    return Corpus(
+        sources[0].name,
+        tokenizer,
+        train,
+        valid,
+        fingerprint,
+        sum((each.passed_over for each in readings), Counter(metadata["skipped"])),
+        list(dict.fromkeys(path for each in readings for path in each.guessed)),
+        list(dict.fromkeys(doubt for each in readings for doubt in each.doubts)),
+        readings[0].described,
+    )
 
 
 def _build(folder: Path, text: Text, tokenizer: Tokenizer | int) -> None:
@@ -105,14 +126,12 @@ def _build(folder: Path, text: Text, tokenizer: Tokenizer | int) -> None:
 
 def shared_bpe(sources: dict[str, DataSettings], vocab_size: int, cache_dir: Path) -> Tokenizer:
     """One BPE for a mixture. Each source gives it as much text, so other weights can share it."""
-    texts, key = {}, [VERSIONS["corpus"], vocab_size]
+    texts, key = {}, list[object]([VERSIONS["corpus"], vocab_size])
     for name, data in sources.items():
         with about_source(name):
-            texts[name] = Text(data, *open_sources(data))
-    file = (
-        atomic.make_folder(cache_dir, "cache_dir")
-        / digest([*key, *(t.identity for t in texts.values())])[:24]
-    )
+            texts[name] = Text(data, *open_sources(data, cache_dir))
+    key += [text.identity for text in texts.values()]
+    file = cache_folder(cache_dir / "tokenizers") / digest(key)[:24]
 
     def sample() -> Iterator[str]:
         for name, text in texts.items():

@@ -9,12 +9,13 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from charset_normalizer import from_bytes
 from xopen import xopen
 
 from ..base.errors import UserError, reason
+from .archives import archive_of, open_member
 
 BLOCK, SAMPLE = 2**20, 2**16
 LEGACY = "cp1252"  # the only guess that the bytes cannot confirm
@@ -26,13 +27,21 @@ CONTROL = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     try:
-        # xopen goes by the content only if the stream has no name, and a name can be wrong.
-        with os.fdopen(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb") as file:
+        with _unnamed(path) as file:
             yield xopen(file, "rb", threads=0)
     except UserError:
         raise
     except Exception as error:  # each decompressor has errors of its own
         raise UserError(f"cannot read {path}: {reason(error)}") from None
+
+
+def _unnamed(path: Path) -> IO[bytes]:
+    """xopen goes by the content only if the stream has no name, and a name can be wrong."""
+    if archive := archive_of(path):
+        member: Any = open_member(archive, path)
+        member.name = ""
+        return member
+    return os.fdopen(os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), "rb")
 
 
 def file_digest(path: Path) -> str:

@@ -29,7 +29,8 @@ def _text(cell: Any, where: str) -> str:
             f"{where}: found a {type(cell).__name__} where a label should be; "
             f"set data.label_column{several}"
         )
-    return cell or "" if isinstance(cell, str | None) else json.dumps(cell)
+    text = cell or "" if isinstance(cell, str | None) else json.dumps(cell)
+    return "" if text.strip() == "NaN" else text
 
 
 def _names(cell: Any, separator: str | None, where: str) -> set[str]:

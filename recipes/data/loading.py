@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..base.errors import UserError
-from ..base.terminal import warn
 from ..config.mixtures import about_source, for_source, shares_of, sources_of
 from ..config.settings import DataSettings, TokenizerSettings
 from .corpus import Corpus, prepare, shared_bpe, tokenizer_or_size
@@ -13,6 +12,8 @@ from .mixture import Data, Mixture, corpora_of
 from .shard_corpus import open_tokens
 from .tokenising import markers_of
 from .tokenizer import Tokenizer
+
+SAMPLE = 80  # tokens are decoded, and as many characters shown
 
 
 def load(
@@ -65,15 +66,16 @@ def _check_shards(data: DataSettings, wanted: TokenizerSettings | Tokenizer) -> 
 
 
 def describe(corpus: Corpus) -> str:
+    """Two lines, which show at a glance whether the right text was read."""
+    start = corpus.tokenizer.model.decode(corpus.train.tokens[1:SAMPLE].tolist(), False)
     return (
         f"{len(corpus.train.tokens):,} training tokens in {corpus.train.documents:,} "
         f"documents and {len(corpus.valid.tokens):,} for validation, from {corpus.name}"
+        f"{': ' * bool(corpus.described)}{corpus.described}\nIt starts: {start[:SAMPLE]!r}"
     )
 
 
 def note_doubts(data: Data) -> None:
     """Say what was skipped, what was guessed and what looks wrong."""
     for corpus in corpora_of(data):
-        note_reading(corpus.skipped, corpus.guessed)
-        for doubt in corpus.doubts:
-            warn(doubt)
+        note_reading(corpus.skipped, corpus.guessed, corpus.doubts)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ..base import atomic
 from ..base.errors import UserError
 from ..base.formats import digest
 from ..base.terminal import counter
 from ..config.settings import DataSettings
+from .cache import cache_folder
 from .corpus import Corpus
 from .shard_index import IndexedShard, indexed
 from .shard_names import assign_shards
@@ -78,7 +78,7 @@ def _index(
     cache_dir: Path,
 ) -> list[IndexedShard]:
     """As many of `shards` as hold `max_tokens`."""
-    cache = atomic.make_folder(cache_dir / "shards", "cache_dir")
+    cache = cache_folder(cache_dir / "shards")
     boundary_id = tokenizer.end_of_text if data.boundary_id is None else data.boundary_id
     if boundary_id >= tokenizer.vocab_size:
         raise UserError(

@@ -20,6 +20,7 @@ from filelock import FileLock
 from ..base import atomic
 from ..base.errors import UserError
 from ..base.formats import VERSIONS, digest, read_json
+from .cache import stamp
 from .shards import FileArray, Shard
 from .tokenizer import Tokenizer
 
@@ -105,19 +106,13 @@ def indexed(
     bare = IndexedShard(shard, tokenizer.end_of_text, boundary_id)
     reading = [shard.ids.dtype.str, tokenizer.vocab_size, tokenizer.end_of_text, boundary_id, BLOCK]
     file = (
-        cache / f"{digest([VERSIONS['shard index'], *map(_stamp, shard.files), reading])[:24]}.json"
+        cache / f"{digest([VERSIONS['shard index'], *map(stamp, shard.files), reading])[:24]}.json"
     )
     with FileLock(file.with_suffix(".lock")):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # absent or damaged
             return _open(bare, file)
         _build(bare, file, tokenizer.vocab_size, advance)
         return _open(bare, file)
-
-
-def _stamp(path: Path) -> list[str | int]:
-    """Changes when the file does, even if its time of modification is put back."""
-    status = path.stat()
-    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _with_insertions(bare: IndexedShard, file: Path, count: int) -> IndexedShard:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import UserError
+from ..base.machine import user_path
 from ..config.arguments import listed
 from ..config.settings import DataSettings
-from .files import SHARD_SUFFIXES, files_under, matches_of
+from .finding import SHARD_SUFFIXES, files_of, matches_of
 
 ROLES = {"train": "train", "val": "valid", "valid": "valid", "validation": "valid", "test": "test"}
 NAMED, PLAIN = "named", "plain"  # the user gave the file itself; its name has no word of `ROLES`
@@ -53,13 +54,13 @@ def _find(given: Any, key: str, skipped: Counter[str]) -> dict[Path, str]:
 
 def _roles(entry: str, key: str, skipped: Counter[str]) -> dict[Path, str]:
     """Only the names below the folder that the user typed count."""
-    named = Path(entry).expanduser()
+    named = user_path(entry)
     for file in (named, Path(f"{named}.idx")):  # Megatron names a pair by its prefix
         if file.is_file():
             return {file: NAMED}
     folder = list(itertools.takewhile(lambda part: not glob.has_magic(part), named.parts))
     depth = len(named.parts if named.is_dir() else folder)
-    files = [f for match in matches_of(entry) for f in files_under(match, skipped, SHARD_SUFFIXES)]
+    files = list(files_of(entry, skipped, SHARD_SUFFIXES))
     if not files:
         wanted = "holds no .bin or .npy file" if matches_of(entry) else "matches no file"
         raise UserError(f"{key}: {entry} {wanted}")

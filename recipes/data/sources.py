@@ -13,9 +13,12 @@ from typing import Any
 
 from ..base.errors import UserError, reason
 from ..config.settings import DataSettings
-from .cells import Document, document_of
+from .archives import archive_of
+from .cache import remembered
+from .cells import Document, document_of, named_columns
 from .encodings import file_digest
-from .files import find_files, folder_name, guessed_files, read_documents, refuse_shards, suffix
+from .files import Files, folder_name
+from .finding import suffix
 
 NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
@@ -23,14 +26,24 @@ Documents = Iterator[Document]
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What to tell the user of a source, whether or not its tokens are in the cache."""
+
+    described: str
+    passed_over: Counter[str] = field(default_factory=Counter)
+    guessed: list[Path] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Source:
     name: str  # for messages
     identity: Any  # plain values that change when the content does
     read: Callable[[Counter[str]], Documents]  # counts what it skips, by kind
-    guessed: list[Path] = field(default_factory=list)
+    reading: Reading
 
 
-def open_sources(data: DataSettings) -> tuple[Source, Source | None]:
+def open_sources(data: DataSettings, cache_dir: Path) -> tuple[Source, Source | None]:
     """The training source, and the validation source if there is a separate one."""
     if data.source == "stdlib":
         if data.task not in ("pretrain", "classify") or data.pair_column:
@@ -39,8 +52,16 @@ def open_sources(data: DataSettings) -> tuple[Source, Source | None]:
     if data.source == "hub":
         valid = _hub(data, data.valid_split, "data.valid_split") if data.valid_split else None
         return _hub(data, data.train_split, "data.train_split"), valid
-    valid = _files(data, data.valid, "data.valid") if data.valid else None
-    return _files(data, data.train, "data.train") if data.train or not valid else valid, valid
+    train = Files.find(data.train, "data.train", data, data.valid)
+    if not data.valid:
+        return _files(train, f"data.train ({data.train})", cache_dir, []), None
+    held_out = Files.find(data.valid, "data.valid", data, data.train)
+    both = set(map(Path.resolve, train.paths)).intersection(map(Path.resolve, held_out.paths))
+    doubts = [f"{path} is in data.train too, so its scores flatter" for path in sorted(both)[:1]]
+    valid = _files(held_out, f"data.valid ({data.valid})", cache_dir, doubts)
+    return _files(
+        train, f"data.train ({data.train})", cache_dir, []
+    ) if data.train else valid, valid
 
 
 def _stdlib(labelled: bool) -> Source:
@@ -56,25 +77,29 @@ def _stdlib(labelled: bool) -> Source:
             with tokenize.open(path) as stream:
                 yield Document([stream.read()], package if labelled else None)
 
-    return Source("the Python standard library", [file_digest(path) for path in paths], read)
+    digests, reading = list(map(file_digest, paths)), Reading(f"{len(paths):,} files")
+    return Source("the Python standard library", digests, read, reading)
 
 
-def _files(data: DataSettings, given: Any, key: str) -> Source:
-    passed_over: Counter[str] = Counter()
-    paths = find_files(given, key, passed_over)
-    refuse_shards(paths, key, data)
+def _files(files: Files, name: str, cache_dir: Path, doubts: list[str]) -> Source:
+    data, paths = files.data, files.paths
 
     def read(notes: Counter[str]) -> Documents:
-        notes.update(passed_over)
         for path in paths:
-            yield from read_documents(path, data, notes)
+            yield from files.documents(path, notes)
 
+    def survey() -> list[Any]:
+        return [list(map(file_digest, paths)), list(map(str, files.guessed()))]
+
+    stored = list(dict.fromkeys(archive_of(path) or path for path in paths))
+    digests, guessed = remembered(cache_dir, [*map(str, paths), data.encoding], stored, survey)
     options = [data.text_column, data.encoding, data.separator, data.header, data.quoting]
-    contents = [
-        (suffix(path), file_digest(path), data.label_column and folder_name(path)) for path in paths
-    ]
-    identity = [options, passed_over, contents]
-    return Source(f"{key} ({given})", identity, read, guessed_files(paths, data))
+    kinds = [(suffix(path), data.label_column and folder_name(path)) for path in paths]
+    identity = [options, files.texts_are_tables, kinds, digests]
+    reading = Reading(
+        files.describe(), files.passed_over, [*map(Path, guessed)], doubts + files.doubts()
+    )
+    return Source(name, identity, read, reading)
 
 
 def _hub(data: DataSettings, split: str, key: str) -> Source:
@@ -108,7 +133,9 @@ def _hub(data: DataSettings, split: str, key: str) -> Source:
                 f"Check data.name, data.subset, {key} and the network"
             ) from error
 
-    return Source(name, identity, read)
+    columns = " and ".join(map(repr, named_columns(data).values()))
+    described = "conversations" if data.task == "chat" else f"the column {columns}"
+    return Source(name, identity, read, Reading(described))
 
 
 def _with_class_names(features: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:

@@ -13,6 +13,7 @@ from ..base.formats import VERSIONS, Record, read_json
 from ..base.terminal import counter, say
 from ..config.mixtures import reads_pairs
 from ..config.settings import DataSettings
+from .cache import cache_folder
 from .markers import CHAT, PAIR
 from .pieces import Piece, whole, with_holdout
 from .sources import Source
@@ -76,7 +77,7 @@ def trained_once(file: Path, sample: Iterable[str], vocab_size: int) -> Tokenize
 
 def tokenise(text: Text, tokenizer: Tokenizer | int, folder: Path) -> Record:
     """Fills `folder`, and returns its metadata. A number is the size of a BPE to train."""
-    folder.mkdir(exist_ok=True)
+    cache_folder(folder)
     if isinstance(tokenizer, int):
         tokenizer = trained_once(folder / "tokenizer.json", text.bpe_sample(BPE_SAMPLE), tokenizer)
     tokenizer = tokenizer.with_markers(markers_of(text.data))

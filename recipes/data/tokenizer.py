@@ -8,10 +8,12 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from ..base.errors import UserError, reason
+from ..base.machine import user_path
 from .markers import BREAK, END_OF_TURN, Part, chat_template
 
 END_OF_TEXT = "<|endoftext|>"
 USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+MAX_WORD = 1024  # bytes, in training a BPE: each merge reads a whole word again
 
 
 def _byte_vocabulary() -> dict[str, int]:
@@ -31,6 +33,27 @@ def end_token(model: tokenizers.Tokenizer) -> str:
     return next((name for name in USUAL_END_TOKENS if name in added), END_OF_TEXT)
 
 
+def _spellings(model: tokenizers.Tokenizer) -> dict[int, list[int]]:
+    """Letter by letter, the special tokens that are also pieces of the vocabulary, as in T5's.
+
+    The model would find such a piece in a user's text. The unknown token stays what it is.
+    """
+
+    def pieces(text: str) -> list[int]:
+        try:
+            return [token.id for token in model.model.tokenize(text)]
+        except Exception:  # it has neither a piece for `text` nor an unknown token
+            return []
+
+    added = model.get_added_tokens_decoder()
+    ids = {token: each.content for token, each in added.items() if each.special}
+    return {
+        token: [each for letter in name for each in pieces(letter)]
+        for token, name in ids.items()
+        if pieces(name) == [token] and token not in pieces("\U0010ffff")
+    }
+
+
 class Tokenizer:
     def __init__(self, model: tokenizers.Tokenizer) -> None:
         model.no_padding()
@@ -43,6 +66,8 @@ class Tokenizer:
         self.end_of_text: int = vocabulary[name]
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.is_bytes = vocabulary == _byte_vocabulary() | {name: 256}
+        self.special_ids = {vocabulary[token] for token in special_tokens(model)}
+        self._spellings = _spellings(model)
 
     @classmethod
     def of_bytes(cls) -> "Tokenizer":
@@ -57,7 +82,10 @@ class Tokenizer:
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             show_progress=False,
         )
+        words = model.pre_tokenizer
+        model.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.FixedLength(MAX_WORD)])
         model.train_from_iterator(texts, trainer)
+        model.pre_tokenizer = words
         return cls(model)
 
     @classmethod
@@ -73,7 +101,7 @@ class Tokenizer:
 
     @classmethod
     def pretrained(cls, name: str) -> "Tokenizer":
-        path = Path(name).expanduser()
+        path = user_path(name)
         if path.exists() or path.suffix == ".json":
             return cls.from_file(path / "tokenizer.json" if path.is_dir() else path)
         import huggingface_hub
@@ -114,7 +142,12 @@ class Tokenizer:
         if self.is_bytes:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         encodings = self.model.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+        return [np.array(self._as_text(encoding.ids), np.uint32) for encoding in encodings]
+
+    def _as_text(self, ids: list[int]) -> list[int]:
+        if not self._spellings or self._spellings.keys().isdisjoint(ids):
+            return ids
+        return [each for token in ids for each in self._spellings.get(token, [token])]
 
     def encode_parts(self, documents: Sequence[Sequence[Part]]) -> list[np.ndarray]:
         """The ids of each document. A part's marker may be empty."""

@@ -1,32 +1,35 @@
 """Checkpoints of plain values: written whole, pruned late, and verified before use."""
 
+import itertools
 import pickle
 import zipfile
 from pathlib import Path
 
 import torch
 
-from ..base import atomic
+from ..base import atomic, ownership
 from ..base.errors import UserError
 from ..base.formats import VERSIONS, Record, check_version
 from ..base.terminal import warn
-from .run import RunFolder
+from .run import RunFolder, step_of
 
 DAMAGE = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, pickle.UnpicklingError)
 
 
 def save(folder: RunFolder, content: Record, keep: int) -> None:
-    parent = atomic.make_folder(folder / "checkpoints", "run_dir")
-    path = parent / f"step-{content['step']:09d}.ckpt"
+    stem = f"checkpoints/step-{content['step']:09d}"
+    names = (f"{stem}{'.own' * tries}.ckpt" for tries in itertools.count())  # the user may have one
+    path = folder.claim(next(name for name in names if ownership.is_free(folder.path, name)))
     with atomic.replacing(path) as draft, draft.open("wb") as stream:
         try:
             torch.save({"format_version": VERSIONS["checkpoint"], **content}, stream)
         except RuntimeError as error:  # how torch reports a write that failed
             raise error.__context__ or error from None
     # Any later file is a damaged one that the resume passed over.
-    kept = [each for each in folder.checkpoints() if each <= path][-keep:]
-    for each in {*folder.checkpoints(), *parent.glob(".step-*.ckpt.draft")} - set(kept):
-        each.unlink()
+    earlier = [each for each in folder.checkpoints() if step_of(each) < content["step"]]
+    kept = [*earlier, path][-keep:]
+    ours = [name for name in ownership.written(folder.path) if name.startswith("checkpoints/")]
+    ownership.remove(folder.path, [name for name in ours if folder / name not in kept])
 
 
 def read(path: Path) -> Record | None:
@@ -51,5 +54,10 @@ def newest(folder: RunFolder, quiet: bool = False) -> Record | None:
     if folder.checkpoints():
         raise UserError(
             f"no checkpoint in {folder / 'checkpoints'} is whole: choose another run_dir"
+        )
+    if not quiet and (others := sorted((folder / "checkpoints").glob("*.ckpt"))):
+        warn(
+            f"{others[-1]} is not of this run, which starts from step 0. To start from its "
+            f"weights, give another run_dir and checkpoint={others[-1]}"
         )
     return None

@@ -4,7 +4,6 @@
 the folder.
 """
 
-import hashlib
 import json
 import shutil
 from dataclasses import replace
@@ -15,7 +14,7 @@ from ... import __version__
 from ...models.config import BUILT_IN_MIXERS
 from ..base import atomic
 from ..base.errors import UserError, reason
-from ..base.formats import VERSIONS, Record, read_json
+from ..base.formats import VERSIONS, Record, read_json, sha256_of
 from .card import model_card
 from .model import StoredModel
 from .remote_code import flat_name, flat_sources
@@ -52,7 +51,9 @@ def check_export(stored: StoredModel, folder: Path) -> None:
         ours = read_json(folder / MANIFEST, "export") if folder / MANIFEST in found else {}
         hashes = ours.get("files", {})
         for file in found:
-            is_ours = file.name in hashes and file.is_file() and _hash(file) == hashes[file.name]
+            is_ours = (
+                file.name in hashes and file.is_file() and sha256_of(file) == hashes[file.name]
+            )
             if not is_ours and file.name != MANIFEST:
                 raise UserError(
                     f"{file} is not as an export left it, and would be lost: choose another run_dir"
@@ -81,7 +82,7 @@ def export(stored: StoredModel, model: "LanguageModel", folder: Path) -> Record:
         manifest = {
             "format_version": VERSIONS["export"],
             "gatefuse": __version__,
-            "files": {file.name: _hash(file) for file in sorted(draft.iterdir())},
+            "files": {file.name: sha256_of(file) for file in sorted(draft.iterdir())},
         }
         atomic.write_json(draft / MANIFEST, manifest)
     return manifest
@@ -108,8 +109,3 @@ def _read_if_there(path: Path) -> Record:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError) as error:
         raise UserError(f"cannot read {path}: {reason(error)}") from None
-
-
-def _hash(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

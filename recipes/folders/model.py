@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from ...models.config import ModelConfig
 from ..base import atomic, machine
 from ..base.errors import UserError, reason
-from ..base.formats import VERSIONS, Record, read_json
+from ..base.formats import VERSIONS, Record, read_json, sha256_of
+from ..base.machine import user_path
 from ..base.terminal import note, warn
 from ..config.arguments import by_key
 from ..config.mixtures import reads_pairs
@@ -42,7 +43,7 @@ class StoredModel:
 
     @classmethod
     def open(cls, given: str | Path) -> "StoredModel":
-        from_run, path = RunFolder.at(given), Path(given).expanduser()
+        from_run, path = RunFolder.at(given), user_path(given)
         if (path / "config.json").exists():
             return cls._of_folder(path)
         if path.is_file() or from_run.is_unfinished():
@@ -91,8 +92,7 @@ class StoredModel:
         if self.checkpoint:
             weights = self.checkpoint["state_dict"].values()
             return hashlib.sha256(b"".join(w.numpy().tobytes() for w in weights)).hexdigest()
-        with (self.path / "model.safetensors").open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+        return sha256_of(self.path / "model.safetensors")
 
     def load_weights(self, model: "LanguageModel", task: TaskSpec) -> None:
         """`task` is that of `model`, which keeps its own head unless the stored one fits it.
@@ -144,14 +144,14 @@ class StoredModel:
         weights = {
             name: w.to("cpu", copy=True).contiguous() for name, w in model.state_dict().items()
         }
-        atomic.make_folder(self.path.parent, "run_dir")
-        with atomic.replacing(self.path) as draft:
-            draft.mkdir()
-            (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-            (draft / "tokenizer.json").write_text(self.tokenizer.to_json(), "utf-8")
-            (draft / "model.safetensors").write_bytes(save(weights, {"format": "pt"}))
-            if self.task.name == "chat":
-                (draft / "chat_template.jinja").write_text(self.tokenizer.chat_template(), "utf-8")
+        files = {
+            "model.safetensors": save(weights, {"format": "pt"}),
+            "tokenizer.json": self.tokenizer.to_json().encode(),
+            "config.json": (json.dumps(config, indent=2) + "\n").encode(),
+        }
+        if self.task.name == "chat":
+            files["chat_template.jinja"] = self.tokenizer.chat_template().encode()
+        atomic.write_files(self.path, files)
 
     def _keys_for_transformers(self) -> Record:
         end = self.tokenizer.end_of_text
@@ -197,7 +197,7 @@ def starting_model(settings: Settings) -> StoredModel | None:
     if not (settings.checkpoint and settings.training_recipe):
         return None
     own = RunFolder.at(settings.run_dir)
-    is_lost = own.checkpoints() and not Path(settings.checkpoint).expanduser().exists()
+    is_lost = own.checkpoints() and not user_path(settings.checkpoint).exists()
     return StoredModel.open(own.checkpoints()[-1] if is_lost else settings.checkpoint)
 
 
@@ -205,6 +205,9 @@ def with_checkpoint(settings: Settings) -> Settings:
     """`settings` with the model and the tokenizer that come with `checkpoint`."""
     if (start := starting_model(settings)) is None:
         return settings
+    if settings.tokenizer.kind != "bytes" or not start.tokenizer.is_bytes:
+        for key in by_key(settings.command).keys() & {"tokenizer", "tokenizer.vocab_size"}:
+            warn(f"{key} is ignored: the tokenizer comes from checkpoint")
     name = start.path if start.checkpoint else start.path / "tokenizer.json"
     tokenizer = TokenizerSettings("pretrained", name=str(name))
     own = {f"model.{key}": value for key, value in vars(start.config).items() if key != "dropout"}

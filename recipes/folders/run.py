@@ -3,18 +3,22 @@
 import contextlib
 import json
 import secrets
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
-from filelock import FileLock, Timeout
 
-from ..base import atomic
+from ..base import atomic, locks, ownership
 from ..base.errors import UserError
-from ..base.formats import VERSIONS, Record, read_json
+from ..base.formats import VERSIONS, read_json
+from ..base.machine import user_path
+from ..base.terminal import warn
 from ..config.settings import Settings
 from ..config.stored import StoredRun, read_values
+
+SETTINGS_FILES = (".run_id", "command.json", "config.yaml")
 
 
 @dataclass(frozen=True)
@@ -23,75 +27,88 @@ class RunFolder:
 
     @classmethod
     def at(cls, run_dir: str | Path | None) -> "RunFolder":
-        return cls(Path(str(run_dir)).expanduser())
+        return cls(user_path(str(run_dir)))
 
     def __truediv__(self, name: str) -> Path:
+        """To read. A path to write comes from `claim`."""
         return self.path / name
 
     def __str__(self) -> str:
         return str(self.path)
 
-    def make(self) -> "RunFolder":
-        atomic.make_folder(self.path, "run_dir")
+    def expecting(self, *names: str) -> "RunFolder":
+        """Raises now, and not after the work, if one of `names` is the user's."""
+        ownership.require_free(self.path, names)
         return self
+
+    def claim(self, name: str) -> Path:
+        return ownership.claim(self.path, name)
+
+    def holds(self, name: str) -> bool:
+        """Whether `name` is there, and ours."""
+        return (self / name).exists() and name in ownership.written(self.path)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock is the operating system's, so a killed process leaves none behind."""
-        try:
-            lock = FileLock(self.make() / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise UserError(
-                f"another process is running in {self}: choose another run_dir"
-            ) from None
-        with lock:
+        lock = atomic.make_folder(self.path, "run_dir") / ".lock"
+        with contextlib.ExitStack() as stack:
+            try:
+                is_held = stack.enter_context(locks.holding(lock, wait=False))
+            except TimeoutError:
+                raise UserError(
+                    f"another process is running in {self}: choose another run_dir"
+                ) from None
+            if not is_held:
+                warn(f"the file system of {self} has no locks: start no second process in it")
             yield
 
-    def run_id(self) -> str:
+    def run_id(self, *, fresh: bool = False) -> str:
         """The same for every process that continues this run."""
-        if not (self / ".run_id").exists():
-            atomic.write_text(self / ".run_id", secrets.token_hex(6))
+        if fresh or not self.holds(".run_id"):
+            atomic.write_text(self.claim(".run_id"), secrets.token_hex(6))
         return (self / ".run_id").read_text(encoding="utf-8").strip()
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first. A copy under another name is the user's."""
-        return sorted((self / "checkpoints").glob(f"step-{'[0-9]' * 9}.ckpt"))
+        """Our own, oldest first."""
+        names = [name for name in ownership.written(self.path) if name.startswith("checkpoints/")]
+        return sorted(self / name for name in names if (self / name).exists())
 
     def is_unfinished(self) -> bool:
         """Whether its newest weights are in a checkpoint, and not in `model/`."""
         if not (saved := self.checkpoints()):
             return False
-        if not ((self / "summary.json").exists() and (self / "model").exists()):
+        if not (self.holds("summary.json") and self.holds("model")):
             return True
-        finished_at = read_json(self / "summary.json", "summary").get("steps", 0)
-        return int(saved[-1].stem.removeprefix("step-")) > finished_at
+        return step_of(saved[-1]) > read_json(self / "summary.json", "summary").get("steps", 0)
 
     def write_settings(self, settings: Settings) -> None:
-        self.run_id()
+        self.expecting(*SETTINGS_FILES).run_id()
         command = {"format_version": VERSIONS["command"], "overrides": settings.typed}
-        atomic.write_json(self / "command.json", command)
+        atomic.write_json(self.claim("command.json"), command)
         text = yaml.safe_dump(settings.as_dict(), sort_keys=False, allow_unicode=True)
-        atomic.write_text(self / "config.yaml", text)
+        atomic.write_text(self.claim("config.yaml"), text)
 
     def stored_run(self) -> StoredRun | None:
-        if not ((self / ".run_id").exists() and (self / "config.yaml").exists()):
+        if not self.holds("config.yaml"):
             return None
-        command = self / "command.json"
-        typed = read_json(command, "command")["overrides"] if command.exists() else None
+        is_later = self.holds("command.json")  # than release 1
+        typed = read_json(self / "command.json", "command")["overrides"] if is_later else None
         return StoredRun(read_values(self / "config.yaml"), typed, bool(self.checkpoints()))
-
-    def append(self, log: str, row: Record) -> None:
-        try:
-            with (self / log).open("a", encoding="utf-8") as stream:
-                stream.write(json.dumps(atomic.finite(row), ensure_ascii=False) + "\n")
-        except OSError as error:
-            raise UserError(f"cannot write {self / log}: {error.strerror}") from None
 
     def rewind_metrics(self, step: int) -> None:
         """Drop the rows of steps that will be run again, and any line that a kill cut short."""
-        path, kept = self / "metrics.jsonl", []
+        path, kept = self.claim("metrics.jsonl"), []
         for line in path.read_text("utf-8", "replace").splitlines() if path.exists() else []:
             with contextlib.suppress(ValueError):
                 if json.loads(line)["step"] <= step:
                     kept.append(line + "\n")
         atomic.write_text(path, "".join(kept))
+
+    def forget_logs(self) -> None:
+        """For an arm of an ablation that runs again. It has no weights to lose."""
+        ownership.remove(self.path, ownership.written(self.path))
+        shutil.rmtree(self / "wandb", ignore_errors=True)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-").partition(".")[0])

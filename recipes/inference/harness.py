@@ -14,8 +14,10 @@ from lm_eval.tasks import TaskManager
 
 from ..base.errors import UserError, reason
 from ..base.formats import Record
+from ..base.machine import user_path
 from ..base.terminal import counter
 from ..config.settings import EvaluateSettings
+from ..folders.model import StoredModel
 from ..tasks.task import IGNORED
 from .loading import LoadedModel
 
@@ -26,7 +28,7 @@ Row = tuple[list[int], int]  # tokens, and how many at their end are scored
 
 def load_tasks(names: list[str]) -> list[Any]:
     """Each name is one that the harness knows, or a task's YAML file."""
-    files = {name: Path(name).expanduser() for name in names}
+    files = {name: user_path(name) for name in names}
     # Indexing the harness's own tasks takes seconds.
     manager = TaskManager(include_defaults=not all(map(Path.is_file, files.values())))
     for name in names:
@@ -48,7 +50,7 @@ def load_tasks(names: list[str]) -> list[Any]:
 
 
 def run_tasks(
-    model: LoadedModel, seq_len: int, tasks: list[Any], options: EvaluateSettings, seed: int
+    model: LoadedModel, stored: StoredModel, tasks: list[Any], options: EvaluateSettings, seed: int
 ) -> dict[str, Record]:
     """The numbers of each task, under the harness's names."""
     if unsafe := [task.task_name for task in tasks if getattr(task, "UNSAFE_CODE", False)]:
@@ -56,7 +58,7 @@ def run_tasks(
             f"evaluate.tasks: {unsafe[0]} runs the code that a model writes: leave it out"
         )
     results = lm_eval.simple_evaluate(
-        HarnessModel(model, seq_len, seed),
+        HarnessModel(model, stored, seed),
         tasks=tasks,
         num_fewshot=options.num_fewshot,
         limit=options.limit,
@@ -76,9 +78,10 @@ def run_tasks(
 class HarnessModel(TemplateLM):
     """Every text starts a document. As in training, the model reads `seq_len` tokens at most."""
 
-    def __init__(self, model: LoadedModel, seq_len: int, seed: int) -> None:
+    def __init__(self, model: LoadedModel, stored: StoredModel, seed: int) -> None:
         super().__init__()
-        self.loaded, self.objective, self.seq_len, self.seed = model, model.objective, seq_len, seed
+        self.loaded, self.objective, self.seed = model, model.objective, seed
+        self.stored, self.seq_len = stored, stored.seq_len
 
     @property
     def eot_token_id(self) -> int:
@@ -87,7 +90,7 @@ class HarnessModel(TemplateLM):
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
-        ids = self.loaded.tokenizer.encode(string, add_special_tokens=False).ids
+        ids = self.stored.tokenizer.encode([string])[0].tolist()
         return ids if add_special_tokens is False else [self.eot_token_id, *ids]
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:

@@ -8,7 +8,6 @@ from typing import Any, overload
 
 import numpy as np
 import torch
-from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from ...kernels import Ops, select
@@ -25,8 +24,9 @@ from ..data.markers import CHAT, PAIR, ROLES, chat_parts
 from ..folders.model import StoredModel
 from ..tasks.labelled import Labelled, cut_to
 from ..tasks.objective import Objective
+from .streaming import TextStream
 
-CONTEXT = 8  # tokens of a prompt that the decoder sees; they settle spaces at the seam
+PADDING = 8192  # tokens that a batch of prompts may always spend on it
 
 Messages = Sequence[Mapping[str, Any]]
 Texts = Sequence[str] | Sequence[tuple[str, str]]  # pairs, for a model that was trained on them
@@ -61,8 +61,15 @@ class LoadedModel:
         """The text that follows a prompt, or each of a list. `options` are those of `stream`."""
         if isinstance(prompt, str):
             return "".join(self.stream(prompt, **options))
-        steps = self._parts(prompt, **options)
-        return ["".join(parts) for parts in zip([""] * len(prompt), *steps, strict=True)]
+        encoded, texts, seed = (
+            self._encode_prompts(prompt),
+            dict[int, str](),
+            options.pop("seed", 0),
+        )
+        for numbers in _of_like_length(encoded):
+            steps = self._parts([encoded[n] for n in numbers], seed=seed + numbers[0], **options)
+            texts |= {n: "".join(parts) for n, *parts in zip(numbers, *steps, strict=True)}
+        return [texts[number] for number in range(len(encoded))]
 
     def chat(self, messages: Messages, **options: Any) -> str:
         """A chat model's answer to a list of messages, each with a `role` and a `content`."""
@@ -76,11 +83,12 @@ class LoadedModel:
         A chat model answers a text as a user's turn, and also takes a list of messages.
         The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p` and `seed`.
         """
-        return (part for (part,) in self._parts([prompt], **options) if part)
+        encoded = self._encode_prompts([prompt])
+        return (part for (part,) in self._parts(encoded, **options) if part)
 
     def _parts(
         self,
-        prompts: Sequence[str | Messages],
+        prompts: list[np.ndarray],
         *,
         max_new_tokens: int = GenerateSettings.max_new_tokens,
         temperature: float = GenerateSettings.temperature,
@@ -91,20 +99,16 @@ class LoadedModel:
         """For each step, what it adds to each prompt."""
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens must be 0 or more, got {max_new_tokens}")
-        sampling, encoded = Sampling(temperature, top_k, top_p), self._encode_prompts(prompts)
-        decoders = {row: DecodeStream(ids[-CONTEXT:].tolist()) for row, ids in enumerate(encoded)}
-        steps = self.objective.decoder.continuations(encoded, sampling, seed)
-        ends = {self.objective.end_of_text, *map(self._folder.tokenizer.id_of, CHAT * self._chats)}
-        for tokens in itertools.islice(steps, max_new_tokens if prompts else 0):
-            parts = [""] * len(prompts)
-            for row, decoder in list(decoders.items()):
-                if tokens[row] in ends:
-                    del decoders[row]
-                else:
-                    parts[row] = decoder.step(self.tokenizer, tokens[row]) or ""
-            if not decoders:
-                return
-            yield parts
+        tokenizer, sampling = self._folder.tokenizer, Sampling(temperature, top_k, top_p)
+        streams = [TextStream(tokenizer, len(ids) > 0 and not self._chats) for ids in prompts]
+        ends = {tokenizer.end_of_text, *map(tokenizer.id_of, CHAT * self._chats)}
+        steps, live = self.objective.decoder.continuations(prompts, sampling, seed), {*streams}
+        for tokens in itertools.islice(steps, max_new_tokens):
+            pairs = list(zip(streams, tokens, strict=True))
+            if not (live := live - {stream for stream, token in pairs if token in ends}):
+                break
+            yield [stream.step(token) if stream in live else "" for stream, token in pairs]
+        yield [stream.finish() for stream in streams]
 
     def embed(self, texts: Texts) -> Tensor:
         """`[texts, width]` on the CPU: the mean of the final hidden states of each whole text."""
@@ -141,6 +145,17 @@ class LoadedModel:
         turns = [[("user", p)] if isinstance(p, str) else turns_of(p, "messages") for p in prompts]
         parts = [[*chat_parts(each), (ROLES["assistant"], "")] for each in turns]
         return self._folder.tokenizer.encode_parts(parts)
+
+
+def _of_like_length(prompts: list[np.ndarray]) -> Iterator[list[int]]:
+    """The prompts' numbers in batches, none of which is mostly padding."""
+    waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
+    while waiting:
+        lengths = np.array([len(prompts[number]) for number in waiting])
+        fits = (lengths[0] - lengths).cumsum() <= np.maximum(lengths.cumsum(), PADDING)
+        size = len(waiting) if fits.all() else int(fits.argmin())
+        yield sorted(waiting[:size])
+        del waiting[:size]
 
 
 def _strings(texts: Sequence[Any]) -> Sequence[str]:

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ..base.ownership import claim
 from ..config.settings import Settings
 from .tables import Table, number, show
 from .tracking import Tracker
@@ -50,7 +51,11 @@ def report_benchmarks(results: dict[str, Any], settings: Settings, folder: Path)
         for task, scores in results["tasks"].items()
         for name, value in scores.items()
     }
-    run = {"name": folder.name, "job_type": "evaluate", "config": settings.as_dict()}
+    run: dict[str, Any] = {
+        "name": folder.name,
+        "job_type": "evaluate",
+        "config": settings.as_dict(),
+    }
     with Tracker(settings.wandb, folder, **run) as tracker:
         tracker.summarise(figures)
 
@@ -92,7 +97,7 @@ def report_positions(buckets: list[dict[str, Any]], trained: int, folder: Path) 
     axes.set_xscale("log", base=2)
     axes.axvline(trained, color=plots.GREY, linestyle=":", label="trained length")
     axes.legend(frameon=False)
-    write_png(folder / "loss_by_position.png", axes)
+    write_png(claim(folder, "loss_by_position.png"), axes)
 
 
 def report_recall(buckets: list[dict[str, Any]], folder: Path) -> None:
@@ -108,5 +113,6 @@ def report_recall(buckets: list[dict[str, Any]], folder: Path) -> None:
         note = "On tokens that end a rare bigram which their document had so many tokens earlier."
         show(Table("Recall", ("Distance", "Tokens", "Loss"), rows, [note]))
         write_png(
-            folder / "recall.png", plots.bars("Recall: loss by distance in tokens", "nats", bars)
+            claim(folder, "recall.png"),
+            plots.bars("Recall: loss by distance in tokens", "nats", bars),
         )

@@ -12,6 +12,8 @@ from ..base.terminal import warn
 from ..config.settings import WandbSettings
 from .tables import Table
 
+QUIET = {"silent": True, "console": "off", "init_timeout": 30}
+
 
 def resolved(settings: WandbSettings) -> dict[str, Any]:
     """The mode, project and entity: ours where they were typed, and else wandb's own."""
@@ -29,10 +31,19 @@ def resolved(settings: WandbSettings) -> dict[str, Any]:
     return {"mode": mode, "project": project, "entity": settings.entity or own.entity}
 
 
+def _unless_set(defaults: dict[str, Any]) -> dict[str, Any]:
+    """Those for which the user has set no variable. wandb reads the others itself."""
+    variables = {name: f"WANDB_{'RUN_' * (name == 'id')}{name.upper()}" for name in defaults}
+    return {name: value for name, value in defaults.items() if not os.getenv(variables[name])}
+
+
 class Tracker:
     """One wandb run. After a failure it warns once and does nothing more."""
 
-    def __init__(self, settings: WandbSettings, folder: Path, **run: Any) -> None:
+    def __init__(
+        self, settings: WandbSettings, folder: Path, *, one_of_many: bool = False, **run: Any
+    ) -> None:
+        """`run` yields to wandb's own variables, but not in what tells `one_of_many` apart."""
         self.run: Any = None
         if settings.mode == "disabled":
             return
@@ -40,14 +51,14 @@ class Tracker:
             destination = resolved(settings)
             import wandb
 
+            resume = "allow" if destination["mode"] == "online" else None
+            own = {name: run.pop(name) for name in ("id", "name") if one_of_many}
             self.run = wandb.init(
                 **destination,
+                **_unless_set(run | {"dir": folder.absolute(), "resume": resume}) | own,
                 group=settings.group,
-                dir=folder.absolute(),
-                resume="allow" if destination["mode"] == "online" else None,
                 reinit="create_new",
-                settings=wandb.Settings(silent=True, console="off", init_timeout=30),
-                **run,
+                settings=wandb.Settings(**_unless_set(QUIET)),
             )
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 from ... import models
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..base.ownership import claim
 from ..config.task import TaskSpec
 from ..data.mixture import Data
 from ..data.token_files import Split
@@ -76,4 +77,4 @@ class Classify(Labelled):
         return [{"label": max(p, key=p.__getitem__), "probabilities": p} for p in chances]
 
     def report(self, results: Record, folder: Path) -> None:
-        write_confusion(folder / "confusion.png", results["confusion"])
+        write_confusion(claim(folder, "confusion.png"), results["confusion"])

@@ -80,6 +80,8 @@ class Labelled(Task):
     def note_omissions(self, validation: list[PackedRows], batches: list[PackedBatches]) -> None:
         if counts := self.class_counts(each.documents.split for each in batches):
             say(f"Labels: {_listed([f'{name!r} ({n:,})' for name, n in counts.most_common()])}")
+        if "nan" in counts:  # which is also the code of a language
+            warn("'nan' is read as a label: if it marks missing ones, empty those cells")
         if cut := sum(each.documents.cut for each in validation + batches):
             seq_len = validation[0].documents.seq_len
             say(f"Cut to their first {seq_len:,} tokens (train.seq_len): {cut:,} texts")

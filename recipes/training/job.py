@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import tasks
+from ..base.errors import UserError
 from ..config.mixtures import reads_pairs
 from ..config.plugins import require_mixers
 from ..config.settings import Settings
 from ..data.loading import load
 from ..data.mixture import Data
 from ..folders.model import StoredModel, starting_model
-from ..folders.run import RunFolder
+from ..folders.run import SETTINGS_FILES, RunFolder
 from ..tasks.mixing import MixedRows, batches_of, held_out_of
 from ..tasks.task import Batches, Rows, Task
 
@@ -50,9 +51,25 @@ class Job:
     def folder(self) -> RunFolder:
         return RunFolder.at(self.settings.run_dir)
 
+    def check_folder(self) -> None:
+        """Raises now if the run would come to replace a file of the user's."""
+        train, folder = self.settings.train, self.folder
+        if (folder / "model").exists() and not folder.checkpoints():
+            raise UserError(
+                f"{folder} holds a model but no checkpoint to resume from: to start from that "
+                f"model, give another run_dir and checkpoint={folder}"
+            )
+        kept = (
+            range(train.keep_every, train.steps + 1, train.keep_every) if train.keep_every else []
+        )
+        folder.expecting(*SETTINGS_FILES, "metrics.jsonl", "summary.json", "model")
+        folder.expecting(*["best"] * train.keep_best, *(f"models/step-{step}" for step in kept))
+
     def model_folder(self, name: str) -> StoredModel:
         model = self.settings.model, self.settings.architecture, self.corpus.tokenizer
-        return StoredModel(self.folder / name, *model, self.settings.train.seq_len, self.task.spec)
+        return StoredModel(
+            self.folder.claim(name), *model, self.settings.train.seq_len, self.task.spec
+        )
 
     @property
     def step_tokens(self) -> int:

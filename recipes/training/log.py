@@ -56,15 +56,19 @@ class RunLog(contextlib.ExitStack):
         if step:
             changed = "".join(f"; {key} from {old} to {new}" for key, (old, new) in changes.items())
             say(f"Resuming at step {step}{changed}")
-            self.folder.append("resumes.jsonl", {"step": step, "changes": changes})
+            resume = {"step": step, "changes": changes}
+            atomic.append_json_lines(self.folder.claim("resumes.jsonl"), [resume])
         run = {
-            "id": self.folder.run_id(),
+            # wandb drops the steps that a run has had, so a new start needs a new id.
+            "id": self.folder.run_id(fresh=not step),
             "name": self.arm["arm"] if self.arm else self.folder.path.name,
             "job_type": "arm" if self.arm else settings.recipe,
             "config": self.metadata | (self.arm or {}) | settings.as_dict(),
             "allow_val_change": True,
         }
-        self.tracker = self.enter_context(Tracker(settings.wandb, self.folder.path, **run))
+        one_of_many = bool(self.arm or settings.in_sweep)
+        tracker = Tracker(settings.wandb, self.folder.path, one_of_many=one_of_many, **run)
+        self.tracker = self.enter_context(tracker)
         self.progress = self.enter_context(ProgressBar(step, self.last_step))
 
     def _announce(self) -> None:
@@ -90,7 +94,7 @@ class RunLog(contextlib.ExitStack):
     def write(self, rows: list[Record]) -> None:
         if self.speaks:
             for row in rows:
-                self.folder.append("metrics.jsonl", row)
+                atomic.append_json_lines(self.folder / "metrics.jsonl", [row])
                 self.tracker.log(row, row["step"])
             self.progress.show(self.state.step, rows)
 
@@ -102,7 +106,7 @@ class RunLog(contextlib.ExitStack):
     def finish(self, figures: Record) -> Record:
         summary = {"format_version": VERSIONS["summary"], **figures, **self.metadata}
         if self.speaks:
-            atomic.write_json(self.folder / "summary.json", summary)
+            atomic.write_json(self.folder.claim("summary.json"), summary)
             self.tracker.summarise(summary)
             self.progress.stop()
         if self.speaks and not self.arm:

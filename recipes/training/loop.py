@@ -1,7 +1,7 @@
 """One training run, from a prepared job to a finished run folder."""
 
 from ...models import LanguageModel
-from ..base.errors import Stopped, UserError
+from ..base.errors import Stopped
 from ..base.formats import Record
 from ..config.stored import changes_since
 from ..folders import checkpoints
@@ -28,6 +28,7 @@ def train(
         check_plugins(job, fabric.device)
         if job.settings.train.seconds:
             job = job.with_steps(steps_for_seconds(job, fabric))
+        job.check_folder()
         clear_memory(fabric.device)
         every, last_step = job.settings.train, last_step or job.settings.train.steps
         state = TrainState(job, fabric, model or initial_model(job))
@@ -72,14 +73,8 @@ def train(
 
 def _resume(state: TrainState, metrics: Metrics) -> Record:
     """Load the newest checkpoint, if there is one. Returns the settings that changed since."""
-    job, folder = state.job, state.job.folder
-    checkpoint = checkpoints.newest(folder)
-    if checkpoint is None:
-        if (folder / "model").exists():
-            raise UserError(
-                f"{folder} holds a model but no checkpoint to resume from: to start from that "
-                f"model, give another run_dir and checkpoint={folder}"
-            )
+    job = state.job
+    if (checkpoint := checkpoints.newest(job.folder)) is None:
         return {}
     same_tokens = checkpoint["data_fingerprint"] == job.corpus.fingerprint
     changes = changes_since(checkpoint["settings"], job.settings, same_tokens)

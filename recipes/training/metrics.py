@@ -42,6 +42,12 @@ def is_due(step: int, every: int, last: int) -> bool:
     return step > 0 and (step % every == 0 or step == last)
 
 
+def _diverged(fact: str) -> UserError:
+    return UserError(
+        f"{fact}; earlier checkpoints are kept. Give a lower optimizer.lr and another run_dir"
+    )
+
+
 class Metrics:
     """A step lasts from the end of the one before, so loading and logging count. Pauses do not."""
 
@@ -83,6 +89,10 @@ class Metrics:
             self._add(Step(number, float(values[0]), float(values[1]), lr, seconds))
             if self._is_logged(number):
                 rows.append(self._row(self.steps[-1]))
+        if through == self.state.step:  # the weights are about to be scored or saved
+            norm = torch.nn.utils.get_total_norm(self.state.model.parameters())
+            if not norm.isfinite():
+                raise _diverged(f"the weights after step {through} are not finite")
         return rows
 
     def _is_logged(self, step: int) -> bool:
@@ -92,11 +102,8 @@ class Metrics:
     def _add(self, step: Step) -> None:
         # Under fp16 an overflowing gradient is routine: the scaler skips that step.
         if not math.isfinite(step.loss + (0 if self.state.scaler.is_enabled() else step.grad_norm)):
-            raise UserError(
-                f"step {step.number} is not finite (loss {step.loss:.4g}, gradient norm "
-                f"{step.grad_norm:.4g}); earlier checkpoints are kept. Try a lower optimizer.lr "
-                "in another run_dir"
-            )
+            figures = f"loss {step.loss:.4g}, gradient norm {step.grad_norm:.4g}"
+            raise _diverged(f"step {step.number} is not finite ({figures})")
         self.steps.append(step)
         self.latest["perf/train_seconds"] += step.seconds
         # The first steps compile and capture, so they count later, at the pace of the next one.

@@ -28,10 +28,12 @@ def kernel_times(profiler: profile, on_gpu: bool) -> list[tuple[str, int, float]
 
 class Profiler:
     def __init__(self, state: TrainState, last_step: int) -> None:
-        self.trace, self.on_gpu = state.job.folder / "trace.json", state.job.execution == "gpu"
+        self.on_gpu = state.job.execution == "gpu"
         last = min(state.step + WARMUP_STEPS + STEPS, last_step)
         wanted = state.settings.profile and state.fabric.is_global_zero
         self.steps = range(max(last - STEPS, state.step) + 1, last + 1) if wanted else range(0)
+        if wanted:
+            self.trace = state.job.folder.claim("trace.json")
 
     @contextlib.contextmanager
     def tracing(self, step: int, metrics: Metrics) -> Iterator[None]:

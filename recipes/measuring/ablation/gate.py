@@ -1,9 +1,8 @@
 """`ablate.baseline`: fails an ablation whose speedups have fallen since a stored one."""
 
-from pathlib import Path
-
 from ...base.errors import UserError
 from ...base.formats import Record, read_json
+from ...base.machine import user_path
 from .arms import COMPILED_REFERENCE, REFERENCE, Arm
 from .speed import AGREEMENT
 
@@ -12,7 +11,7 @@ RATIOS = {"speedup": REFERENCE, "speedup_over_compiled": COMPILED_REFERENCE}
 
 def read_baseline(given: str, conditions: Record, arms: list[Arm]) -> Record:
     """Before any arm runs, so that a gate which could not judge is refused at once."""
-    path = Path(given).expanduser()
+    path = user_path(given)
     path = path / "results.json" if path.is_dir() else path
     baseline = read_json(path, "results")
     if not {"workload_key", "workload", "device", "arms"} <= baseline.keys():

@@ -6,6 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 
 from ...base.formats import Record
+from ...base.ownership import claim
 from ...base.terminal import say
 from ...reporting import plots
 from ...reporting.page import Command, write_page, write_png
@@ -74,11 +75,13 @@ def report(results: Record, folder: Path) -> None:
         figures += [_throughput("Throughput", timed), memory, *_saving_plots(results["per_op"])]
         main = [arm for arm in timed if arm["name"] in plots.FIXED] or timed
         title = f"Training speed on {results['device']}"
-        write_png(folder / "throughput.png", _throughput(title, main))
+        write_png(claim(folder, "throughput.png"), _throughput(title, main))
     versions = ", ".join(f"{name} {each}" for name, each in results["versions"].items() if each)
     made = f"{results['created']}; {versions}"
     opening = [answer(results), Command(results["command"])]
-    write_page(folder / "report.html", "Fused against eager", [*opening, *tables, *figures, made])
+    write_page(
+        claim(folder, "report.html"), "Fused against eager", [*opening, *tables, *figures, made]
+    )
     for table in tables:
         show(table)
     say(f"\n{answer(results)}", "bold")

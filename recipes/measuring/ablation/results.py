@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...base import machine
 from ...base.formats import VERSIONS, Record, digest, read_json
+from ...base.ownership import claim
 from ...base.terminal import say
 from ...config.arguments import shell_command
 from ...config.plugins import source_digests
@@ -58,7 +59,7 @@ def earlier_records(path: Path, conditions: Record) -> dict[str, Record]:
         return {}
     earlier = read_json(path, "results")
     if differing := [key for key, value in conditions.items() if earlier.get(key) != value]:
-        kept = path.rename(path.with_name(f"results-{digest(earlier)[:8]}.json"))
+        kept = path.replace(claim(path.parent, f"results-{digest(earlier)[:8]}.json"))
         say(f"Running every arm anew ({', '.join(differing)} changed); the old results are {kept}")
         return {}
     records = [*earlier["arms"], *earlier["unlisted"]]

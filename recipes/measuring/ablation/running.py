@@ -13,6 +13,7 @@ from ...base.formats import Record
 from ...base.terminal import warn
 from ...config import plugins
 from ...config.settings import Settings
+from ...folders.run import RunFolder
 from ...training.job import Job
 from ...training.loop import train
 from ...training.preflight import check_plugins
@@ -38,8 +39,9 @@ def run_arm(arm: Arm, shared: Settings, folder: Path, caches: Path, labels: Reco
     sizes = range(rows.micro_batch_size or rows.batch_size, 0, -1)
     for size in (size for size in sizes if rows.batch_size % size == 0):
         settings = replace(settings, train=replace(rows, micro_batch_size=size))
-        for stale in (folder, cache) if arm.cold_start else (folder,):
-            shutil.rmtree(stale, ignore_errors=True)
+        RunFolder(folder).forget_logs()
+        if arm.cold_start:
+            shutil.rmtree(cache, ignore_errors=True)
         try:
             record = processes.call(_train, arm, settings, labels, environment=compilers)
         except OutOfMemory:

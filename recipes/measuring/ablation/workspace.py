@@ -1,5 +1,6 @@
 """The saved wandb workspace. Bars are grouped by `series`: workload, card and commit."""
 
+import contextlib
 from typing import Any
 
 import wandb_workspaces.reports.v2 as panels
@@ -7,6 +8,7 @@ import wandb_workspaces.workspaces as workspaces
 
 from .arms import CANDIDATE, COMPILED_REFERENCE, OPS, REFERENCE
 
+VIEW = "nw-gatefuse-v"
 ARMS = (REFERENCE, COMPILED_REFERENCE, CANDIDATE, f"{CANDIDATE}+compile")
 BARS = {
     "Speedup by commit": {
@@ -29,6 +31,15 @@ LINES = {
     "Validation loss": ("step", "val/loss"),
     "Tokens a second": ("step", "perf/tokens_per_second"),
 }
+
+
+def save_workspace(entity: str, project: str) -> str:
+    """Returns its address. A later save finds the view by its fixed name, and updates it."""
+    workspace = build_workspace(entity, project)
+    workspace._internal_name = VIEW  # the library offers no public way to choose it
+    with contextlib.suppress(ValueError):  # there is none yet
+        workspace._internal_id = workspaces.Workspace.from_url(workspace.url)._internal_id
+    return str(workspace.save().url)
 
 
 def build_workspace(entity: str, project: str) -> workspaces.Workspace:

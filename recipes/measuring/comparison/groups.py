@@ -11,6 +11,7 @@ from typing import Any
 from ...base.atomic import JsonLines
 from ...base.errors import UserError, reason
 from ...base.formats import Record, digest, read_json
+from ...base.machine import user_path
 from ...base.terminal import warn
 from ...config.arguments import by_key
 from ...config.mixtures import with_source_keys
@@ -65,14 +66,10 @@ def find_runs(entries: list[str]) -> list[Run]:
     """The finished runs in or under each entry, once each. An ablation's arms are not runs."""
     found: dict[Path, Run] = {}
     for entry in entries:
-        named = Path(entry).expanduser()
+        named = user_path(entry)
         matches = [named] if named.exists() else map(Path, glob.glob(str(named)))  # noqa: PTH207
-        folders = [
-            RunFolder(id.parent) for top in sorted(matches) for id in sorted(top.rglob(".run_id"))
-        ]
-        trained = [
-            each for each in folders if each.stored_run() and (each / "metrics.jsonl").exists()
-        ]
+        logs = [log for top in sorted(matches) for log in sorted(top.rglob("metrics.jsonl"))]
+        trained = [each for log in logs if (each := RunFolder(log.parent)).stored_run()]
         trained = [each for each in trained if each.checkpoints() or (each / "model").exists()]
         if not trained:
             raise UserError(f"compare.runs: {entry} holds no training run")

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ...base.formats import Record
+from ...base.ownership import claim
 from ...base.terminal import say
 from ...config.settings import WandbSettings
 from ...reporting import plots
@@ -95,7 +96,7 @@ def report(
     rows = [[key, *(str(g["settings"][key]) for g in comparison["groups"])] for key in keys]
     settings = Table("Every setting that differs", ["Key", *(row[0] for row in table.rows)], rows)
     parts = [comparison["answer"], Command(comparison["command"]), table, *figures]
-    write_page(folder / "comparison.html", "Comparison", parts + [settings] * bool(keys))
+    write_page(claim(folder, "comparison.html"), "Comparison", parts + [settings] * bool(keys))
     show(table)
     say(f"\n{comparison['answer']}", "bold")
     say(f"comparison.json and comparison.html are in {folder}")

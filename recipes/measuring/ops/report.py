@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ...base import atomic
 from ...base.formats import Record
+from ...base.ownership import claim
 from ...reporting import plots
 from ...reporting.page import Command, write_page, write_png
 from ...reporting.tables import ABSENT, Table, number
@@ -75,13 +76,13 @@ def write_report(results: Record, folder: Path) -> None:
             for r in fused
         ]
         overview = plots.bars("Fused kernels: the floor as a share of their time", "%", shares, 7.5)
-        write_png(folder / "share_of_floor.png", overview)
+        write_png(claim(folder, "share_of_floor.png"), overview)
         figures.insert(0, overview)
     table = bench_table(results)
-    atomic.write_text(folder / "bench.md", table.markdown())
+    atomic.write_text(claim(folder, "bench.md"), table.markdown())
     title = "Kernels against their floors"
     write_page(
-        folder / "bench.html",
+        claim(folder, "bench.html"),
         title,
         [answer(results), Command(results["command"]), *figures[:1], table, *figures[1:]],
     )

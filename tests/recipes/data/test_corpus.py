@@ -61,7 +61,7 @@ def test_two_processes_prepare_at_once_after_a_killed_one(short_documents):
         corpus_of(short_documents, BPE).fingerprint
     }
     assert "".join(outputs).count("Tokenising") == 1
-    assert sum(path.is_dir() for path in Path("cache").iterdir()) == 1
+    assert len(list(Path("cache").glob("*/train.tokens"))) == 1
 
 
 def test_whole_documents_are_held_out_of_many(short_documents):

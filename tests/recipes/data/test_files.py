@@ -196,7 +196,7 @@ def test_unclear_file_is_named_with_its_remedy_and_leaves_no_cache(name):
     with pytest.raises(UserError, match=message) as refusal:
         corpus_of(write(name, content))
     assert name in str(refusal.value)
-    assert not [path for path in Path("cache").glob("*") if path.is_dir()]
+    assert not list(Path("cache").glob("*/train.*"))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.json"])

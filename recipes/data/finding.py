@@ -1,0 +1,119 @@
+"""From what the user typed to files: folders, globs and archives, with each file once."""
+
+import functools
+import glob
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..base import ownership
+from ..base.errors import UserError
+from ..base.machine import user_path
+from ..config.arguments import listed
+from .archives import is_archive, members
+from .cache import is_cache
+
+TEXT_SUFFIXES = (".txt", ".md")
+SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+# Beside other files, these often hold the same data again, or a list of those files.
+CONTAINER_SUFFIXES = (".zip", ".xlsx")
+CONTAINERS = "archives and workbooks beside other files, which are read if you name them"
+SHARD_SUFFIXES = (".bin", ".idx", ".npy")
+SHARDS = "token shards, which data=tokens reads"
+OURS = "files and folders that gatefuse wrote"
+PASSED_OVER = dict.fromkeys(CONTAINER_SUFFIXES, CONTAINERS) | dict.fromkeys(SHARD_SUFFIXES, SHARDS)
+
+
+def suffix(path: Path) -> str:
+    return Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())).suffix
+
+
+def find_files(given: Any, key: str, notes: Counter[str]) -> list[Path]:
+    """A list in its own order; a folder, a glob or an archive in the order of names."""
+    files: dict[Any, Path] = {}
+    for entry in listed(given):
+        for suffixes in (SUFFIXES, CONTAINER_SUFFIXES):
+            if found := list(files_of(entry, passed := Counter[str](), suffixes)):
+                break
+        if not found:
+            wanted = f"holds no {', '.join(SUFFIXES)} file" + f", but {SHARDS}" * (SHARDS in passed)
+            raise UserError(f"{key}: {entry} {wanted if matches_of(entry) else 'matches no file'}")
+        notes.update(passed)
+        for file in found:
+            if not file.is_file():
+                raise UserError(f"{key}: {file} is a pipe, a device or a broken link: give a file")
+            for each in _unpacked(file, key, notes):
+                files.setdefault((identity_of(file), each.relative_to(file)), each)
+    return list(files.values())
+
+
+def _unpacked(file: Path, key: str, notes: Counter[str]) -> list[Path]:
+    if not is_archive(file):
+        return [file]
+    inside = [each for each in members(file) if suffix(each) in (*SUFFIXES, ".xlsx")]
+    if not inside:
+        raise UserError(f"{key}: {file} holds no {', '.join(SUFFIXES)} file")
+    notes += Counter({"files of other kinds": len(members(file)) - len(inside)})
+    return inside
+
+
+def identity_of(path: Path) -> Any:
+    """The same under every name and link of a file or a folder."""
+    status = path.stat()
+    return status.st_dev, status.st_ino or path.resolve()
+
+
+def matches_of(entry: str) -> list[Path]:
+    named = user_path(entry)
+    if named.exists():
+        return [named]
+    # `Path.glob` takes no absolute pattern.
+    return sorted(map(Path, glob.glob(str(named), recursive=True)))  # noqa: PTH207
+
+
+def files_of(entry: str, notes: Counter[str], suffixes: tuple[str, ...]) -> Iterator[Path]:
+    """What `entry` matches, and the files with one of `suffixes` in the folders that it matches."""
+    pattern, seen = user_path(entry), set[Any]()
+    typed = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), pattern.parts))
+    names, is_our_folder = functools.cache(_our_names), functools.cache(_is_our_folder)
+    for match in matches_of(entry):
+        below = [each for each in (match, *match.parents) if typed in each.parents]
+        is_ours = any(is_our_folder(each) or each.name in names(each.parent) for each in below)
+        # A name that is spelled out is read, whoever wrote it.
+        if match.name != pattern.name and is_ours:
+            notes[OURS] += 1
+        elif match.is_dir():
+            yield from _walk(match, notes, suffixes, seen)
+        else:
+            yield match
+
+
+def _our_names(folder: Path) -> set[str]:
+    names = {name.partition("/")[0] for name in ownership.written(folder)}
+    return names and names | {ownership.RECORD, "wandb"}
+
+
+def _is_our_folder(path: Path) -> bool:
+    """A run's or the cache's. One that only holds some results of ours may hold data too."""
+    return path.is_dir() and (is_cache(path) or "config.yaml" in ownership.written(path))
+
+
+def _walk(
+    folder: Path, notes: Counter[str], suffixes: tuple[str, ...], seen: set[Any]
+) -> Iterator[Path]:
+    if identity_of(folder) in seen:
+        return
+    seen.add(identity_of(folder))
+    ours = _our_names(folder)
+    for child in sorted(each for each in folder.iterdir() if not each.name.startswith(".")):
+        if child.name in ours or _is_our_folder(child):
+            notes[OURS] += 1
+        elif child.is_dir():
+            yield from _walk(child, notes, suffixes, seen)
+        elif suffix(child) in suffixes:
+            yield child
+        else:
+            notes[PASSED_OVER.get(suffix(child), "files of other kinds")] += 1

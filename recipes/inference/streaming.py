@@ -1,0 +1,50 @@
+"""New tokens as text, in parts that add up to what decoding them all at once would give."""
+
+import re
+from collections.abc import Sequence
+
+from ..data.tokenizer import Tokenizer
+
+BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")  # of a byte-fallback tokenizer
+PARTIAL = "\ufffd"  # what a decoder writes for a part of a character
+
+
+class TextStream:
+    """Holds tokens back while a later one could still change their text.
+
+    A decoder treats the start of a text apart, so tokens are decoded after the last ones given out.
+    For a prompt a plain letter stands in: one stray byte spoils a whole run of byte tokens, and
+    would reach back into a prompt that ends in one.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, follows_text: bool) -> None:
+        self.tokenizer, self.held = tokenizer, list[int]()
+        self.before = self._letter() if follows_text else []
+
+    def step(self, token: int) -> str:
+        if token in self.tokenizer.special_ids:  # which have no text
+            return ""
+        self.held.append(token)
+        if self._is_byte(token) or not (text := self._text(self.held)) or text.endswith(PARTIAL):
+            return ""
+        self.before, self.held = self.held, []
+        return text
+
+    def finish(self) -> str:
+        """What is still held, less a character that the end has cut."""
+        endings = range(max(len(self.held) - 3, 0), len(self.held) + 1)
+        return max((self._text(self.held[:end]).rstrip(PARTIAL) for end in endings), key=len)
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        decode = self.tokenizer.decode
+        return decode([*self.before, *tokens])[len(decode(self.before)) :]
+
+    def _is_byte(self, token: int) -> bool:
+        return bool(BYTE_TOKEN.fullmatch(self.tokenizer.model.id_to_token(token) or ""))
+
+    def _letter(self) -> list[int]:
+        for tokens in (self.tokenizer.encode(["a"])[0].tolist(), range(self.tokenizer.vocab_size)):
+            for token in tokens:
+                if self.tokenizer.decode([token]).strip().isalpha() and not self._is_byte(token):
+                    return [token]
+        return []
