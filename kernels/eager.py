@@ -243,7 +243,7 @@ def mean_pool(
         return segment_mean(x, *sequence_segments(cu_seqlens, chunk_size, length))
     if chunk_size is None:
         return x.mean(1, keepdim=True) if length else x.sum(1, keepdim=True, dtype=x.dtype)
-    chunks, rest = divmod(length, chunk_size)
+    chunks, rest = length // chunk_size, length % chunk_size
     if not rest:
         return x.unflatten(1, (chunks, chunk_size)).mean(2)
     whole, last = x.split([length - rest, rest], dim=1)

@@ -23,7 +23,6 @@ MAX_HEAD_DIM = 256  # a program holds whole heads
 FORWARD_CONFIG = (128, 32, 8, 3)
 DQ_CONFIG = (64, 32, 4, 3)
 DKDV_CONFIG = (32, 64, 4, 3)
-FALLBACK_CONFIG = (32, 32, 4, 1)  # for all others
 
 
 @triton.jit
@@ -173,9 +172,10 @@ def _run(
 ) -> None:
     queries, memory, first, stop, chunk, window, recency = inputs
     (batch, length, heads, head_dim), slots = queries.shape, memory.shape[1]
-    block_m, block_n, warps, stages = (
-        config if queries.itemsize == 2 and head_dim <= 64 else FALLBACK_CONFIG
-    )
+    if queries.itemsize > 2 or head_dim > 64:
+        block = 32 if head_dim * queries.itemsize <= 256 else 16  # fits 64 KiB of shared memory
+        config = (block, block, 4, 1)
+    block_m, block_n, warps, stages = config
     blocks = cdiv(length, block_m) if kernel is banded_attention_kernel else cdiv(slots, block_n)
     launch(
         kernel,

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.library import CustomOpDef
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -24,6 +25,12 @@ def custom_op(function: Callable[..., Any]) -> CustomOpDef:
     return torch.library.custom_op(name, function, mutates_args=())
 
 
+def refuse_second_derivative() -> None:
+    """For a backward pass on saved results, which autograd would take for constants."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("fused kernels have no second derivative: use eager ones")
+
+
 def launch(kernel: Any, num_programs: int, device: torch.device, /, **arguments: Any) -> None:
     """Run `kernel` on `device`. The grid has one axis: the other two end at 65,535."""
     if device.type != "cuda" and not INTERPRETED:
@@ -31,6 +38,8 @@ def launch(kernel: Any, num_programs: int, device: torch.device, /, **arguments:
             f"fused kernels need tensors on a GPU, got {device}: use the eager kernels, or set "
             "TRITON_INTERPRET=1 before Triton is imported to run them in its interpreter"
         )
+    if forward_ad._current_level >= 0:  # a registered op would drop its tangents in silence
+        raise NotImplementedError("fused kernels have no forward-mode derivative: use eager ones")
     if num_programs == 0:
         return
     if INTERPRETED:

@@ -21,7 +21,16 @@ from .. import _contract as contract
 from .._tokens import count_valid
 from ._cross_entropy import CrossEntropyLauncher
 from ._device_functions import block_offsets, load, store
-from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, next_power_of_2, strided
+from ._launch import (
+    as_rows,
+    cdiv,
+    custom_op,
+    is_hopper,
+    launch,
+    next_power_of_2,
+    refuse_second_derivative,
+    strided,
+)
 from ._loss_epilogue import exp_logits
 from ._matmul import matmul_accumulate, tma_aligned
 
@@ -191,6 +200,7 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         row_scale, d_x, d_weight = ctx.saved_tensors
         return _scale_gradients(ctx, row_scale, d_x, d_weight, d_total / ctx.grad_scale)
 

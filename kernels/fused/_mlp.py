@@ -20,7 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import _contract as contract
 from ._device_functions import dot, downcast, silu_and_grad, split_columns, upcast
-from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, num_sms
+from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, num_sms, refuse_second_derivative
 from ._matmul import tma_aligned
 from ._swiglu import run_swiglu
 
@@ -190,6 +190,7 @@ class _SwigluMlp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         x, up_weight, down_weight, saved, h = ctx.saved_tensors
         x_needs_grad, up_needs_grad, down_needs_grad = ctx.needs_input_grad
         d_packed = _mlp_down_backward(d_y, down_weight, saved)

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}  # 99: as on sm_86
+KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227}
+KIB |= {"sm_120": 99, "gfx942": 64}  # of shared memory that one program may have
+SHARED_MEMORY = {target: size * 1024 for target, size in KIB.items()}
 HOPPER_ONLY = {"exp_matmul_kernel", "mlp_up_kernel", "mlp_down_backward_kernel"}
 
 
@@ -43,16 +45,15 @@ def test_every_kernel_builds_and_fits_in_shared_memory(target):
     builds = build(target, "cases")
     assert set(builds) > HOPPER_ONLY
     for name, shared in builds.items():
-        assert shared, f"no case launches {name}"
-        if target == "sm_90" or name not in HOPPER_ONLY:
-            assert max(shared) <= SHARED_MEMORY[target], name
+        assert shared or target != "sm_90", f"no case launches {name}"
+        assert max(shared, default=0) <= SHARED_MEMORY[target], name
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", SHARED_MEMORY)
-def test_pooled_attention_fits_in_shared_memory_at_every_head_size(target):
+def test_attention_fits_in_shared_memory_at_every_head_size(target):
     builds = build(target, "heads")
-    assert len(builds["chunk_backward_kernel"]) == 5
+    assert len(builds["chunk_backward_kernel"]) == len(builds["banded_attention_kernel"]) == 5
     for name, shared in builds.items():
         assert max(shared, default=0) <= SHARED_MEMORY[target], name
 

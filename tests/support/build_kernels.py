@@ -15,22 +15,19 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cases import CASES, function, packed_heads, targets
+from cases import CASES, banded_heads, function, packed_heads, targets
 from comparison import evaluate, randn
 from gatefuse.kernels import fused
 
 TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
+    **{f"sm_{n}": GPUTarget("cuda", n, 32) for n in (75, 80, 86, 89, 90, 100, 120)},
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 # These take long to build, and launch no kernel that another case does not.
 SLOW_REPEATS = {"linear_scan", "gated_scan", "gated_scan-plain", "linear_cross_entropy-per-token"}
 MATMUL_CASES = ["swiglu_mlp", "linear_cross_entropy", "pooled_attention", "qk_norm"]
 # The widest head for each choice of attention tiles.
-HEAD_SIZES = [(torch.bfloat16, size) for size in (64, 128, 256)] + [
-    (torch.float32, size) for size in (64, 256)
-]
+HEAD_SIZES = [(16, 64), (16, 128), (16, 256), (32, 64), (32, 256)]  # bits and channels
 
 
 class AbsentGpu:
@@ -47,7 +44,7 @@ def replace_launches(target, action):
     for found in pkgutil.walk_packages(fused.__path__, f"{fused.__name__}."):
         module = importlib.import_module(found.name)
         module.launch = lambda kernel, programs, device, /, **arguments: action(kernel, arguments)
-        module.is_hopper = lambda device: True
+        module.is_hopper = lambda device: target == "sm_90"
         names |= {name for name in vars(module) if name.endswith("_kernel")}
     return names
 
@@ -67,23 +64,22 @@ def run_lengths():
         evaluate(fused.linear_cross_entropy, loss)
 
 
-def run_cases(cases):
+def run_cases(cases, half):
     for case in cases:
-        evaluate(function(fused, case), CASES[case](torch.bfloat16))
+        evaluate(function(fused, case), CASES[case](half))
 
 
-def run_head_sizes():
-    for dtype, head_dim in HEAD_SIZES:
-        heads = packed_heads(dtype, 1, 600, 2, head_dim)
-        evaluate(fused.pooled_attention, heads)
+def run_head_sizes(half):
+    for bits, head_dim in HEAD_SIZES:
+        dtype = half if bits == 16 else torch.float32
+        evaluate(fused.pooled_attention, packed_heads(dtype, 1, 600, 2, head_dim))
+        evaluate(fused.banded_attention, banded_heads(dtype, 600, 2, head_dim, 16, 32, 0.1))
 
 
 def shared_memory(target, run):
     builds = collections.defaultdict(dict)
 
     def build(kernel, arguments):
-        if target != "sm_90":
-            arguments.pop("maxnreg", None)  # set only on Hopper
         compiled = kernel.warmup(**arguments, enable_fp_fusion=True, grid=(1,))
         builds[kernel.__name__][compiled.hash] = compiled.metadata.shared
 
@@ -109,9 +105,10 @@ if __name__ == "__main__":
     if what == "lengths":
         print(json.dumps(count_builds(target)))
     else:
+        half = torch.float16 if target == "sm_75" else torch.bfloat16
         runs = {
-            "cases": lambda: run_cases([case for case in CASES if case not in SLOW_REPEATS]),
-            "matmuls": lambda: run_cases(MATMUL_CASES),
-            "heads": run_head_sizes,
+            "cases": lambda: run_cases([case for case in CASES if case not in SLOW_REPEATS], half),
+            "matmuls": lambda: run_cases(MATMUL_CASES, half),
+            "heads": lambda: run_head_sizes(half),
         }
         print(json.dumps(shared_memory(target, runs[what])))

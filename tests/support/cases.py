@@ -47,7 +47,7 @@ def _sliced_scan(dtype):
     return {"gate": gate, "value": value, "out_gate": out_gate, "logits": True, **arguments}
 
 
-def _attention(dtype, length, heads, head_dim, chunk, window, recency):
+def banded_heads(dtype, length, heads, head_dim, chunk, window, recency):
     """Any range within each token's band, empty ones too."""
     shape = (2, window + math.ceil(length / chunk), 2, heads, head_dim)
     bounds = torch.randint(window + 2, (2, 2, length)).sort(0).values
@@ -131,8 +131,10 @@ CASES = {
     },
     "log_softmax-causal": lambda d: {"x": randn(2, 9, 6, dtype=d), "causal": True},
     "log_softmax-long": lambda d: {"x": randn(2, 40003, dtype=d, scale=3)},
-    "banded_attention": lambda d: _attention(d, 29, 2, 5, chunk=3, window=2, recency=0.0),
-    "banded_attention-blocks": lambda d: _attention(d, 141, 2, 16, chunk=4, window=37, recency=0.3),
+    "banded_attention": lambda d: banded_heads(d, 29, 2, 5, chunk=3, window=2, recency=0.0),
+    "banded_attention-blocks": lambda d: banded_heads(
+        d, 141, 2, 16, chunk=4, window=37, recency=0.3
+    ),
     "pooled_attention": lambda d: {
         **packed_heads(d, 1, 31, 2, 24, documents=[(0, 3)]),
         "chunk_size": 8,
