@@ -41,7 +41,7 @@ class Sampling:
         """One token `[B, 1]` for each row of `logits`."""
         if self.temperature == 0:
             return logits.argmax(-1, keepdim=True)
-        logits, tokens = logits.double(), None
+        logits, tokens = logits if logits.is_mps else logits.double(), None
         if self.top_k or self.top_p:
             logits, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
         weights = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
@@ -109,7 +109,7 @@ class Decoder:
             with autocast(self.device, self.dtype):
                 operands = (hidden, self.model.embedding.weight, wanted.to(self.device))
                 parts.append(self.model.ops.linear_cross_entropy(*operands, reduction="none"))
-        return torch.cat(parts, dim=1).double().cpu().numpy()
+        return torch.cat(parts, dim=1).cpu().double().numpy()
 
     @torch.no_grad()
     def document_means(self, documents: Sequence[np.ndarray]) -> Tensor:

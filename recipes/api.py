@@ -13,6 +13,7 @@ from .config.arguments import by_key, for_hydra
 from .config.checks import check_budgets
 from .config.compose import compose, explained, own_hydra, resolve
 from .config.settings import Settings
+from .config.unread import warn_of_unread
 from .folders.model import with_checkpoint
 from .folders.run import RunFolder
 
@@ -53,7 +54,10 @@ def settings_of(typed: list[str], config_name: str = "config") -> Settings:
         if from_file or inherited:
             config = compose([*inherited, *overrides], config_name)
         command = [each for each in typed if each not in from_file]
-        return with_checkpoint(resolve(config, typed, command))
+        settings = resolve(config, typed, command)
+    if machine.is_first_rank():
+        warn_of_unread(settings)
+    return with_checkpoint(settings)
 
 
 @system_errors_explained()

@@ -31,3 +31,15 @@ def test_wheel_from_the_sdist_has_one_top_level_name_and_trains(small):
     finish(start("-m", "gatefuse", *arguments, env=os.environ | {"PYTHONPATH": path}))
     summary = read_json(Path("run/summary.json"))
     assert (summary["kernels"]["swiglu"], summary["commit"]) == ("fused", None)
+
+
+def test_checkout_without_symbolic_links_starts():
+    ignored = shutil.ignore_patterns(".*", "runs", "docs", "tests", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, "checkout", symlinks=True, ignore=ignored)
+    for link in [path for path in Path("checkout/src/gatefuse").iterdir() if path.is_symlink()]:
+        target = str(link.readlink())
+        link.unlink()
+        link.write_text(target)
+    assert "Ready in" in finish(
+        start("checkout/train.py", "recipe=prepare", "cache_dir=cache", "data.max_tokens=99")
+    )

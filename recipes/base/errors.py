@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+NO_COMPILER = "Triton finds no C compiler: install gcc or clang"
+
 
 class UserError(ValueError):
     """A mistake in the settings or the inputs. Its message names the key or file, and a remedy."""
@@ -31,7 +33,7 @@ def reason(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def system_errors_explained() -> Iterator[None]:
-    """What the machine can refuse at any place: a path, space on a disk, or memory."""
+    """What the machine can refuse at any place: a path, a compiler, or memory."""
     try:
         yield
     except OSError as error:
@@ -39,6 +41,8 @@ def system_errors_explained() -> Iterator[None]:
             raise
         raise UserError(f"cannot use {error.filename!s:.200}: {error.strerror}") from error
     except (MemoryError, RuntimeError) as error:
+        if "Failed to find C compiler" in str(error):
+            raise UserError(f"{NO_COMPILER}, or set kernels=eager") from None
         if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
             raise
         raise OutOfMemory(

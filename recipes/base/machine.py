@@ -7,36 +7,69 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from ... import __version__
+from .errors import NO_COMPILER
 
 ROOT = Path(__file__).resolve().parents[2]
 COMPUTE_CAPABILITY_MAJOR = 75  # the CUDA driver's number for this attribute
 
 
-@functools.cache
-def gpu_precision() -> str | None:
-    """The best 16-bit type of the GPU, or None if the installed build of torch can use none."""
+def _torch_folder() -> Path:
     torch = importlib.util.find_spec("torch")
-    libraries = Path(torch.origin).parent / "lib" if torch and torch.origin else Path()
-    if any(libraries.glob("*torch_hip.*")):
-        return "bf16" if os.access("/dev/kfd", os.R_OK | os.W_OK) else None
-    if not any(libraries.glob("*torch_cuda.*")):
+    return Path(torch.origin).parent if torch and torch.origin else Path()
+
+
+@functools.cache
+def _cuda_driver() -> tuple[int, int] | None:
+    """The major numbers of the driver's CUDA and of its first GPU, if torch is built for CUDA."""
+    if not any(_torch_folder().glob("lib/*torch_cuda.*")):
         return None
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
-    major = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetAttribute(
-        ctypes.byref(major), COMPUTE_CAPABILITY_MAJOR, 0
-    ):
-        return None
-    return "bf16" if major.value >= 8 else "fp16"
+    version, major = ctypes.c_int(), ctypes.c_int()
+    failed = (
+        driver.cuInit(0)
+        or driver.cuDriverGetVersion(ctypes.byref(version))
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), COMPUTE_CAPABILITY_MAJOR, 0)
+    )
+    return None if failed else (version.value // 1000, major.value)
+
+
+def gpu_precision() -> str | None:
+    """The best 16-bit type of the GPU, or None if the installed build of torch can use none."""
+    if any(_torch_folder().glob("lib/*torch_hip.*")):
+        return "bf16" if os.access("/dev/kfd", os.R_OK | os.W_OK) else None
+    return None if (driver := _cuda_driver()) is None else "bf16" if driver[1] >= 8 else "fp16"
+
+
+def driver_problem() -> str | None:
+    """A driver runs every build of its own major version of CUDA, and of earlier ones."""
+    if driver := _cuda_driver():
+        needed = runpy.run_path(str(_torch_folder() / "version.py"))["cuda"]
+        if driver[0] < int(needed.partition(".")[0]):
+            return f"torch is built for CUDA {needed}, and the GPU's driver is for CUDA {driver[0]}"
+    return None
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def triton_problem() -> str | None:
+    """Why Triton could not compile for a GPU."""
+    if not has_triton():
+        return "Triton is not installed"
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return None if has_compiler else NO_COMPILER
 
 
 def has_gpu() -> bool:

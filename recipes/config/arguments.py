@@ -38,6 +38,10 @@ def key_of(override: str) -> str:
     return override.lstrip("+~").partition("=")[0]
 
 
+def within(key: str, *sections: str) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
 def by_key(overrides: Iterable[str]) -> dict[str, str]:
     """The last value given for each key."""
     return {key_of(override): override.partition("=")[2] for override in overrides}

@@ -1,16 +1,17 @@
 """What the types of the settings cannot say. These checks run before torch is imported."""
 
-import codecs
 import importlib.util
 import math
 import re
 from dataclasses import replace
 from operator import attrgetter
+from typing import Any
 
 from ..base.errors import UserError
 from .mixtures import KINDS, about_source, reads_pairs, sources_of
-from .settings import BUDGETS, TRAINING_RECIPES, Settings
+from .settings import BUDGETS, TRAINING_RECIPES, DataSettings, Settings
 from .task import FINETUNING_TASKS, HEADS
+from .unread import recipe_reads
 
 CHOICES = {
     "kernels.default": ("fused", "eager", "auto"),
@@ -25,7 +26,7 @@ CHOICES = {
     "finetune.task": FINETUNING_TASKS,
     "train.final_model": ("last", "best"),
     "optimizer.schedule": ("cosine", "wsd"),
-    "trainer.accelerator": ("auto", "gpu", "cuda", "cpu"),
+    "trainer.accelerator": ("auto", "gpu", "cuda", "cpu", "mps"),
     "trainer.strategy": ("auto", "ddp", "ddp_gloo"),
     "wandb.mode": ("online", "offline", "disabled"),
 }
@@ -63,20 +64,25 @@ def check(settings: Settings) -> None:
     if settings.training_recipe:
         _check_batch(settings)
         _check_task(settings)
-    _check_data(settings)
-    _check_mixture(settings)
+    _check_reading(settings.data)
+    if recipe_reads(settings, "data.train"):
+        _check_data(settings)
+        _check_mixture(settings)
     if sum(attrgetter(key)(settings) is not None for key in BUDGETS[1:]) > 1:
         raise UserError(f"give only one of {', '.join(BUDGETS)}")
     _check_recipe(settings)
 
 
 def _check_values(settings: Settings) -> None:
+    def read(key: str) -> Any:
+        return attrgetter(key)(settings) if recipe_reads(settings, key) else None
+
     for key, choices in CHOICES.items():
-        if (value := attrgetter(key)(settings)) is not None and value not in choices:
+        if (value := read(key)) is not None and value not in choices:
             raise UserError(f"{key} must be one of {', '.join(choices)}; got {value!r}")
     for wanted, (holds, keys) in RANGES.items():
         for key in keys.split():
-            if (value := attrgetter(key)(settings)) is not None and not holds(value):
+            if (value := read(key)) is not None and not holds(value):
                 raise UserError(f"{key} must be {wanted}; got {value}")
 
 
@@ -148,14 +154,13 @@ def _check_mixture(settings: Settings) -> None:
     for name, source in sources_of(data).items():
         with about_source(name):
             _check_values(replace(settings, data=source))
+            _check_reading(source)
             _check_data(replace(settings, data=source))
 
 
 def _check_data(settings: Settings) -> None:
     data = settings.data
-    reads_train = settings.recipe != "predict" and not (
-        settings.recipe == "evaluate" and data.valid
-    )
+    reads_train = not (settings.recipe == "evaluate" and data.valid)
     has_paths = data.source in ("files", "tokens")
     if has_paths and reads_train and not data.train:
         raise UserError(f"data={data.source} needs data.train: a file, a folder, a glob or a list")
@@ -169,12 +174,6 @@ def _check_data(settings: Settings) -> None:
         raise UserError("data=hub needs data.name: the name of a data set")
     if data.source != "hub" and data.name:
         raise UserError("data.name is read only with data=hub: add that")
-    if data.separator not in (None, "tab") and len(data.separator or "") != 1:
-        raise UserError(f"data.separator must be one character or `tab`; got {data.separator!r}")
-    try:
-        codecs.lookup(data.encoding or "utf-8")
-    except LookupError:
-        raise UserError(f"data.encoding must name an encoding; got {data.encoding!r}") from None
     try:
         re.compile(data.document_start or "")
     except re.error as error:
@@ -183,3 +182,12 @@ def _check_data(settings: Settings) -> None:
         raise UserError("tokenizer=pretrained needs tokenizer.name: a hub name or a file")
     if settings.tokenizer.kind != "pretrained" and settings.tokenizer.name:
         raise UserError("tokenizer.name is read only with tokenizer=pretrained: add that")
+
+
+def _check_reading(data: DataSettings) -> None:
+    if data.separator not in (None, "tab") and not re.fullmatch('[^"\r\n]', data.separator or ""):
+        raise UserError(f"data.separator must be one character or `tab`; got {data.separator!r}")
+    try:
+        "a".encode(data.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise UserError(f"data.encoding must name a text encoding; got {data.encoding!r}") from None

@@ -2,10 +2,10 @@
 
 import contextlib
 import difflib
-import importlib.util
+import re
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import cast
+from dataclasses import fields, replace
+from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -19,9 +19,12 @@ from ..base.errors import UserError, reason
 from ..base.machine import user_path
 from .arguments import by_key, key_of, listed, new_run_dir
 from .checks import check
+from .hardware import for_this_machine
 from .mixtures import with_resolved_sources
 from .settings import (
     BUDGETS,
+    GROUPS,
+    SECTIONS,
     KernelSettings,
     Settings,
     TrainerSettings,
@@ -60,14 +63,16 @@ def options_of(group: str) -> list[str]:
 
 
 def on_gpu(overrides: list[str]) -> bool:
-    return (
-        by_key(overrides).get("trainer.accelerator", "").strip("'") != "cpu" and machine.has_gpu()
-    )
+    accelerator = by_key(overrides).get("trainer.accelerator", "").strip("'")
+    return accelerator != "cpu" and machine.has_gpu()
 
 
 def default_choices(overrides: list[str]) -> list[str]:
     """The options that depend on the machine, or on another key."""
     given = by_key(overrides)
+    for group in given.keys() & {*GROUPS, "recipe", "experiment", "architecture"}:
+        if re.fullmatch(r"null|true|false|nan|inf|[-+.\de_]+|\{.*", given[group].strip(), re.I):
+            raise UserError(f"{group} must name one of its options, which --help lists")
     experiment = given.get("experiment", "quick" if on_gpu(overrides) else "cpu")
     choices = {"experiment": experiment}
     if experiment == "cpu" and given.get("checkpoint", "null") != "null":
@@ -81,12 +86,7 @@ def compose(overrides: list[str], name: str) -> DictConfig:
 
 def resolve(config: DictConfig, typed: list[str], command: list[str]) -> Settings:
     """The checked settings, with what each `auto` and each absent folder means on this machine."""
-    try:
-        settings = cast(Settings, OmegaConf.to_object(config))
-    except OmegaConfBaseException:
-        raise
-    except ValueError as error:  # the model's sizes check themselves
-        raise UserError(str(error)) from None
+    settings = _frozen(config)
     settings = replace(
         settings, data=with_resolved_sources(settings.data), train=_as_typed(settings.train, typed)
     )
@@ -97,21 +97,10 @@ def resolve(config: DictConfig, typed: list[str], command: list[str]) -> Setting
     trainer, wandb = settings.trainer, settings.wandb
     if layout := machine.torchrun_layout():
         trainer = replace(trainer, devices=layout[0], num_nodes=layout[1])
-    check(replace(settings, trainer=trainer))
-    if trainer.accelerator in ("gpu", "cuda") and not machine.has_gpu():
-        raise UserError(
-            f"trainer.accelerator={trainer.accelerator}, but torch can use no GPU here: "
-            "check the driver and the build of torch, or set trainer.accelerator=auto"
-        )
-    gpu = trainer.accelerator != "cpu" and machine.has_gpu()
-    can_capture = gpu and trainer.world_size == 1 and not settings.activation_checkpointing
+    check(settings := replace(settings, trainer=trainer))
     is_default = wandb.project == WandbSettings.project and "wandb.project" not in by_key(typed)
     return replace(
-        settings,
-        trainer=replace(trainer, accelerator="gpu" if gpu else "cpu"),
-        kernels=_resolve_kernels(settings.kernels, gpu),
-        precision=settings.precision or (machine.gpu_precision() if gpu else "fp32"),
-        cuda_graphs=settings.cuda_graphs and can_capture,
+        for_this_machine(settings),
         wandb=replace(wandb, project_is_default=is_default),
         run_dir=str(user_path(settings.run_dir or new_run_dir(settings.recipe))),
         cache_dir=str(user_path(settings.cache_dir or machine.default_cache_dir())),
@@ -119,6 +108,23 @@ def resolve(config: DictConfig, typed: list[str], command: list[str]) -> Setting
         typed=tuple(typed),
         command=tuple(command),
     )
+
+
+def _frozen(config: DictConfig) -> Settings:
+    """Keys that were added with `+` become `extras`."""
+    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    extras = {}
+
+    def build(kind: Any, given: dict[str, Any], prefix: str) -> Any:
+        known = {field.name for field in fields(kind) if not field.metadata}
+        extras.update({prefix + key: given[key] for key in given if key not in known})
+        return kind(**{key: given[key] for key in given if key in known})
+
+    try:
+        values |= {name: build(kind, values[name], f"{name}.") for name, kind in SECTIONS.items()}
+    except ValueError as error:  # the model's sizes check themselves
+        raise UserError(str(error)) from None
+    return replace(build(Settings, values, ""), extras=extras)
 
 
 def _as_typed(train: TrainSettings, typed: list[str]) -> TrainSettings:
@@ -129,15 +135,6 @@ def _as_typed(train: TrainSettings, typed: list[str]) -> TrainSettings:
         if chosen := [key for key in given if key in rivals]:
             unset |= {*rivals[1:], *(set(with_default) - set(given))} - {chosen[-1]}
     return replace(train, **{key.removeprefix("train."): None for key in unset})  # type: ignore[arg-type]
-
-
-def _resolve_kernels(kernels: KernelSettings, gpu: bool) -> KernelSettings:
-    has_triton = importlib.util.find_spec("triton") is not None
-    chosen = kernels.as_arguments()
-    if "fused" in chosen.values() and not has_triton:
-        raise UserError("fused kernels need Triton, which is not installed: use kernels=eager")
-    auto = "fused" if gpu and has_triton else "eager"
-    return KernelSettings(**{op: auto if each == "auto" else each for op, each in chosen.items()})
 
 
 @contextlib.contextmanager

@@ -7,9 +7,10 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from .arguments import within
 from .compose import options_of
-from .settings import Settings
-from .stored import GROUPS, OTHER_RECIPES, PRESETS, SECTIONS, flatten, within
+from .settings import GROUPS, SECTIONS, Settings
+from .stored import OTHER_RECIPES, PRESETS, flatten
 
 USAGE = """gatefuse trains small language models on fused Triton kernels, and measures the gain.
 
@@ -46,5 +47,5 @@ def help_text(config: DictConfig) -> str:
             for key in (key for key in values if within(key, section)):
                 value = json.dumps(values[key], ensure_ascii=False, separators=(",", ":"))
                 setting = f"{key}={value}".replace('"', "")
-                lines.append(f"  {setting:<36} {explained[key]}")
+                lines.append(f"  {setting:<36} {explained.get(key, '')}")
     return "\n".join(lines)

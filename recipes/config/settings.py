@@ -4,14 +4,15 @@ A default here is release 1's behaviour, and stands in for a key that a stored r
 never changes: a new default goes into `configs/`.
 """
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, is_dataclass
+from typing import Any, get_type_hints
 
 from omegaconf import MISSING
 
 from ...models.config import ModelConfig
 
 BUDGETS = ("train.steps", "train.tokens", "train.epochs", "train.seconds")
+GROUPS = ("kernels", "model", "data", "tokenizer", "optimizer")  # each sets its own section
 TRAINING_RECIPES = ("pretrain", "finetune")
 NOT_A_KEY = {"omegaconf_ignore": True}
 
@@ -108,7 +109,7 @@ class TrainSettings:
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    accelerator: str = "auto"  # auto, gpu or cpu
+    accelerator: str = "auto"  # auto, gpu, cpu, or on a Mac mps
     devices: int = 1  # per node
     num_nodes: int = 1  # set by torchrun
     strategy: str = "auto"  # auto or ddp; ddp_gloo lets ranks share a GPU
@@ -225,6 +226,7 @@ class Settings:
     config: str | None = None  # a YAML file of settings, such as a run's config.yaml
     typed: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # every override, a file's too
     command: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # those that the user gave
+    extras: dict[str, Any] = field(default_factory=dict, metadata=NOT_A_KEY)  # keys added with `+`
     in_sweep: bool = field(default=False, metadata=NOT_A_KEY)
 
     @property
@@ -235,12 +237,22 @@ class Settings:
 
     @property
     def device(self) -> str:
-        return "cuda" if self.trainer.accelerator == "gpu" else "cpu"
+        return "cuda" if self.trainer.accelerator == "gpu" else self.trainer.accelerator
 
     def as_dict(self) -> dict[str, Any]:
         """The keys as they are stored and logged."""
         values = asdict(self)
-        for name in ("config", "typed", "command", "in_sweep"):
+        for name in ("config", "typed", "command", "extras", "in_sweep"):
             del values[name]
         del values["wandb"]["project_is_default"], values["data"]["task"]
         return values
+
+    def with_extras(self) -> dict[str, Any]:
+        values = self.as_dict()
+        for key, value in self.extras.items():
+            section, _, name = key.rpartition(".")
+            values.get(section, values)[name] = value
+        return values
+
+
+SECTIONS = {name: kind for name, kind in get_type_hints(Settings).items() if is_dataclass(kind)}

@@ -1,25 +1,24 @@
 """Settings from a file or from a stored run, as overrides that go before the typed ones."""
 
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
 import yaml
 from omegaconf import MISSING, OmegaConf
 
+from ..base import ownership
 from ..base.errors import UserError, reason
 from ..base.machine import user_path
 from ..base.terminal import warn
 from . import release1
-from .arguments import OPEN_KEYS, by_key, key_of, literal
+from .arguments import OPEN_KEYS, by_key, key_of, literal, within
 from .compose import options_of
 from .mixtures import with_source_keys
-from .settings import BUDGETS, TRAINING_RECIPES, Settings
+from .settings import BUDGETS, GROUPS, SECTIONS, TRAINING_RECIPES, Settings
 
 ARCHITECTURE_KEYS = ["mixers", "attention_scale", "embedding_norm", "zero_init"]
 ARCHITECTURE_KEYS += ["pooled_every", "pooled_kind", "pooled_chunk", "pooled_window"]
-SECTIONS = {name: kind for name, kind in get_type_hints(Settings).items() if is_dataclass(kind)}
-GROUPS = ("kernels", "model", "data", "tokenizer", "optimizer")  # each sets its own section
 # Groups that are stored by name, with the keys that choosing another option replaces.
 PRESETS = {
     "recipe": (),
@@ -50,10 +49,6 @@ class StoredRun:
     values: Values
     typed: list[str] | None  # release 1 kept no record
     has_checkpoint: bool
-
-
-def within(key: str, *sections: str) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 def flatten(settings: dict[str, Any]) -> Values:
@@ -96,7 +91,7 @@ def _overrides(values: Values, typed: dict[str, str], kept: set[str]) -> list[st
     return [
         *(f"{group}={option}" for group, option in choices.items() if group not in typed),
         *(
-            f"{'++' * within(key, *OPEN_KEYS)}{key}={literal(value)}"
+            f"{'++' * (key not in DEFAULTS or within(key, *OPEN_KEYS))}{key}={literal(value)}"
             for key, value in values.items()
             if key not in choices and (key in kept or not within(key, *replaced))
         ),
@@ -105,9 +100,10 @@ def _overrides(values: Values, typed: dict[str, str], kept: set[str]) -> list[st
 
 def from_file(file: str, typed: list[str]) -> list[str]:
     """The overrides that `config=FILE` stands for."""
-    values = read_values(user_path(file))
+    values = read_values(path := user_path(file))
     fixed_keys = {key for key in values if not within(key, *OPEN_KEYS)}
-    if unknown := sorted(fixed_keys - {*DEFAULTS, *GROUPS}):
+    is_a_runs = path.name in ownership.written(path.parent)  # which may have keys added with `+`
+    if not is_a_runs and (unknown := sorted(fixed_keys - {*DEFAULTS, *GROUPS})):
         raise UserError(f"{file}: unknown key {unknown[0]}; --help lists the keys")
     if values.get("plugins") and "plugins" not in by_key(typed):
         warn(f"{file} names plugins, which run code and so must be typed: give plugins=[...]")
@@ -140,7 +136,7 @@ def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
         was_typed = any(within(each, key) for each in then)
         return (then.get(group) == now[group] and not was_typed) or stored[key] == in_release_1
 
-    values = {key: stored[key] for key in DEFAULTS if not within(key, *MACHINE, *NEVER_TAKEN)}
+    values = {key: stored[key] for key in stored if not within(key, *MACHINE, *NEVER_TAKEN)}
     for preset in PRESETS:
         if values[preset] not in options_of(preset):  # it came from a folder of the user's
             del values[preset]

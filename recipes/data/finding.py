@@ -3,6 +3,7 @@
 import functools
 import glob
 import itertools
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -68,10 +69,24 @@ def identity_of(path: Path) -> Any:
 
 def matches_of(entry: str) -> list[Path]:
     named = user_path(entry)
-    if named.exists():
-        return [named]
-    # `Path.glob` takes no absolute pattern.
-    return sorted(map(Path, glob.glob(str(named), recursive=True)))  # noqa: PTH207
+    return [named] if named.exists() else sorted(_glob(named))
+
+
+def _glob(pattern: Path) -> Iterator[Path]:
+    """`glob`'s own `**` goes round a loop of links, and `Path.glob`'s follows no link."""
+    if "**" not in (parts := pattern.parts):
+        yield from map(Path, glob.glob(str(pattern)))  # noqa: PTH207
+        return
+    rest, seen = parts[parts.index("**") + 1 :], set()
+    for top in _glob(Path(*parts[: parts.index("**")])):
+        for folder, children, _ in os.walk(top, followlinks=True):
+            if identity_of(Path(folder)) in seen:
+                children.clear()
+                continue
+            seen.add(identity_of(Path(folder)))
+            children[:] = sorted(name for name in children if not name.startswith("."))
+            yield from [] if rest else [Path(folder)]
+            yield from _glob(Path(glob.escape(folder), *(rest or "*")))
 
 
 def files_of(entry: str, notes: Counter[str], suffixes: tuple[str, ...]) -> Iterator[Path]:

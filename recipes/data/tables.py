@@ -91,8 +91,8 @@ def read_workbook(path: Path, data: DataSettings, notes: Counter[str]) -> Iterat
     import openpyxl
 
     with open_bytes(path) as stream:
-        starts = []
-        for sheet in (sheets := openpyxl.load_workbook(stream, True, data_only=True).worksheets):
+        starts, has_column = [], False
+        for sheet in openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets:
             sheet.reset_dimensions()  # which some writers state wrongly
             rows = _sheet_rows(sheet, path)
             head = list(itertools.islice(rows, HEADER_LINES))
@@ -100,12 +100,13 @@ def read_workbook(path: Path, data: DataSettings, notes: Counter[str]) -> Iterat
                 n for n, (_, r) in enumerate(head) if not data.header or has_text_column(r, data)
             ]
             if tops:
+                has_column = True
                 body = itertools.chain(head[tops[0] :], rows)
                 yield from _documents(head[: tops[0]], body, data, notes)
             elif filled := [row for _, row in head if any(row)]:
                 notes["sheets without the text column"] += 1
                 starts.append(filled[0])
-        if starts and len(starts) == len(sheets):
+        if starts and not has_column:
             raise _no_header(str(path), starts[0], data)
 
 

@@ -5,11 +5,10 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from importlib import resources
-from importlib.resources.abc import Traversable
 from importlib.util import resolve_name
+from pathlib import Path
 
-from ... import __version__
+from ... import __path__, __version__
 
 __all__ = ["flat_name", "flat_sources"]
 
@@ -30,10 +29,10 @@ def flat_sources(modules: Iterable[str]) -> dict[str, str]:
     return sources
 
 
-def _file_of(module: str) -> Traversable | None:
+def _file_of(module: str) -> Path | None:
     path = "/".join(module.split(".")[1:])
     candidates = (f"{path}.py", f"{path}/__init__.py".lstrip("/"))
-    files = (resources.files("gatefuse").joinpath(name) for name in candidates)
+    files = (Path(root, name) for root in __path__ for name in candidates)
     return next((file for file in files if file.is_file()), None)
 
 

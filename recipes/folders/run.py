@@ -85,7 +85,7 @@ class RunFolder:
         self.expecting(*SETTINGS_FILES).run_id()
         command = {"format_version": VERSIONS["command"], "overrides": settings.typed}
         atomic.write_json(self.claim("command.json"), command)
-        text = yaml.safe_dump(settings.as_dict(), sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump(settings.with_extras(), sort_keys=False, allow_unicode=True)
         atomic.write_text(self.claim("config.yaml"), text)
 
     def stored_run(self) -> StoredRun | None:

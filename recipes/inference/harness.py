@@ -161,5 +161,5 @@ class HarnessModel(TemplateLM):
         )
         greedy = model.logits(hidden).argmax(-1) == wanted
         counts = [scored for _, scored in rows]
-        parts = zip(nats.double().cpu().split(counts), greedy.cpu().split(counts), strict=True)
+        parts = zip(nats.cpu().double().split(counts), greedy.cpu().split(counts), strict=True)
         return ((-float(own.sum()), bool(hits.all())) for own, hits in parts)

@@ -1,6 +1,5 @@
 """A model folder, loaded: `gatefuse.load`."""
 
-import importlib.util
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from ...models.precision import DTYPES
 from .. import tasks
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..config.hardware import auto_kernels
 from ..config.plugins import require_mixers
 from ..config.settings import GenerateSettings, Settings
 from ..data.conversations import turns_of
@@ -176,8 +176,7 @@ def load(
     if kernels not in ("auto", "fused", "eager"):
         raise ValueError(f"kernels must be auto, fused or eager, got {kernels!r}")
     if kernels == "auto":
-        can_fuse = device.type == "cuda" and importlib.util.find_spec("triton")
-        kernels = "fused" if can_fuse else "eager"
+        kernels = auto_kernels(device.type == "cuda")
     return LoadedModel(StoredModel.open(folder), select(kernels), device, precision)
 
 

@@ -51,7 +51,7 @@ class Chat(Task):
         return models.LanguageModel(config, vocab_size, ops=ops)
 
     def count(self, objective: Objective, batch: Tensor) -> dict[Any, Any]:
-        nats = objective.losses(batch, "none").double().sum()
+        nats = objective.losses(batch, "none").cpu().double().sum()
         return {"nats": float(nats), "targets": int((batch[:, 1] != IGNORED).sum())}
 
     def scores(self, counts: Counter[Any], rows: PackedRows) -> Record:

@@ -46,8 +46,8 @@ class NextToken(Task):
         return models.LanguageModel(config, vocab_size, ops=ops)
 
     def count(self, objective: Objective, batch: Tensor) -> dict[Any, Any]:
-        losses = objective.losses(batch, "none").double()
-        is_text = batch[:, 1] != objective.end_of_text
+        losses = objective.losses(batch, "none").cpu().double()
+        is_text = batch[:, 1].cpu() != objective.end_of_text
         return {"nats": float(losses.sum()), "text nats": float((losses * is_text).sum())}
 
     def scores(self, counts: Counter[Any], rows: ValidationRows) -> Record:

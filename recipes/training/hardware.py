@@ -24,8 +24,9 @@ PEAK_TFLOPS = {
 
 
 def device_name(device: torch.device | str) -> str:
-    on_gpu = torch.device(device).type == "cuda"
-    return torch.cuda.get_device_name(device) if on_gpu else f"CPU ({platform.machine()})"
+    if (kind := torch.device(device).type) == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{kind.upper()} ({platform.machine()})"
 
 
 def peak_flops(name: str, precision: str | None) -> float | None:

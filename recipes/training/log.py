@@ -63,7 +63,7 @@ class RunLog(contextlib.ExitStack):
             "id": self.folder.run_id(fresh=not step),
             "name": self.arm["arm"] if self.arm else self.folder.path.name,
             "job_type": "arm" if self.arm else settings.recipe,
-            "config": self.metadata | (self.arm or {}) | settings.as_dict(),
+            "config": self.metadata | (self.arm or {}) | settings.with_extras(),
             "allow_val_change": True,
         }
         one_of_many = bool(self.arm or settings.in_sweep)

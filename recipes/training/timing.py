@@ -15,6 +15,8 @@ def after_warmup(seconds: Sequence[float]) -> Sequence[float]:
 
 class Timestamp:
     def __init__(self, device: torch.device) -> None:
+        if device.type == "mps":
+            torch.mps.synchronize()
         self.host_time = time.perf_counter()
         self.event = None
         if device.type == "cuda":

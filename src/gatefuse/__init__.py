@@ -1,6 +1,7 @@
 """A small gated recurrent language model on fused Triton kernels."""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,6 +11,10 @@ if TYPE_CHECKING:
 
 __all__ = ["UserError", "__version__", "load", "run"]
 __version__ = "0.1.0"
+
+# Without symbolic links, as on Windows, git checks each one out as a file that names its target.
+if Path(__path__[0], "kernels").is_file():
+    __path__.append(str(Path(__path__[0]).parents[1]))
 
 # Imported on first use, so that the command line starts without torch.
 _MODULES = {"UserError": "base.errors", "load": "inference.loading", "run": "api"}

@@ -1,5 +1,6 @@
 """Arguments: what they select, and how a mistake in them is answered."""
 
+import io
 import os
 import re
 from pathlib import Path
@@ -37,7 +38,10 @@ MISTAKES = {
     "checkpoint=nowhere": "nowhere is neither a model folder",
     "recipe=generate": "recipe=generate needs checkpoint",
     "prompt=Once": "a prompt is read only with recipe=generate",
-    "generate.top_p=0": "generate.top_p must be more than 0 and at most 1",
+    "data.valid_fraction=0": "data.valid_fraction must be more than 0 and at most 0.5",
+    "model=null": "model must name one of its options",
+    "data.encoding=hex": "data.encoding must name a text encoding",
+    f"run_dir={'x' * 300}": "File name too long",
     "recipe=finetune": "line 1: no column 'label'",
     "train.tokens=99": "train.steps and train.tokens each set the length",
     "model.mixers=[shift]": "'shift' is none of recurrence, attention, window",
@@ -46,7 +50,7 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize("mistake", MISTAKES, ids=lambda mistake: mistake[:30])
 def test_mistake_is_named_and_leaves_no_run(small, mistake):
     message = command(*small, mistake)
     assert message.startswith("error: ")
@@ -72,6 +76,18 @@ def test_help_and_typos_are_answered_without_torch(argument, code):
     assert " hydra\n" in output
     assert " torch\n" not in output
     assert "Traceback" not in output
+
+
+def test_lack_of_memory_on_a_cpu_is_named(small):
+    assert "out of memory on the CPU" in refusal(*small, f"model.mlp_width={2**45}")
+
+
+def test_output_in_a_narrow_encoding_escapes_what_it_lacks(small, monkeypatch):
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert command(*small, "train.steps=1", "run_dir=日本") == 0
+    output.flush()
+    assert rb"The run is in \u65e5\u672c" in output.buffer.getvalue()
+    assert output.errors == "strict"
 
 
 def test_defaults_follow_the_device_whatever_the_kernels():

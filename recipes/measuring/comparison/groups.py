@@ -13,10 +13,10 @@ from ...base.errors import UserError, reason
 from ...base.formats import Record, digest, read_json
 from ...base.machine import user_path
 from ...base.terminal import warn
-from ...config.arguments import by_key
+from ...config.arguments import by_key, within
 from ...config.mixtures import with_source_keys
 from ...config.settings import BUDGETS
-from ...config.stored import DEFAULTS, NEVER_TAKEN, OTHER_RECIPES, within
+from ...config.stored import DEFAULTS, NEVER_TAKEN, OTHER_RECIPES
 from ...folders.run import RunFolder
 
 IRRELEVANT = ("seed", "wandb", "train.keep_checkpoints", *NEVER_TAKEN, *OTHER_RECIPES)

@@ -186,6 +186,22 @@ def test_non_finite_loss_stops_the_run_and_is_never_saved(arguments, copy, monke
     assert saved(copy) == before
 
 
+def test_infinite_weights_are_never_saved_and_the_advice_works(small):
+    given = (*small, "optimizer.final_lr_fraction=1", "train.steps=1")
+    message = refusal(*given, "optimizer.lr=1e39", "run_dir=run")
+    assert "not finite" in message and "a lower optimizer.lr and another run_dir" in message
+    assert not [*Path("run").glob("checkpoints/*"), *Path("run").glob("model")]
+    train(*given, "optimizer.lr=1e-3", "run_dir=another")
+
+
+def test_resume_takes_its_own_checkpoint_by_any_path_and_refuses_another(small, trained):
+    train(*small, "train.steps=1", f"checkpoint={trained}", "run_dir=run")
+    assert "cannot change checkpoint" in refusal(
+        *small, f"checkpoint={shutil.copytree(trained, 'other')}", "run_dir=run"
+    )
+    train(*small, "train.steps=2", f"checkpoint={trained}/../{trained.name}/model", "run_dir=run")
+
+
 def test_finished_run_is_left_as_it_is(arguments, unbroken, copy):
     assert_same_run(train(*arguments, "run_dir=run"), unbroken)
     assert (copy / "summary.json").read_text() == (unbroken / "summary.json").read_text()

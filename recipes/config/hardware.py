@@ -1,0 +1,57 @@
+"""What each `auto` means on this machine, and what this machine cannot do."""
+
+import sys
+from dataclasses import replace
+
+from ..base import machine
+from ..base.errors import UserError
+from ..base.terminal import note
+from .settings import KernelSettings, Settings
+
+
+def for_this_machine(settings: Settings) -> Settings:
+    accelerator = _accelerator(settings.trainer.accelerator)
+    gpu, trainer = accelerator == "gpu", replace(settings.trainer, accelerator=accelerator)
+    if gpu and settings.precision == "bf16" and machine.gpu_precision() == "fp16":
+        raise UserError("this GPU has no bf16: set precision=fp16")
+    can_capture = gpu and trainer.world_size == 1 and not settings.activation_checkpointing
+    return replace(
+        settings,
+        trainer=trainer,
+        kernels=_kernels(settings.kernels, accelerator),
+        precision=settings.precision or (machine.gpu_precision() if gpu else "fp32"),
+        cuda_graphs=settings.cuda_graphs and can_capture,
+    )
+
+
+def _accelerator(wanted: str) -> str:
+    if wanted == "mps":
+        if sys.platform != "darwin":
+            raise UserError("trainer.accelerator=mps needs a Mac: set trainer.accelerator=auto")
+        note("warning: gatefuse has not been tested on mps")
+    if wanted in ("cpu", "mps"):
+        return wanted
+    if problem := machine.driver_problem():
+        raise UserError(f"{problem}: update it, change torch, or set trainer.accelerator=cpu")
+    if wanted != "auto" and not machine.has_gpu():
+        raise UserError(
+            f"trainer.accelerator={wanted}, but torch can use no GPU here: "
+            "check the driver and the build of torch, or set trainer.accelerator=auto"
+        )
+    return "gpu" if machine.has_gpu() else "cpu"
+
+
+def _kernels(kernels: KernelSettings, accelerator: str) -> KernelSettings:
+    chosen = kernels.as_arguments()
+    if "fused" in chosen.values() and (accelerator == "mps" or not machine.has_triton()):
+        lack = "does not run on mps" if accelerator == "mps" else "is not installed"
+        raise UserError(f"fused kernels need Triton, which {lack}: use kernels=eager")
+    auto = auto_kernels(accelerator == "gpu") if "auto" in chosen.values() else ""
+    return KernelSettings(**{op: auto if each == "auto" else each for op, each in chosen.items()})
+
+
+def auto_kernels(on_gpu: bool) -> str:
+    if on_gpu and (problem := machine.triton_problem()):
+        note(f"warning: using the eager kernels, since {problem}")
+        return "eager"
+    return "fused" if on_gpu else "eager"
