@@ -106,6 +106,13 @@ def is_hopper(device: torch.device) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
 
 
+@functools.cache
+def is_turing(device: torch.device) -> bool:
+    """Or older. Triton then multiplies in fp32, so 16-bit tiles take twice the shared memory."""
+    on_nvidia = device.type == "cuda" and torch.version.hip is None
+    return on_nvidia and torch.cuda.get_device_capability(device)[0] < 8
+
+
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 

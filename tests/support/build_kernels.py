@@ -45,6 +45,7 @@ def replace_launches(target, action):
         module = importlib.import_module(found.name)
         module.launch = lambda kernel, programs, device, /, **arguments: action(kernel, arguments)
         module.is_hopper = lambda device: target == "sm_90"
+        module.is_turing = lambda device: target == "sm_75"
         names |= {name for name in vars(module) if name.endswith("_kernel")}
     return names
 
@@ -72,7 +73,10 @@ def run_cases(cases, half):
 def run_head_sizes(half):
     for bits, head_dim in HEAD_SIZES:
         dtype = half if bits == 16 else torch.float32
-        evaluate(fused.pooled_attention, packed_heads(dtype, 1, 600, 2, head_dim))
+        # The limits of sm_75 that docs/kernels.md states.
+        narrow = min(head_dim, 128) if half == torch.float16 else head_dim
+        evaluate(fused.pooled_attention, packed_heads(dtype, 1, 600, 2, narrow))
+        head_dim = head_dim if bits == 16 else narrow
         evaluate(fused.banded_attention, banded_heads(dtype, 600, 2, head_dim, 16, 32, 0.1))
 
 

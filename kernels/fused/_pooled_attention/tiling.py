@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._device_functions import load_rows
-from .._launch import acc_dtype_of, is_hopper, next_power_of_2
+from .._launch import acc_dtype_of, is_hopper, is_turing, next_power_of_2
 
 MAX_HEAD_DIM = 256  # a program holds whole heads
 
@@ -51,7 +51,7 @@ def launch_arguments(name: str, q: Tensor) -> dict[str, Any]:
     """The sizes and launch options of the kernel that `name` stands for in CONFIGS."""
     _, length, heads, head_dim = q.shape
     block_d = next_power_of_2(head_dim, 16, MAX_HEAD_DIM)
-    config = _pick_config(name, block_d, q.itemsize)
+    config = _pick_config(name, block_d, max(q.itemsize, 4) if is_turing(q.device) else q.itemsize)
     limit = {"maxnreg": config.maxnreg} if config.maxnreg and is_hopper(q.device) else {}
     return limit | {
         "length": length,
