@@ -5,7 +5,7 @@ import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -116,7 +116,9 @@ def _frozen(config: DictConfig) -> Settings:
     extras = {}
 
     def build(kind: Any, given: dict[str, Any], prefix: str) -> Any:
-        known = {field.name for field in fields(kind) if not field.metadata}
+        known = {field.name: field.type for field in fields(kind) if not field.metadata}
+        for key in given.keys() & known:
+            _check_container(prefix + key, known[key], given[key])
         extras.update({prefix + key: given[key] for key in given if key not in known})
         return kind(**{key: given[key] for key in given if key in known})
 
@@ -125,6 +127,13 @@ def _frozen(config: DictConfig) -> Settings:
     except ValueError as error:  # the model's sizes check themselves
         raise UserError(str(error)) from None
     return replace(build(Settings, values, ""), extras=extras)
+
+
+def _check_container(key: str, annotation: Any, value: Any) -> None:
+    """OmegaConf does not check what an interpolation gives to a list or a dict."""
+    for container in {dict, list} & set(map(get_origin, (annotation, *get_args(annotation)))):
+        if not isinstance(value, container) and (value is not None or container is dict):
+            raise UserError(f"{key} must be a {container.__name__}; got {value!r}")
 
 
 def _as_typed(train: TrainSettings, typed: list[str]) -> TrainSettings:

@@ -14,6 +14,7 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 from numpy.lib import format as npy
@@ -154,7 +155,7 @@ def _numpy(path: Path) -> Shard:
             is_first_version = npy.read_magic(file) == (1, 0)
             read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, by_column, dtype = read(file)
-        except ValueError as error:
+        except (ValueError, SyntaxError, TokenError) as error:  # the header is Python
             raise UserError(f"{path} is cut short or damaged: {reason(error)}") from None
         if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
             raise UserError(

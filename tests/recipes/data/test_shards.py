@@ -137,7 +137,13 @@ def cut(file, by):
     return file
 
 
+def without_a_brace(file):
+    file.write_bytes(file.read_bytes().replace(b"}", b" ", 1))
+    return file
+
+
 FAULTS = {
+    "b.npy is cut short or damaged": lambda: without_a_brace(npy("b", IDS)),
     "a.bin is cut short: it has 7,022 bytes, and its header": lambda: cut(llmc("a", IDS), 2),
     "a.bin is cut short: it has 24 bytes": lambda: cut(llmc("a", IDS), 7000),
     "a.bin is cut short: it has 5,998 bytes, and its .idx": lambda: cut(megatron("a", IDS), 2),
