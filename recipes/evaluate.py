@@ -41,7 +41,7 @@ def run(settings: Settings) -> Record:
         benchmarks = harness.load_tasks(listed(options.tasks))
     loaded = load_for(settings, model)
     objective = loaded.objective
-    size = settings.train.micro_batch_size or objective.decoder.rows_per_pass(model.seq_len)
+    size = settings.train.rows_per_pass or objective.decoder.rows_per_pass(model.seq_len)
     scores = objective.validate(rows, size)
     results = {
         "format_version": VERSIONS["evaluation"],

@@ -15,6 +15,10 @@ class OutOfMemory(UserError):
     """The device's memory ran out; a smaller micro-batch may fit."""
 
 
+class ProcessDied(UserError):
+    """A child process was killed, or crashed."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended training. The argument is its number."""
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError, VerdictFailed, system_errors_explained
+from .errors import ProcessDied, UserError, VerdictFailed, system_errors_explained
 from .terminal import escaping_output
 
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=localhost")
@@ -55,11 +55,14 @@ def call(
         files = sorted(Path(folder).glob("*.outcome"))
         outcomes = [pickle.loads(file.read_bytes()) for file in files]
         errors = [each for each in outcomes if isinstance(each, BaseException)]
-        if errors:  # one rank's error makes the others stop, so a stop comes last
-            raise min(errors, key=lambda error: isinstance(error, KeyboardInterrupt))
-        if len(outcomes) < ranks:
+        mistakes = [error for error in errors if not isinstance(error, KeyboardInterrupt)]
+        if len(outcomes) < ranks and not mistakes:
             details = Path(log.name).read_text(errors="replace")[-2000:]
-            raise UserError(f"a process ended with exit code {child.returncode}\n{details}".strip())
+            raise ProcessDied(
+                f"a process ended with exit code {child.returncode}\n{details}".strip()
+            )
+        if errors:  # one rank's error makes the others stop, so a stop comes last
+            raise (mistakes or errors)[0]
     return outcomes[0]
 
 

@@ -27,13 +27,13 @@ CHOICES = {
     "train.final_model": ("last", "best"),
     "optimizer.schedule": ("cosine", "wsd"),
     "trainer.accelerator": ("auto", "gpu", "cuda", "cpu", "mps"),
-    "trainer.strategy": ("auto", "ddp", "ddp_gloo"),
+    "trainer.strategy": ("auto", "ddp", "ddp_gloo", "fsdp"),
     "wandb.mode": ("online", "offline", "disabled"),
 }
 RANGES = {
     "more than 0": (
         lambda value: 0 < value < math.inf,
-        """train.steps train.seq_len train.batch_size train.micro_batch_size train.log_every
+        """train.steps train.seq_len train.batch_size train.log_every
         train.validate_every train.checkpoint_every train.keep_checkpoints train.validation_tokens
         trainer.devices trainer.num_nodes data.max_tokens optimizer.lr optimizer.clip
         ablate.timing_steps bench.rounds generate.max_new_tokens generate.top_k generate.batch_size
@@ -61,6 +61,9 @@ RANGES = {
 
 def check(settings: Settings) -> None:
     _check_values(settings)
+    size = settings.train.rows_per_pass
+    if size is not None and (type(size) is not int or size < 1):
+        raise UserError(f"train.micro_batch_size must be more than 0, or auto; got {size!r}")
     if settings.training_recipe:
         _check_batch(settings)
         _check_task(settings)
@@ -119,11 +122,13 @@ def check_budgets(typed: dict[str, str]) -> None:
 
 def _check_batch(settings: Settings) -> None:
     train, devices = settings.train, settings.trainer.world_size
-    if train.batch_size % (devices * (train.micro_batch_size or 1)):
+    if train.batch_size % (devices * (train.rows_per_pass or 1)):
         raise UserError(
             f"train.batch_size ({train.batch_size}) must be a multiple of train.micro_batch_size "
-            f"({train.micro_batch_size or 1}) times the number of devices ({devices})"
+            f"({train.rows_per_pass or 1}) times the number of devices ({devices})"
         )
+    if settings.trainer.shards and train.micro_batch_size == "auto":
+        raise UserError("with trainer.strategy=fsdp, give train.micro_batch_size as a number")
 
 
 def _check_task(settings: Settings) -> None:

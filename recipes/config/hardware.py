@@ -14,12 +14,15 @@ def for_this_machine(settings: Settings) -> Settings:
     gpu, trainer = accelerator == "gpu", replace(settings.trainer, accelerator=accelerator)
     if gpu and settings.precision == "bf16" and machine.gpu_precision() == "fp16":
         raise UserError("this GPU has no bf16: set precision=fp16")
-    can_capture = gpu and trainer.world_size == 1 and not settings.activation_checkpointing
+    precision = settings.precision or (machine.gpu_precision() if gpu else "fp32")
+    if trainer.shards and precision == "fp16" and settings.training_recipe:
+        raise UserError("trainer.strategy=fsdp has no fp16: set precision=bf16 or fp32")
+    can_capture = gpu and not trainer.shards and not settings.activation_checkpointing
     return replace(
         settings,
         trainer=trainer,
         kernels=_kernels(settings.kernels, accelerator),
-        precision=settings.precision or (machine.gpu_precision() if gpu else "fp32"),
+        precision=precision,
         cuda_graphs=settings.cuda_graphs and can_capture,
     )
 

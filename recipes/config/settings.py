@@ -95,7 +95,7 @@ class TrainSettings:
     min_steps: int | None = None  # a floor under the default budget; a typed budget lifts it
     seq_len: int = MISSING  # tokens per row
     batch_size: int = MISSING  # rows per step, over all devices
-    micro_batch_size: int | None = None  # rows per pass; by default a device's whole share
+    micro_batch_size: Any = None  # rows per pass, or auto; by default a device's whole share
     log_every: int = MISSING  # steps between rows of metrics
     validate_every: int = MISSING  # steps between validations
     validations: int | None = None  # or: this many in the run
@@ -106,17 +106,26 @@ class TrainSettings:
     keep_every: int | None = None  # also keep a model every so many steps, in models/step-N/
     validation_tokens: int | None = MISSING  # the most scored, of each source; null for all
 
+    @property
+    def rows_per_pass(self) -> int | None:
+        """None unless it is a given number."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
+
 
 @dataclass(frozen=True)
 class TrainerSettings:
     accelerator: str = "auto"  # auto, gpu, cpu, or on a Mac mps
     devices: int = 1  # per node
     num_nodes: int = 1  # set by torchrun
-    strategy: str = "auto"  # auto or ddp; ddp_gloo lets ranks share a GPU
+    strategy: str = "auto"  # auto, ddp or fsdp; ddp_gloo lets ranks share a GPU
 
     @property
     def world_size(self) -> int:
         return self.devices * self.num_nodes
+
+    @property
+    def shards(self) -> bool:
+        return self.strategy == "fsdp" and self.world_size > 1
 
 
 @dataclass(frozen=True)
@@ -197,7 +206,7 @@ class Settings:
     plugins: Any = None  # files or modules that register mixers or backends; never read from a file
     kernels: KernelSettings = field(default_factory=KernelSettings)
     compile: bool = False  # torch.compile on each layer and on the loss
-    cuda_graphs: bool = False  # replay a step's passes, and Muon, as graphs; on one GPU only
+    cuda_graphs: bool = False  # replay a step's passes, and Muon, as graphs; on a GPU only
     activation_checkpointing: bool = False  # less memory, more time; turns cuda_graphs off
     profile: bool = False  # trace a few steps, and print their time by kernel
     precision: str | None = None  # bf16, fp16 or fp32; by default bf16 on a GPU, else fp32

@@ -68,7 +68,7 @@ def _conditions(settings: Settings) -> list[tuple[str, object, str]]:
         (
             "cuda_graphs",
             settings.cuda_graphs or not wants_graphs,
-            "on one GPU, without activation_checkpointing",
+            "on a GPU, without activation_checkpointing or fsdp",
         ),
         ("trainer.strategy", settings.trainer.world_size > 1, "with several devices"),
     ]

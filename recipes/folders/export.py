@@ -72,7 +72,7 @@ def export(stored: StoredModel, model: "LanguageModel", folder: Path) -> Record:
 
     atomic.make_folder(folder.resolve().parent, "run_dir")
     with atomic.replacing(folder.resolve()) as draft:
-        replace(stored, path=draft).save(model)
+        replace(stored, path=draft).save(model.state_dict())
         for name, text in texts.items():
             (draft / name).write_text(text, "utf-8")
         for name in COPIED:

@@ -123,7 +123,7 @@ class StoredModel:
         except (RuntimeError, KeyError):
             raise UserError(f"{file} does not fit its stored sizes, tokenizer or plugin") from None
 
-    def save(self, model: "LanguageModel") -> None:
+    def save(self, weights: Record) -> None:
         from safetensors.torch import save
 
         sizes = without_later_defaults(self.config)
@@ -141,9 +141,7 @@ class StoredModel:
             **task_keys,
         }
         # Copies, since safetensors refuses the tied or strided weights that a plugin may have.
-        weights = {
-            name: w.to("cpu", copy=True).contiguous() for name, w in model.state_dict().items()
-        }
+        weights = {name: w.to("cpu", copy=True).contiguous() for name, w in weights.items()}
         files = {
             "model.safetensors": save(weights, {"format": "pt"}),
             "tokenizer.json": self.tokenizer.to_json().encode(),

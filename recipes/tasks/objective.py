@@ -1,8 +1,10 @@
 """A task's model with its precision: the loss of a batch, and the scores of held-out rows."""
 
+import itertools
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
@@ -21,6 +23,7 @@ class Objective(nn.Module):
     ) -> None:
         super().__init__()
         self.task, self.model, self.end_of_text, self.dtype = task, model, end_of_text, dtype
+        self.is_sharded = False  # then a pass needs every rank, and `forward` or `count`
 
     @property
     def device(self) -> torch.device:
@@ -42,8 +45,12 @@ class Objective(nn.Module):
         """What `micro_batch` adds to the mean loss of `batch`, where all targets weigh alike."""
         return self.losses(micro_batch, "sum") / (batch[:, 1] != IGNORED).sum().clamp(min=1)
 
+    def count(self, batch: np.ndarray) -> dict[Any, Any]:
+        return self.task.count(self, torch.from_numpy(batch).to(self.device))
+
     def compile_kernels(self, rows: Tensor) -> None:
-        if has_plugins(self.model):  # their code would run on values that nothing has computed
+        # A plugin's code would run on values that nothing has computed.
+        if has_plugins(self.model) or self.is_sharded:
             return
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         self.model.ops.compile_ahead(lambda: torch.autograd.grad(self.losses(rows, "sum"), weights))
@@ -61,8 +68,10 @@ class Objective(nn.Module):
         counts, was_training = Counter[Any](), self.model.training
         self.model.eval()
         with torch.compiler.set_stance("force_eager"):  # too few batches to repay compiling
-            for batch in rows.batches(size, rank, world_size):
-                counts.update(self.task.count(self, torch.from_numpy(batch).to(self.device)))
+            pace = rows.batches(size, 0, world_size) if self.is_sharded else []  # rank 0 has most
+            for batch, spare in itertools.zip_longest(rows.batches(size, rank, world_size), pace):
+                found = self.count(spare if batch is None else batch)
+                counts.update({} if batch is None else found)
         self.model.train(was_training)
         if world_size > 1:
             shares, own, counts = [counts] * world_size, counts, Counter()

@@ -5,6 +5,7 @@ import math
 from ...models import LanguageModel
 from ..base.formats import Record
 from ..tasks.task import Task
+from .sharding import load_weights, whole
 
 
 class BestModel:
@@ -18,7 +19,9 @@ class BestModel:
         if self.wanted and (
             not self.kept or self._merit(scores) >= self._merit(self.kept["scores"])
         ):
-            weights = {name: w.to("cpu", copy=True) for name, w in self.model.state_dict().items()}
+            weights = {
+                name: whole(w).to("cpu", copy=True) for name, w in self.model.state_dict().items()
+            }
             self.kept = {"step": step, "scores": scores, "weights": weights}
 
     def _merit(self, scores: Record) -> tuple[float, float]:
@@ -31,5 +34,5 @@ class BestModel:
         """Puts the weights back in the model, and returns what the summary then says of it."""
         if not (self.wanted and self.kept):
             return {}
-        self.model.load_state_dict(self.kept["weights"])
+        load_weights(self.model, self.kept["weights"])
         return self.kept["scores"] | {"best_step": self.kept["step"]}

@@ -32,9 +32,11 @@ def fabric_for(job: Job) -> Iterator[Fabric]:
     try:
         yield fabric
     except torch.OutOfMemoryError:
+        is_chosen = trainer.shards or job.settings.train.micro_batch_size == "auto"
+        remedy = "lower train.micro_batch_size" if is_chosen else "set train.micro_batch_size=auto"
         raise OutOfMemory(
             f"out of memory with {job.micro_batch_size} rows of {job.settings.train.seq_len} "
-            "tokens a pass: lower train.micro_batch_size, which leaves the results as they are"
+            f"tokens a pass: {remedy}, which leaves the results as they are"
         ) from None
 
 

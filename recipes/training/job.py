@@ -3,9 +3,11 @@
 import bisect
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from .. import tasks
 from ..base.errors import UserError
+from ..base.formats import Record, digest
 from ..config.mixtures import reads_pairs
 from ..config.plugins import require_mixers
 from ..config.settings import Settings
@@ -42,10 +44,24 @@ class Job:
         return job.with_steps(max(steps, train.min_steps or 0))
 
     def with_steps(self, steps: int) -> "Job":
-        train = replace(self.settings.train, steps=steps)
-        if train.validations:
-            train = replace(train, validate_every=-(-steps // train.validations))
+        train = self.settings.train
+        every = -(-steps // train.validations) if train.validations else train.validate_every
+        return self.with_train(steps=steps, validate_every=every)
+
+    def with_train(self, **keys: Any) -> "Job":
+        train = replace(self.settings.train, **keys)
         return replace(self, settings=replace(self.settings, train=train))
+
+    def identity(self) -> Record:
+        """What every rank of a run must have alike."""
+        shared = ("model", "optimizer", "train", "finetune", "seed", "precision")
+        has_nodes = self.settings.trainer.num_nodes > 1  # one node reads one file
+        return {
+            "the data": self.corpus.fingerprint,
+            "the tokenizer": digest(self.corpus.tokenizer.to_json()),
+            "checkpoint": self.start.digest() if self.start and has_nodes else None,
+            **{key: getattr(self.settings, key) for key in shared},
+        }
 
     @property
     def folder(self) -> RunFolder:
@@ -78,7 +94,7 @@ class Job:
     @property
     def micro_batch_size(self) -> int:
         train = self.settings.train
-        return train.micro_batch_size or train.batch_size // self.settings.trainer.world_size
+        return train.rows_per_pass or train.batch_size // self.settings.trainer.world_size
 
     @property
     def execution(self) -> str:

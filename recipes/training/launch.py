@@ -1,7 +1,7 @@
 """Starts the training loop: in this process, or in one process for each device."""
 
 from ..base import machine, processes
-from ..base.errors import UserError
+from ..base.errors import ProcessDied, UserError
 from ..base.formats import Record
 from ..config import plugins
 from ..config.settings import Settings
@@ -17,7 +17,11 @@ def launch(job: Job) -> Record:
         return train(job)[-1]
     if trainer.num_nodes > 1:
         raise UserError("trainer.num_nodes is over 1: start each node with torchrun")
-    return processes.call(_run_rank, job.settings, ranks=trainer.devices)
+    try:
+        return processes.call(_run_rank, job.settings, ranks=trainer.devices)
+    except ProcessDied as error:
+        advice = f"To resume from the last checkpoint, give run_dir={job.folder}"
+        raise ProcessDied(f"{error}\n{advice}" if job.folder.checkpoints() else error) from None
 
 
 def _run_rank(settings: Settings) -> Record:

@@ -10,6 +10,8 @@ from .devices import clear_memory, fabric_for
 from .job import Job
 from .log import RunLog
 from .metrics import Metrics, Step, is_due
+from .micro_batch import with_largest_micro_batch
+from .parallel import require_agreement
 from .preflight import check_plugins
 from .profiling import Profiler
 from .signals import stop_signal
@@ -25,14 +27,17 @@ def train(
     in wandb; such a run saves no weights.
     """
     with fabric_for(job) as fabric:
+        require_agreement(fabric, job.identity(), "give each node the same command and files")
         check_plugins(job, fabric.device)
+        if job.settings.train.micro_batch_size == "auto":
+            job = with_largest_micro_batch(job, fabric)
         if job.settings.train.seconds:
             job = job.with_steps(steps_for_seconds(job, fabric))
         job.check_folder()
         clear_memory(fabric.device)
         every, last_step = job.settings.train, last_step or job.settings.train.steps
         state = TrainState(job, fabric, model or initial_model(job))
-        metrics, writes = Metrics(state, last_step), fabric.is_global_zero and arm is None
+        metrics, stores = Metrics(state, last_step), arm is None
 
         with RunLog(state, last_step, arm) as log, stop_signal(fabric) as signal_received:
             log.begin(changes=_resume(state, metrics))
@@ -54,27 +59,41 @@ def train(
                 if validates:
                     rows[-1] |= metrics.add_scores(state.validate())
                 log.write(rows)
-                if validates and every.keep_best and metrics.improved and writes:
-                    job.model_folder("best").save(state.model)
-                if keeps and writes:
-                    job.model_folder(f"models/step-{step}").save(state.model)
-                if saves and writes:
-                    content = state.state_dict() | {"metrics": metrics.state_dict()}
-                    checkpoints.save(job.folder, content, every.keep_checkpoints)
+                if validates and every.keep_best and metrics.improved and stores:
+                    _save_model(state, "best")
+                if keeps and stores:
+                    _save_model(state, f"models/step-{step}")
+                if saves and stores:
+                    _save_checkpoint(state, metrics)
                 if signal and step < last_step:
                     log.stopped()
                     raise Stopped(signal)
 
             figures = metrics.figures() | state.best.restore()
-            if writes:
-                job.model_folder("model").save(state.model)
+            if stores:
+                _save_model(state, "model")
             return state, metrics.steps, log.finish(figures)
+
+
+def _save_model(state: TrainState, name: str) -> None:
+    weights = state.weights()
+    if state.fabric.is_global_zero:
+        state.job.model_folder(name).save(weights)
+
+
+def _save_checkpoint(state: TrainState, metrics: Metrics) -> None:
+    content = state.state_dict() | {"metrics": metrics.state_dict()}
+    if state.fabric.is_global_zero:
+        checkpoints.save(state.job.folder, content, state.settings.train.keep_checkpoints)
 
 
 def _resume(state: TrainState, metrics: Metrics) -> Record:
     """Load the newest checkpoint, if there is one. Returns the settings that changed since."""
-    job = state.job
-    if (checkpoint := checkpoints.newest(job.folder)) is None:
+    job, fabric = state.job, state.fabric
+    checkpoint = checkpoints.newest(job.folder, quiet=not fabric.is_global_zero)
+    found = {"the newest checkpoint": checkpoint and checkpoint["step"]}
+    require_agreement(fabric, found, "put run_dir on storage that every node sees")
+    if checkpoint is None:
         return {}
     same_tokens = checkpoint["data_fingerprint"] == job.corpus.fingerprint
     changes = changes_since(checkpoint["settings"], job.settings, same_tokens)

@@ -12,6 +12,7 @@ from ...models.flops import flops_per_token
 from ..base.errors import UserError
 from ..base.formats import Record
 from . import hardware
+from .sharding import whole
 from .state import TrainState
 from .timing import WARMUP_STEPS, Timestamp, after_warmup
 
@@ -91,7 +92,7 @@ class Metrics:
                 rows.append(self._row(self.steps[-1]))
         if through == self.state.step:  # the weights are about to be scored or saved
             norm = torch.nn.utils.get_total_norm(self.state.model.parameters())
-            if not norm.isfinite():
+            if not whole(norm).isfinite():
                 raise _diverged(f"the weights after step {through} are not finite")
         return rows
 

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from ..config.settings import OptimizerSettings
+from .distributed_muon import DistributedMuon
 from .muon import GraphedMuon
 from .stacked_muon import StackedMuon
 
 
 def build_optimizers(
-    model: nn.Module, settings: OptimizerSettings, graphs: bool
+    model: nn.Module, settings: OptimizerSettings, graphs: bool, ranks: int = 1
 ) -> list[torch.optim.Optimizer]:
     """AdamW; or Muon for the blocks' matrices, and AdamW for the rest.
 
@@ -36,12 +37,15 @@ def build_optimizers(
     adamw = torch.optim.AdamW([matrices, vectors], betas=betas, fused=True, **shared)
     if not for_muon:
         return [adamw]
-    shared["momentum"] = settings.momentum
+    shared["momentum"], graphs = settings.momentum, graphs and ranks == 1
+    muon: torch.optim.Optimizer
     if settings.name == "tuned":
         parts: dict[Tensor, int] = {w: _parts(model, name) for name, w in for_muon.items()}
-        return [adamw, StackedMuon(parts, graphs, lr_scale=settings.matrix_lr_scale, **shared)]
-    shared["adjust_lr_fn"] = "match_rms_adamw"  # so that AdamW's rate suits it
-    return [adamw, (GraphedMuon if graphs else torch.optim.Muon)(list(for_muon.values()), **shared)]
+        muon = StackedMuon(parts, graphs, lr_scale=settings.matrix_lr_scale, **shared)
+    else:
+        shared["adjust_lr_fn"] = "match_rms_adamw"  # so that AdamW's rate suits it
+        muon = (GraphedMuon if graphs else torch.optim.Muon)(list(for_muon.values()), **shared)
+    return [adamw, DistributedMuon(muon) if ranks > 1 else muon]
 
 
 def _parts(model: nn.Module, weight: str) -> int:

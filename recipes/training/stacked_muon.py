@@ -23,6 +23,14 @@ def orthogonalised(stack: Tensor) -> Tensor:
     return x
 
 
+def stacks_of(parts: dict[Tensor, int]) -> dict[tuple[int, int], list[Tensor]]:
+    """The weights by the shape of the matrices that they pack."""
+    stacks = defaultdict(list)
+    for weight, count in parts.items():
+        stacks[len(weight) // count, weight.shape[1]].append(weight)
+    return stacks
+
+
 class StackedMuon(torch.optim.Optimizer):
     """`parts` says how many matrices each weight packs along its rows.
 
@@ -40,11 +48,9 @@ class StackedMuon(torch.optim.Optimizer):
         self.update()
 
     def _update(self) -> None:
-        (group,), stacks = self.param_groups, defaultdict(list)
-        for weight, parts in self.parts.items():
-            if weight.grad is not None:
-                stacks[len(weight) // parts, weight.shape[1]].append(weight)
-        for (rows, columns), weights in stacks.items():
+        (group,) = self.param_groups
+        trained = {weight: parts for weight, parts in self.parts.items() if weight.grad is not None}
+        for (rows, columns), weights in stacks_of(trained).items():
             grads = torch.cat([cast(Tensor, weight.grad) for weight in weights])
             # One buffer for the stack, kept under its first weight.
             state = self.state[weights[0]]

@@ -18,9 +18,11 @@ from ...models.precision import DTYPES
 from ..base.formats import Record
 from ..config.plugins import CAPTURE_REMEDY, blaming
 from ..tasks.objective import Objective
+from . import sharding
 from .best import BestModel
 from .job import Job
 from .optimizer import build_optimizers, learning_rate
+from .parallel import parallel_for
 
 
 def initial_model(job: Job, **backends: str) -> LanguageModel:
@@ -42,9 +44,9 @@ class TrainState:
             model.compile_layers()
         dtype = DTYPES[str(self.settings.precision)]
         self.objective = Objective(job.task, model, job.corpus.tokenizer.end_of_text, dtype)
-        self.parallel = fabric.setup_module(self.objective)  # on its device, and in DDP if need be
+        self.parallel = parallel_for(self.settings, fabric, self.objective)  # and on its device
         self.optimizers = build_optimizers(
-            model, self.settings.optimizer, self.settings.cuda_graphs
+            model, self.settings.optimizer, self.settings.cuda_graphs, fabric.world_size
         )
         self.scaler = torch.GradScaler(fabric.device.type, enabled=dtype == torch.float16)
         self.graph: CudaGraph[Tensor] | None = None
@@ -66,18 +68,15 @@ class TrainState:
             self.compiled = True
         if self.settings.cuda_graphs:
             self.graph = self.graph or graphed_backward(self._accumulate, self.model, batch)
-            self._seed_dropout(0)
+            self._seed_dropout(self.fabric.global_rank)
             capturing = has_plugins(self.model) and self.graph.calls < 2
             with (
                 blaming(f"capturing {self.settings.plugins}", CAPTURE_REMEDY)
                 if capturing
                 else nullcontext()
             ):
-                return self.graph(batch)
-        loss = self._accumulate(batch)
-        if self.fabric.world_size > 1:  # Fabric's own all_reduce would wait for the GPU
-            torch.distributed.all_reduce(loss)
-        return loss
+                return self.parallel.reduce(self.graph(batch))
+        return self.parallel.reduce(self._accumulate(batch))
 
     def _accumulate(self, batch: Tensor) -> Tensor:
         rank, ranks = self.fabric.global_rank, self.fabric.world_size
@@ -86,9 +85,9 @@ class TrainState:
         for index, micro_batch in enumerate(micro_batches):
             if not self.settings.cuda_graphs:  # a graph takes one seed, before its replay
                 self._seed_dropout(rank * len(micro_batches) + index)
-            with self.fabric.no_backward_sync(self.parallel, index < len(micro_batches) - 1):
-                loss = self.parallel(micro_batch, batch)
-                self.fabric.backward(self.scaler.scale(loss * ranks))  # DDP takes the ranks' mean
+            with self.parallel.accumulating(more_follow=index < len(micro_batches) - 1):
+                loss = self.parallel.module(micro_batch, batch)
+                self.fabric.backward(self.scaler.scale(loss * ranks))  # the ranks take a mean
             total += loss.detach()
         return total
 
@@ -102,7 +101,8 @@ class TrainState:
         settings, weights = self.settings.optimizer, list(self.model.parameters())
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
+        grads = [weight.grad for weight in weights if weight.grad is not None]
+        norm = sharding.whole(torch.nn.utils.get_total_norm(grads))
         if settings.clip is not None:
             torch.nn.utils.clip_grads_with_norm_(weights, settings.clip, norm)
         lr = learning_rate(settings, self.step, self.settings.train.steps)
@@ -123,12 +123,16 @@ class TrainState:
         self.best.consider(self.step, scores)
         return scores
 
+    def weights(self) -> Record:
+        """Whole. Like `state_dict`, it is for every rank to call."""
+        return sharding.gathered(self.model.state_dict())
+
     def state_dict(self) -> Record:
         return {
             "step": self.step,
             "global_step": self.step,
-            "state_dict": self.objective.state_dict(),
-            "optimizer_states": [optimizer.state_dict() for optimizer in self.optimizers],
+            "state_dict": sharding.gathered(self.objective.state_dict()),
+            "optimizer_states": [sharding.gathered(each.state_dict()) for each in self.optimizers],
             "scaler": self.scaler.state_dict(),
             "settings": self.settings.as_dict(),
             "tokenizer": self.job.corpus.tokenizer.to_json(),
@@ -140,8 +144,8 @@ class TrainState:
 
     def load_state_dict(self, checkpoint: Record) -> None:
         self.step, self.best.kept = checkpoint["step"], checkpoint.get("best")
-        self.objective.load_state_dict(checkpoint["state_dict"])
+        sharding.load_weights(self.objective, checkpoint["state_dict"])
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-            optimizer.load_state_dict(state)
+            sharding.load_optimizer(optimizer, state)
         if checkpoint["scaler"]:
             self.scaler.load_state_dict(checkpoint["scaler"])

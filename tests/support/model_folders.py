@@ -24,7 +24,7 @@ def random_folder(path, architecture="gated", labels=(), **keys):
     for weight in model.parameters():
         weight.data += 0.3 * torch.randn_like(weight)
     task = TaskSpec.from_stored({"labels": labels})
-    StoredModel(path, config, architecture, Tokenizer.of_bytes(), 32, task).save(model)
+    StoredModel(path, config, architecture, Tokenizer.of_bytes(), 32, task).save(model.state_dict())
     return path
 
 

@@ -36,7 +36,7 @@ def run_arm(arm: Arm, shared: Settings, folder: Path, caches: Path, labels: Reco
     settings, rows = replace(arm.settings(shared), run_dir=str(folder)), shared.train
     cache = caches / (arm.kind if arm.cold_start or "#" in arm.name else CANDIDATE)
     compilers = {f"{name}_CACHE_DIR": str(cache / name) for name in ("TRITON", "TORCHINDUCTOR")}
-    sizes = range(rows.micro_batch_size or rows.batch_size, 0, -1)
+    sizes = range(rows.rows_per_pass or rows.batch_size, 0, -1)
     for size in (size for size in sizes if rows.batch_size % size == 0):
         settings = replace(settings, train=replace(rows, micro_batch_size=size))
         RunFolder(folder).forget_logs()

@@ -1,0 +1,4 @@
+width: 2048
+layers: 24
+mlp_width: 5632
+pooled_every: 4

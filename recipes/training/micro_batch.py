@@ -1,0 +1,54 @@
+"""`train.micro_batch_size=auto`: the most rows a pass with which two discarded steps fit."""
+
+from dataclasses import replace
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import LightningEnvironment
+
+from ..base.errors import OutOfMemory
+from ..base.terminal import say
+from ..config.settings import TrainerSettings
+from .devices import clear_memory
+from .job import Job
+from .state import TrainState, initial_model
+
+HEADROOM = 0.08  # of a GPU's memory, for fragmentation and a CUDA graph's own pool
+
+
+def with_largest_micro_batch(job: Job, fabric: Fabric) -> Job:
+    """Each rank tries alone, since one that ran out of memory would leave the others waiting."""
+    share = job.settings.train.batch_size // fabric.world_size
+    sizes = (size for size in range(share, 0, -1) if share % size == 0)
+    largest = next((size for size in sizes if _fits(job, size, share, fabric.device)), 0)
+    size = int(torch.as_tensor(fabric.all_gather(torch.tensor(largest))).min())
+    if not size:
+        raise OutOfMemory(
+            f"out of memory even with one row of {job.settings.train.seq_len} tokens a pass: set "
+            "activation_checkpointing=true, or lower train.seq_len"
+        )
+    if fabric.is_global_zero:
+        say(f"{size} of a device's {share} rows fit in a pass")
+    return job.with_train(micro_batch_size=size)
+
+
+def _fits(job: Job, size: int, share: int, device: torch.device) -> bool:
+    trainer = job.settings.trainer
+    alone = replace(job.settings, trainer=TrainerSettings(trainer.accelerator), cuda_graphs=False)
+    trial = replace(job, settings=alone).with_train(micro_batch_size=size)
+    devices = [device.index] if device.type == "cuda" else 1
+    single = Fabric(accelerator=device.type, devices=devices, plugins=LightningEnvironment())
+    clear_memory(device)
+    try:
+        state = TrainState(trial, single, initial_model(trial))
+        # Several ranks need a copy of the gradients to reduce them.
+        spare = 4 * sum(map(torch.numel, state.model.parameters())) * (trainer.world_size > 1)
+        if device.type == "cuda":
+            spare += int(HEADROOM * torch.cuda.mem_get_info(device)[1])
+        _reserved = torch.empty(spare, dtype=torch.uint8, device=device)
+        for _ in range(2):  # the second has the optimiser's state
+            state.backward(state.next_batch()[: min(2 * size, share)])
+            state.update()
+    except torch.OutOfMemoryError:
+        return False
+    return True

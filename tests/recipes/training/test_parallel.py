@@ -1,0 +1,180 @@
+"""Every way of sharing a step gives one device's losses, and a checkpoint fits them all."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from gatefuse.recipes.tasks.objective import Objective
+from running import ROOT, finish, metric, read_json, refusal, start, train, weights
+
+# Several jobs in one pair of ranks, which spares them the imports. RANK becomes each one's number.
+JOBS = """
+import json, os, sys
+sys.path.insert(0, sys.argv[1])
+from dataclasses import replace
+from unittest.mock import patch
+import gatefuse
+from gatefuse.recipes import api, pretrain
+from gatefuse.recipes.training import state
+
+class Replay:
+    '''Stands in for a CUDA graph on a CPU: each call overwrites the gradients in place.'''
+    calls = 2
+    def __init__(self, backward, model, batch):
+        self.backward, self.model = backward, model
+    def __call__(self, batch):
+        self.model.zero_grad(set_to_none=False)
+        return self.backward(batch)
+
+state.graphed_backward, pretrain._show_sample, execute = Replay, lambda job: None, api.execute
+for job in json.loads(sys.argv[2]):
+    job = [each.replace("RANK", os.environ["RANK"]) for each in job]
+    graphs = "cuda_graphs=true" in job
+    with patch.object(api, "execute", lambda s: execute(replace(s, cuda_graphs=graphs))):
+        try:
+            gatefuse.run(*job)
+        except gatefuse.UserError as error:
+            print("refused:", error)
+"""
+STRATEGIES = {
+    "ddp": "trainer.strategy=ddp",
+    "fsdp": "trainer.strategy=fsdp",
+    "graphs": "cuda_graphs=true",
+}
+
+
+def on_two_ranks(jobs):
+    Path("jobs.py").write_text(JOBS)
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+    return finish(
+        start(*torchrun, "--local-addr=localhost", "jobs.py", ROOT / "src", json.dumps(jobs))
+    )
+
+
+def assert_same_run(run_dir, wanted, tolerance):
+    for name in ("train/loss", "train/grad_norm", "val/loss"):
+        assert metric(Path(run_dir), name) == pytest.approx(metric(wanted, name), abs=tolerance), (
+            run_dir,
+            name,
+        )
+    torch.testing.assert_close(weights(Path(run_dir)), weights(wanted), rtol=0, atol=tolerance)
+
+
+def at_step_4(run_dir, copy):
+    max(Path(shutil.copytree(run_dir, copy), "checkpoints").iterdir()).unlink()
+    return f"run_dir={copy}"
+
+
+@pytest.fixture
+def cpu(small):
+    """Validation takes three passes, so that one rank has fewer."""
+    return (
+        *small,
+        "trainer.accelerator=cpu",
+        "train.micro_batch_size=1",
+        "train.validation_tokens=100",
+    )
+
+
+@pytest.mark.parametrize(
+    "optimizer", ["tuned", *(pytest.param(n, marks=pytest.mark.full) for n in ("muon", "adamw"))]
+)
+def test_each_strategy_trains_and_resumes_as_one_device_does(cpu, optimizer):
+    run = (*cpu, f"optimizer={optimizer}")
+    one, jobs = train(*run, "run_dir=one"), []
+    for name, strategy in STRATEGIES.items():
+        jobs += [
+            (*run, strategy, f"run_dir={name}"),
+            (*run, strategy, at_step_4(one, f"{name}-resumed")),
+        ]
+    Path("0.txt").write_text("a gate " * 99)
+    Path("1.txt").write_text("a scan " * 99)
+    jobs += [(*run, "data.train=RANK.txt"), (*run, "run_dir=one-RANK")]
+    at_step_4(one, "one-0")
+    output = on_two_ranks(jobs)
+
+    tolerance = 1e-4 if optimizer == "adamw" else 2e-3  # Muon orthogonalises in bf16
+    for name in STRATEGIES:
+        train(*run, at_step_4(name, f"{name}-on-one"))
+        for run_dir in (name, f"{name}-resumed", f"{name}-on-one"):
+            assert_same_run(run_dir, one, tolerance)
+    assert output.count("refused:") == 4
+    assert output.count("ranks 0 and 1 differ in the data: give each node the same") == 2
+    assert output.count("differ in the newest checkpoint: put run_dir on storage") == 2
+
+
+@pytest.mark.full
+def test_fsdp_serves_the_other_keys_of_a_run(cpu, trained):
+    Path("a.csv").write_text("text,label\n" + "a gate,x\nscan,y\n" * 40)
+    tuning = (
+        "recipe=finetune",
+        "data.train=a.csv",
+        f"checkpoint={trained}",
+        "train.keep_best=true",
+    )
+    runs = {
+        "tuned": (*cpu, *tuning),
+        "head": (*cpu, *tuning, "finetune.head_only=true"),
+        "fused": (*cpu, "kernels=fused", "train.steps=1", "activation_checkpointing=true"),
+        "transformer": (*cpu, "architecture=transformer", "train.keep_every=3"),
+        "means": (*cpu, "architecture=means"),
+    }
+    on_two_ranks([(*run, STRATEGIES["fsdp"], f"run_dir={name}") for name, run in runs.items()])
+    for name, run in runs.items():
+        assert_same_run(name, train(*run), 1e-4)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_run_in_two_ranks_on_one_gpu(small):
+    run = (*small, "kernels=fused", "optimizer=tuned", "cuda_graphs=true")
+    two = train(*run, "trainer.devices=2", "trainer.strategy=ddp_gloo")
+    assert read_json(two / "summary.json")["cuda_graphs"]
+    assert_same_run(two, train(*run), 2e-3)
+
+
+def test_what_fsdp_lacks_is_refused(cpu):
+    sharded = (*cpu, "trainer.devices=2", STRATEGIES["fsdp"])
+    assert "precision=bf16" in refusal(*sharded, "precision=fp16")
+    assert "as a number" in refusal(*sharded, "train.micro_batch_size=auto")
+
+
+def test_lack_of_memory_suggests_auto_which_takes_the_most_rows_that_fit(
+    small, finished, monkeypatch
+):
+    forward, limit = Objective.forward, 3
+
+    def limited(self, micro_batch, batch):
+        if len(micro_batch) > limit:
+            raise torch.OutOfMemoryError
+        return forward(self, micro_batch, batch)
+
+    monkeypatch.setattr(Objective, "forward", limited)
+    assert "set train.micro_batch_size=auto" in refusal(*small, "run_dir=run")
+    run_dir = train(*small, "run_dir=run", "train.micro_batch_size=auto")
+    assert read_json(run_dir / "summary.json")["micro_batch_size"] == 2
+    assert_same_run(run_dir, finished, 1e-4)
+    limit = 0
+    assert "activation_checkpointing=true" in refusal(*small, "train.micro_batch_size=auto")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_rank_that_dies_ends_the_job_with_a_checkpoint_that_resumes(cpu, strategy):
+    import psutil
+
+    run = (*cpu, "train.steps=200", "train.validate_every=200", "train.log_every=1")
+    two = ("trainer.devices=2", STRATEGIES[strategy], "run_dir=run", "train.micro_batch_size=2")
+    process, output = start("-u", ROOT / "train.py", *run, *two), ""
+    while "step 10/" not in output:
+        output += process.stdout.readline() or pytest.fail(output)
+    children = psutil.Process(process.pid).children(recursive=True)
+    os.kill(
+        next(each.pid for each in children if each.environ().get("RANK") == "1"), signal.SIGKILL
+    )
+    assert "To resume from the last checkpoint, give run_dir=run" in finish(process, 1)
+    assert len(metric(train("run_dir=run", "trainer.devices=1"))) == 200
