@@ -3,7 +3,7 @@
     python benchmarks/step.py experiment=gpt2 optimizer=adamw architecture=transformer
 
 Needs a GPU and `pip install -e '.[peers]'`. Every model trains on random tokens with fp32 weights
-under bf16 autocast, gradient clipping and fused AdamW, and with `cuda_graphs` as a graph.
+under bf16 autocast and our fused clipping and AdamW, and with `cuda_graphs` as a graph.
 `MODELS=a,b` in the environment picks rows.
 """
 
@@ -29,7 +29,7 @@ from gatefuse.recipes.base.ownership import claim
 from gatefuse.recipes.base.terminal import say
 from gatefuse.recipes.config.settings import Settings
 from gatefuse.recipes.reporting.tables import ABSENT, Table, number, show
-from gatefuse.recipes.training.optimizer import build_optimizers
+from gatefuse.recipes.training.optimizer import build_optimizers, norm_and_clip
 from gatefuse.recipes.training.timing import Timestamp, after_warmup
 
 VOCAB_SIZE = 50304
@@ -79,7 +79,7 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
     with device:
         model, loss_of = MODELS[name](settings.model)
-    optimizers = build_optimizers(model, settings.optimizer, settings.cuda_graphs)
+    optimizers = build_optimizers(model, settings.optimizer, select("fused"), settings.cuda_graphs)
 
     def backward(batch: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16):
@@ -94,9 +94,9 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
     marks = [Timestamp(device)]
     for _ in range(settings.ablate.timing_steps):
         loss = step(draw())
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        _, clip = norm_and_clip(model, 1.0)
         for optimizer in optimizers:
-            optimizer.step()
+            optimizer.step(clip)
         if not settings.cuda_graphs:
             model.zero_grad()
         marks.append(Timestamp(device))

@@ -10,16 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _contract as contract
-from . import eager
+from . import _eager_fp8, eager
 
 BUILT_IN = ("fused", "eager")
-SWITCHES = {
+SWITCHES: dict[str, tuple[str, ...]] = {
     "scan": ("gated_scan", "linear_scan"),
     "swiglu": ("swiglu",),
     "loss": ("linear_cross_entropy", "cross_entropy"),
     "softmax": ("pooled_attention", "softmax", "log_softmax"),
     "pool": ("segment_mean", "mean_pool"),
     "norm": ("add_rms_norm",),
+    "optimizer": (),  # it has no public function, so no plugin can offer one
 }
 
 Functions = dict[str, Callable[..., Any]]
@@ -68,11 +69,15 @@ def built_around(own: Functions) -> Functions:
         built["packed_scan"] = functools.partial(eager.packed_scan, scan=built["gated_scan"])
     if "swiglu" in built:
         built["swiglu_mlp"] = functools.partial(eager.swiglu_mlp, activation=own["swiglu"])
+        built["fp8_mlp"] = functools.partial(_eager_fp8.fp8_mlp, activation=own["swiglu"])
     if "softmax" in built:
         built["banded_attention"] = functools.partial(
             eager.banded_attention, softmax=own["softmax"]
         )
+    if "linear_cross_entropy" in built:
+        built["fp8_loss"] = functools.partial(_without_sites, own["linear_cross_entropy"])
     if "cross_entropy" in built:
+        built.setdefault("fp8_loss", functools.partial(eager.fp8_loss, loss=own["cross_entropy"]))
         built.setdefault(
             "linear_cross_entropy", functools.partial(_on_logits, own["cross_entropy"])
         )
@@ -94,6 +99,13 @@ def _on_linear_scan(
     g = (g if gate_bias is None else g + gate_bias).sigmoid() if logits else g
     c, state = scan(1 - g, g * value, state, resets=resets)
     return c.to(value.dtype) * (1 if out_gate is None else F.silu(out_gate)), state
+
+
+def _without_sites(
+    loss: Callable[..., Tensor], x: Tensor, weight: Tensor, target: Tensor, sites: Any
+) -> Tensor:
+    """A plugin's loss that holds its own matmul keeps it out of fp8."""
+    return loss(x, weight, target, reduction="sum")
 
 
 def _on_logits(

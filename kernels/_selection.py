@@ -13,9 +13,11 @@ from ._plugins import BUILT_IN, PLUGINS, SWITCHES, Functions, built_around, offe
 OP_NAMES = tuple(SWITCHES)
 COMPOSITES = {
     "scan": ["packed_scan"],
-    "swiglu": ["swiglu_mlp"],
+    "swiglu": ["swiglu_mlp", "fp8_mlp"],
+    "loss": ["fp8_loss"],
     "softmax": ["banded_attention"],
-    "norm": ["qk_norm"],
+    "norm": ["qk_norm", "fp8_linear"],
+    "optimizer": ["adamw_step", "nesterov", "orthogonalised", "descend"],
 }
 
 
@@ -40,6 +42,13 @@ class Ops:
     swiglu_mlp: Callable[..., Tensor]
     banded_attention: Callable[..., Tensor]
     qk_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    fp8_linear: Callable[..., Tensor]
+    fp8_mlp: Callable[..., Tensor]
+    fp8_loss: Callable[..., Tensor]
+    adamw_step: Callable[..., None]
+    nesterov: Callable[..., Tensor]
+    orthogonalised: Callable[..., Tensor]
+    descend: Callable[..., None]
 
     def compile_ahead(self, passes: Callable[[], object]) -> None:
         """Shorten the first real call of `passes`. See `fused.compile_ahead`."""

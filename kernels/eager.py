@@ -2,14 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import _contract as contract
-from . import _flex
+from . import _eager_fp8, _flex
+from ._eager_fp8 import fp8_linear as fp8_linear
+from ._eager_optimizer import adamw_step as adamw_step
+from ._eager_optimizer import descend as descend
+from ._eager_optimizer import nesterov as nesterov
+from ._eager_optimizer import orthogonalised as orthogonalised
 from ._tokens import (
     QK_EPS,
     chunk_reach,
@@ -419,6 +424,21 @@ def swiglu_mlp(
     x: Tensor, up_weight: Tensor, down_weight: Tensor, activation: Callable[..., Tensor] = swiglu
 ) -> Tensor:
     return F.linear(activation(F.linear(x, up_weight)), down_weight)
+
+
+def fp8_mlp(x: Tensor, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+    return _eager_fp8.fp8_mlp(x, up_weight, down_weight, sites, swiglu)
+
+
+def fp8_loss(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    sites: Sequence[Tensor],
+    loss: Callable[..., Tensor] = cross_entropy,
+) -> Tensor:
+    """The sum of `linear_cross_entropy`."""
+    return loss(_eager_fp8.fp8_logits(x, weight, sites), target, reduction="sum")
 
 
 def qk_norm(

@@ -4,23 +4,24 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .block import Block, BlockState
-from .cuda_graph import CudaGraph
+from .decoding_graphs import DecodingGraphs, State, Step
 from .language_model import LanguageModel, has_plugins, has_state
 from .mixers.heads import Heads
 from .precision import autocast
 
 PREFILL_TOKENS = 8192  # a pass, over all rows, so that memory does not grow with a text's length
 PACKED_TOKENS = 2048  # of several documents in a row, since a dense mask costs its square
-GRAPH_STEPS = 512  # that a KV cache has room for, before it grows and the graph is captured again
+GRAPH_STEPS = 512  # by which a KV cache grows; each size has a graph of its own
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,15 @@ class Decoder:
     @property
     def device(self) -> torch.device:
         return self.model.embedding.weight.device
+
+    @property
+    def uses_graphs(self) -> bool:
+        """A plugin's state may grow, and its code may wait for the GPU."""
+        return self.device.type == "cuda" and not has_plugins(self.model)
+
+    @cached_property
+    def graphs(self) -> DecodingGraphs:
+        return DecodingGraphs(self.model, self.end_of_text, self.dtype)
 
     def rows_per_pass(self, length: int) -> int:
         return max(PREFILL_TOKENS // length, 1)
@@ -145,43 +155,40 @@ class Decoder:
         logits = self.model.logits(hidden[:, -1].float())
         generator = torch.Generator(self.device).manual_seed(seed)
         del hidden
+        if self.uses_graphs:
+            self.graphs.refresh()
+        length = rows.shape[1]
         while True:
-            advance = (
-                self._rereading(rows)
-                if state is None
-                else self._stepping(state := self._static(state))
-            )
-            for _ in itertools.count() if state is None else range(GRAPH_STEPS):
-                tokens = sampling.choose(logits, generator)
-                yield tokens[:, 0].tolist()
-                logits = advance(tokens)
+            # A cache grows to a round size, so that prompts of like length share a graph.
+            room = GRAPH_STEPS - length % GRAPH_STEPS
+            with self._stepping(rows, state, room) as (advance, state):
+                for _ in itertools.count() if state is None else range(room):
+                    tokens = sampling.choose(logits, generator)
+                    yield tokens[:, 0].tolist()
+                    logits = advance(tokens)
+            length += room
 
-    def _static(self, state: list[BlockState]) -> list[BlockState]:
-        """A copy of `state` whose KV caches keep their size for GRAPH_STEPS steps."""
-
-        def with_room(layer: Any, own: Any) -> Any:
-            return layer.with_room(own, GRAPH_STEPS) if isinstance(layer, Heads) else own
-
-        return tree_map_only(Tensor, torch.clone, self._by_layer(with_room, state))
-
-    def _stepping(self, state: list[BlockState]) -> Callable[[Tensor], Tensor]:
-        """From the next tokens `[B, 1]` to the logits after them. It updates `state` in place."""
-        # A plugin's state may grow, and its code may wait for the GPU.
-        graphed = self.device.type == "cuda" and not has_plugins(self.model)
+    def _stepping(
+        self, prompts: np.ndarray, state: State | None, room: int
+    ) -> AbstractContextManager[tuple[Step, State | None]]:
+        """A step, and the state that it updates, whose KV caches have `room` for more tokens."""
+        if state is None:
+            return nullcontext((self._rereading(prompts), None))
+        static = self._by_layer(
+            lambda layer, own: layer.with_room(own, room) if isinstance(layer, Heads) else own,
+            state,
+        )
+        if self.uses_graphs:
+            return self.graphs.stepping(static)
 
         def step(tokens: Tensor) -> Tensor:
-            hidden, after = self._forward(tokens, state)
-            if graphed:
-                for old, new in zip(tree_leaves(state), tree_leaves(after), strict=True):
-                    if old is not None:
-                        old.copy_(new)
-            else:
-                state[:] = after or []
+            hidden, after = self._forward(tokens, static)
+            static[:] = after or []
             return self.model.logits(hidden[:, -1].float())
 
-        return CudaGraph(step) if graphed else step
+        return nullcontext((step, static))
 
-    def _rereading(self, prompts: np.ndarray) -> Callable[[Tensor], Tensor]:
+    def _rereading(self, prompts: np.ndarray) -> Step:
         text = [torch.from_numpy(prompts).to(self.device)]
 
         def step(tokens: Tensor) -> Tensor:

@@ -2,10 +2,17 @@
 
 from ._banded_attention import banded_attention as banded_attention
 from ._cross_entropy import cross_entropy
+from ._fp8 import fp8_linear as fp8_linear
+from ._fp8 import fp8_loss as fp8_loss
+from ._fp8 import fp8_mlp as fp8_mlp
 from ._launch import compile_ahead as compile_ahead
 from ._linear_cross_entropy import linear_cross_entropy
 from ._mean_pool import mean_pool, segment_mean
 from ._mlp import swiglu_mlp as swiglu_mlp
+from ._newton_schulz import orthogonalised as orthogonalised
+from ._optimizer import adamw_step as adamw_step
+from ._optimizer import descend as descend
+from ._optimizer import nesterov as nesterov
 from ._pooled_attention import attend_chunks as attend_chunks
 from ._pooled_attention import choose_chunks as choose_chunks
 from ._pooled_attention import pooled_attention

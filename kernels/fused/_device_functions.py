@@ -17,9 +17,37 @@ def block_offsets(block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _fp8_bits(
+    x: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, MAX: tl.constexpr
+) -> tl.tensor:
+    size, dropped = tl.minimum(tl.abs(x), MAX), 23 - MANTISSA
+    bits = size.to(tl.int32, bitcast=True)
+    rounded = (bits + (1 << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped
+    normal = rounded - ((127 - BIAS) << MANTISSA)
+    # Adding 2^23 rounds to a whole number, and leaves it in the low bits.
+    subnormal = (size * 2.0 ** (BIAS - 1 + MANTISSA) + 2.0**23).to(tl.int32, bitcast=True) & 0xFF
+    code = tl.where(x == x, tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal), 0x7F)
+    return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def _fp8_value(x: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.uint8, bitcast=True).to(tl.uint16)
+    if x.dtype == tl.float8e5:  # the top half of an fp16
+        return (bits << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
+        return tl.where((bits & 0x7F) == 0x7F, INF - INF, half.to(tl.float32) * 256)
+
+
+@triton.jit
 def downcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Round to nearest even. The interpreter truncates to bf16, so there the bits are rounded."""
-    if INTERPRETED and dtype == tl.bfloat16:
+    """Round to nearest even; fp8 saturates. The interpreter does neither, so we make its bits."""
+    if INTERPRETED and dtype == tl.float8e4nv:
+        return _fp8_bits(x, 3, 7, 448.0).to(dtype, bitcast=True)
+    elif INTERPRETED and dtype == tl.float8e5:
+        return _fp8_bits(x, 2, 15, 57344.0).to(dtype, bitcast=True)
+    elif INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -29,6 +57,8 @@ def downcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def upcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and x.dtype.is_fp8():
+        x = _fp8_value(x)
     if x.dtype == tl.bfloat16 and dtype != tl.bfloat16:
         x = x.to(tl.float32)  # the interpreter converts bf16 only to fp32
     return x.to(dtype)
@@ -93,8 +123,8 @@ def store_rows(
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # the interpreter has no bf16 arithmetic
-        a, b = a.to(acc.dtype), b.to(acc.dtype)
+    if INTERPRETED:  # the interpreter has no bf16 or fp8 arithmetic
+        a, b = upcast(a, acc.dtype), upcast(b, acc.dtype)
     return tl.dot(a, b, acc, input_precision="ieee", out_dtype=acc.dtype)
 
 

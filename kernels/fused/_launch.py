@@ -19,10 +19,14 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 _compiled: ContextVar[set[Any] | None] = ContextVar("compiled", default=None)  # see compile_ahead
 
 
-def custom_op(function: Callable[..., Any]) -> CustomOpDef:
+def custom_op(function: Callable[..., Any], mutates: tuple[str, ...] = ()) -> CustomOpDef:
     """Register `function` with torch, in a namespace that a copy of this folder does not share."""
     name = f"{__package__.replace('.', '_')}::{function.__name__.lstrip('_')}"
-    return torch.library.custom_op(name, function, mutates_args=())
+    return torch.library.custom_op(name, function, mutates_args=mutates)
+
+
+def mutating_op(*arguments: str) -> Callable[[Callable[..., Any]], CustomOpDef]:
+    return functools.partial(custom_op, mutates=arguments)
 
 
 def refuse_second_derivative() -> None:
@@ -98,7 +102,6 @@ def num_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-@functools.cache
 def is_hopper(device: torch.device) -> bool:
     """Whether to take the paths tuned for Hopper, such as TMA matmuls. The interpreter does."""
     if device.type != "cuda":

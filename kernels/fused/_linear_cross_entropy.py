@@ -63,7 +63,7 @@ def _scaled(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @custom_op
-def _scale_rows(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def scale_rows(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     y = _scaled(x, scale, dtype)
     rows, width = x.shape
     block_n = next_power_of_2(width, 16, 256)
@@ -158,12 +158,12 @@ def _chunked_loss(
         if x_needs_grad:
             matmul_accumulate(g, weight, out=d_x[chunk])
         if weight_needs_grad:
-            x_chunk = _scale_rows(x_chunk, row_scale[chunk], x.dtype) if in_epilogue else x_chunk
+            x_chunk = scale_rows(x_chunk, row_scale[chunk], x.dtype) if in_epilogue else x_chunk
             matmul_accumulate(g.T, x_chunk, out=d_weight, accumulate=first > 0)
     return losses, row_scale, d_x, d_weight
 
 
-_scale_rows.register_fake(_scaled)
+scale_rows.register_fake(_scaled)
 _chunked_loss.register_fake(_outputs)
 
 
@@ -173,8 +173,8 @@ def _scale_gradients(
     x_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
     x_dtype, weight_dtype, classes = ctx.input_meta
     return (
-        _scale_rows(d_x, row_scale * factor, x_dtype) if x_needs_grad else None,
-        _scale_rows(d_weight[:classes], factor, weight_dtype) if weight_needs_grad else None,
+        scale_rows(d_x, row_scale * factor, x_dtype) if x_needs_grad else None,
+        scale_rows(d_weight[:classes], factor, weight_dtype) if weight_needs_grad else None,
         None,
         None,
     )

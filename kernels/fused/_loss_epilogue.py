@@ -18,15 +18,24 @@ from ._cross_entropy import has_gradient, mask_losses
 from ._device_functions import INF, LOG2_E, block_offsets, dot, downcast, exp, load, store
 from ._launch import cdiv, launch, num_sms, strided
 
-BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES = 128, 256, 64, 8, 3
+BLOCK_M, BLOCK_N, K_BYTES, NUM_WARPS, NUM_STAGES = 128, 256, 128, 8, 3
 FINALIZE_BLOCK_M = 16  # the minimum for `tl.dot`
 MAX_OTHERS = tl.constexpr(1e18)  # leaves a factor of 1e20 to the products with P and with 1/z
+
+
+@triton.jit
+def _in_units(products: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """`unit` undoes the scales of fp8 operands, and is None for bf16."""
+    if unit is not None:
+        products *= tl.load(unit)
+    return products
 
 
 @triton.jit(do_not_specialize=["rows"])
 def target_logit_kernel(
     x: tl.tuple,
     weight: tl.tuple,
+    unit: tl.tensor,
     target: tl.tensor,
     target_logits: tl.tensor,  # out: [rows]
     rows: tl.tensor,
@@ -43,13 +52,14 @@ def target_logit_kernel(
         k = block_offsets(block, BLOCK_K)
         mask = (row < rows)[:, None] & (k < width)[None, :]
         acc += load(x, row, k, mask, tl.float32) * load(weight, label, k, mask, tl.float32)
-    tl.store(target_logits + row, tl.sum(acc, axis=1), row < rows)
+    tl.store(target_logits + row, _in_units(tl.sum(acc, axis=1), unit), row < rows)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def exp_matmul_kernel(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
+    unit: tl.tensor,
     target: tl.tensor,
     target_logits: tl.tensor,
     p: tl.tensor_descriptor,  # out
@@ -75,6 +85,7 @@ def exp_matmul_kernel(
         shift = tl.load(target_logits + row, row < rows, other=0.0) * LOG2_E
         label = tl.load(target + row, row < rows, other=0).to(tl.int32) - off_n
         column = tl.arange(0, BLOCK_N)[None, :]
+        logits = _in_units(logits, unit)
         exponent = logits * LOG2_E - shift[:, None] + tl.where(column < classes - off_n, 0.0, -INF)
         block_p = tl.where(column != label[:, None], tl.exp2(exponent), 0.0)
         p.store([off_m, off_n], downcast(block_p, tl.bfloat16))
@@ -84,7 +95,7 @@ def exp_matmul_kernel(
 @triton.jit
 def _other_logits(operands: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """A block of logits, with `-inf` for the target and the padding."""
-    x, weight, label, rows, classes, width = operands
+    x, weight, unit, label, rows, classes, width = operands
     logits = tl.full((row.shape[0], column.shape[0]), 0, tl.float32)
     for block in range((width + 63) // 64):
         k = block_offsets(block, 64)
@@ -92,13 +103,15 @@ def _other_logits(operands: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.t
         mask = (column < classes)[:, None] & (k < width)
         b = tl.load(weight[0] + column[:, None] * weight[1] + k, mask, other=0.0)
         logits = dot(a, b.T, logits)
-    return tl.where((column[None, :] != label[:, None]) & (column < classes), logits, -INF)
+    other = (column[None, :] != label[:, None]) & (column < classes)
+    return tl.where(other, _in_units(logits, unit), -INF)
 
 
 @triton.jit(do_not_specialize=["rows", "ignore_index"])
 def finalize_loss_kernel(
     x: tl.tuple,
     weight: tl.tuple,
+    unit: tl.tensor,
     target: tl.tensor,
     target_logits: tl.tensor,
     partial_sums: tl.tensor,
@@ -126,7 +139,7 @@ def finalize_loss_kernel(
 
     shift = target_logit
     if tl.max((others > MAX_OTHERS).to(tl.int32), axis=0) > 0:
-        operands = (x, weight, label, rows, classes, width)
+        operands = (x, weight, unit, label, rows, classes, width)
         blocks = (classes + BLOCK_N - 1) // BLOCK_N
         for block in range(blocks):
             logits = _other_logits(operands, row, block_offsets(block, BLOCK_N))
@@ -159,13 +172,15 @@ def exp_logits(
     p: Tensor,
     losses: Tensor,
     row_scale: Tensor,
+    unit: Tensor | None = None,
 ) -> None:
     """Fill `losses`, and `p` and `row_scale` so that the logits' gradient is their product."""
-    (rows, width), device = x.shape, x.device
+    (rows, width), device, block_k = x.shape, x.device, K_BYTES // x.itemsize
     column_tiles = cdiv(classes, BLOCK_N)
     target_logits = x.new_empty(rows, dtype=torch.float32)
     partial_sums = x.new_empty((column_tiles, rows), dtype=torch.float32)
     shared = {
+        "unit": unit,
         "target": target,
         "target_logits": target_logits,
         "rows": rows,
@@ -178,14 +193,14 @@ def exp_logits(
         exp_matmul_kernel,
         min(cdiv(rows, BLOCK_M) * column_tiles, num_sms(device)),
         device,
-        x=TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]),
-        weight=TensorDescriptor.from_tensor(weight, [BLOCK_N, BLOCK_K]),
+        x=TensorDescriptor.from_tensor(x, [BLOCK_M, block_k]),
+        weight=TensorDescriptor.from_tensor(weight, [BLOCK_N, block_k]),
         p=TensorDescriptor.from_tensor(p, [BLOCK_M, BLOCK_N]),
         partial_sums=partial_sums,
         **shared,
         BLOCK_M=BLOCK_M,
         BLOCK_N=BLOCK_N,
-        BLOCK_K=BLOCK_K,
+        BLOCK_K=block_k,
         num_warps=NUM_WARPS,
         num_stages=NUM_STAGES,
     )

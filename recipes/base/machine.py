@@ -18,7 +18,7 @@ from ... import __version__
 from .errors import NO_COMPILER
 
 ROOT = Path(__file__).resolve().parents[2]
-COMPUTE_CAPABILITY_MAJOR = 75  # the CUDA driver's number for this attribute
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # the CUDA driver's numbers for these attributes
 
 
 def _torch_folder() -> Path:
@@ -27,21 +27,22 @@ def _torch_folder() -> Path:
 
 
 @functools.cache
-def _cuda_driver() -> tuple[int, int] | None:
-    """The major numbers of the driver's CUDA and of its first GPU, if torch is built for CUDA."""
+def _cuda_driver() -> tuple[int, int, int] | None:
+    """The driver's major CUDA version and its first GPU's capability, if torch is for CUDA."""
     if not any(_torch_folder().glob("lib/*torch_cuda.*")):
         return None
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
-    version, major = ctypes.c_int(), ctypes.c_int()
+    version, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     failed = (
         driver.cuInit(0)
         or driver.cuDriverGetVersion(ctypes.byref(version))
-        or driver.cuDeviceGetAttribute(ctypes.byref(major), COMPUTE_CAPABILITY_MAJOR, 0)
+        or driver.cuDeviceGetAttribute(ctypes.byref(major), CAPABILITY_MAJOR, 0)
+        or driver.cuDeviceGetAttribute(ctypes.byref(minor), CAPABILITY_MINOR, 0)
     )
-    return None if failed else (version.value // 1000, major.value)
+    return None if failed else (version.value // 1000, major.value, minor.value)
 
 
 def gpu_precision() -> str | None:
@@ -49,6 +50,11 @@ def gpu_precision() -> str | None:
     if any(_torch_folder().glob("lib/*torch_hip.*")):
         return "bf16" if os.access("/dev/kfd", os.R_OK | os.W_OK) else None
     return None if (driver := _cuda_driver()) is None else "bf16" if driver[1] >= 8 else "fp16"
+
+
+def has_fp8() -> bool:
+    """AMD's gfx942 has fp8 in other formats than ours."""
+    return (driver := _cuda_driver()) is not None and driver[1:] >= (8, 9)
 
 
 def driver_problem() -> str | None:

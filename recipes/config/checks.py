@@ -15,7 +15,7 @@ from .unread import recipe_reads
 
 CHOICES = {
     "kernels.default": ("fused", "eager", "auto"),
-    "precision": ("bf16", "fp16", "fp32"),
+    "precision": ("bf16", "fp16", "fp32", "fp8"),
     "data.source": (*KINDS, "mixture"),
     "data.dtype": ("uint16", "uint32"),
     "tokenizer.kind": ("bytes", "bpe", "pretrained"),
@@ -64,6 +64,14 @@ def check(settings: Settings) -> None:
     size = settings.train.rows_per_pass
     if size is not None and (type(size) is not int or size < 1):
         raise UserError(f"train.micro_batch_size must be more than 0, or auto; got {size!r}")
+    if (
+        settings.precision == "fp8"
+        and not settings.training_recipe
+        and settings.recipe != "prepare"
+    ):
+        raise UserError(
+            f"precision=fp8 is for training: give recipe={settings.recipe} precision=bf16"
+        )
     if settings.training_recipe:
         _check_batch(settings)
         _check_task(settings)

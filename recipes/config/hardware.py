@@ -14,6 +14,11 @@ def for_this_machine(settings: Settings) -> Settings:
     gpu, trainer = accelerator == "gpu", replace(settings.trainer, accelerator=accelerator)
     if gpu and settings.precision == "bf16" and machine.gpu_precision() == "fp16":
         raise UserError("this GPU has no bf16: set precision=fp16")
+    if gpu and settings.precision == "fp8" and not machine.has_fp8():
+        raise UserError(
+            "precision=fp8 needs an NVIDIA GPU of compute capability 8.9 or more: "
+            f"set precision={machine.gpu_precision()}"
+        )
     precision = settings.precision or (machine.gpu_precision() if gpu else "fp32")
     if trainer.shards and precision == "fp16" and settings.training_recipe:
         raise UserError("trainer.strategy=fsdp has no fp16: set precision=bf16 or fp32")

@@ -26,6 +26,7 @@ class KernelSettings:
     softmax: str | None = None  # likewise for the pooled heads' attention
     pool: str | None = None  # likewise for the means
     norm: str | None = None  # likewise for the RMS norm
+    optimizer: str | None = None  # likewise for clipping, AdamW and Muon
 
     def as_arguments(self) -> dict[str, str]:
         """For `kernels.select`."""
@@ -209,7 +210,7 @@ class Settings:
     cuda_graphs: bool = False  # replay a step's passes, and Muon, as graphs; on a GPU only
     activation_checkpointing: bool = False  # less memory, more time; turns cuda_graphs off
     profile: bool = False  # trace a few steps, and print their time by kernel
-    precision: str | None = None  # bf16, fp16 or fp32; by default bf16 on a GPU, else fp32
+    precision: str | None = None  # bf16, fp16, fp32 or fp8; by default bf16 on a GPU, else fp32
     model: ModelConfig = MISSING
     data: DataSettings = field(default_factory=DataSettings)
     tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
@@ -243,6 +244,11 @@ class Settings:
         """What this job trains with, be it through an ablation; None if it does not train."""
         recipe = self.ablate.recipe if self.recipe == "ablate" else self.recipe
         return recipe if recipe in TRAINING_RECIPES else None
+
+    @property
+    def autocast(self) -> str:
+        """The precision of all that is not in fp8."""
+        return "bf16" if self.precision == "fp8" else str(self.precision)
 
     @property
     def device(self) -> str:

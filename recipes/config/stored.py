@@ -64,6 +64,7 @@ def _schema(kind: Any) -> Any:
 
 
 DEFAULTS = flatten(_schema(Settings) | {"model": _schema(SECTIONS["model"])})  # release 1's
+UNSTORED = DEFAULTS | {"kernels.optimizer": "eager"}  # how a run went that lacks a key
 
 
 def read_values(path: Path) -> Values:
@@ -113,7 +114,7 @@ def from_file(file: str, typed: list[str]) -> list[str]:
 
 def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
     """The overrides that `run` hands on, and all that counts as typed for it from now on."""
-    now, stored = by_key(typed), DEFAULTS | run.values
+    now, stored = by_key(typed), UNSTORED | run.values
     restates = any(within(key, *FIXED, *TOKENS, *PRESETS, "checkpoint", "config") for key in now)
     if restates and not (run.has_checkpoint and now.get("recipe") in (None, *TRAINING_RECIPES)):
         return [], typed
@@ -154,7 +155,7 @@ def _is_one_model(earlier: str | None, now: str | None) -> bool:
 
 def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool) -> Values:
     """Each changed key with its old and new value. Raises if the run would not be the same run."""
-    before = with_source_keys(DEFAULTS | flatten(stored))
+    before = with_source_keys(UNSTORED | flatten(stored))
     now = with_source_keys(flatten(settings.as_dict()))
     unremarkable = (*NEVER_TAKEN, "experiment", "architecture", "wandb", *OTHER_RECIPES)
     changes = {

@@ -183,4 +183,4 @@ def load(
 def load_for(settings: Settings, folder: StoredModel) -> LoadedModel:
     """`folder` with the kernels, the device and the precision of a command line."""
     ops = select(**settings.kernels.as_arguments())
-    return LoadedModel(folder, ops, torch.device(settings.device), str(settings.precision))
+    return LoadedModel(folder, ops, torch.device(settings.device), settings.autocast)

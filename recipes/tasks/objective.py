@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ...models import LanguageModel
+from ...models.fp8 import Fp8Scales
 from ...models.generation import Decoder
 from ...models.language_model import has_plugins
 from ...models.precision import autocast
@@ -24,14 +25,12 @@ class Objective(nn.Module):
         super().__init__()
         self.task, self.model, self.end_of_text, self.dtype = task, model, end_of_text, dtype
         self.is_sharded = False  # then a pass needs every rank, and `forward` or `count`
+        self.decoder = Decoder(model, end_of_text, dtype)
+        self.fp8: Fp8Scales | None = None
 
     @property
     def device(self) -> torch.device:
         return self.model.embedding.weight.device
-
-    @property
-    def decoder(self) -> Decoder:
-        return Decoder(self.model, self.end_of_text, self.dtype)
 
     def autocast(self) -> torch.autocast:
         return autocast(self.device, self.dtype)

@@ -37,6 +37,7 @@ class Step:
     grad_norm: float
     lr: float
     seconds: float
+    fp8_overflows: int | None  # so far
 
 
 def is_due(step: int, every: int, last: int) -> bool:
@@ -72,7 +73,8 @@ class Metrics:
         self.previous = None
 
     def record(self, loss: Tensor, grad_norm: Tensor, lr: float) -> None:
-        values = torch.stack([loss, grad_norm]).to("cpu", non_blocking=True)
+        overflows = [self.state.fp8.overflows.float()] if self.state.fp8 else []
+        values = torch.stack([loss, grad_norm, *overflows]).to("cpu", non_blocking=True)
         end = Timestamp(self.device)
         self.pending.append((self.state.step, values, lr, self.previous or end, end))
         self.previous = end
@@ -87,7 +89,8 @@ class Metrics:
         while self.pending and self.pending[0][0] <= through:
             number, values, lr, start, end = self.pending.popleft()
             seconds = end.seconds_since(start)
-            self._add(Step(number, float(values[0]), float(values[1]), lr, seconds))
+            loss, grad_norm, *overflows = values.tolist()
+            self._add(Step(number, loss, grad_norm, lr, seconds, next(map(int, overflows), None)))
             if self._is_logged(number):
                 rows.append(self._row(self.steps[-1]))
         if through == self.state.step:  # the weights are about to be scored or saved
@@ -123,6 +126,7 @@ class Metrics:
             "train/loss": step.loss,
             "train/lr": step.lr,
             "train/grad_norm": step.grad_norm,
+            "train/fp8_overflows": step.fp8_overflows,
             "train/tokens": step.number * self.job.step_tokens,
             "train/epochs": self.job.batches.epochs(step.number),
             **{clock: self.latest[clock] for clock in CLOCKS},
@@ -158,6 +162,7 @@ class Metrics:
             **{f"val_{name}": self.latest.get(f"val/{name}") for name in SCORES},
             "val_loss_by_source": self.latest.get("by_source"),
             "confusion": self.latest.get("confusion"),
+            "fp8_overflows": self.steps[-1].fp8_overflows,
             "tokens_per_second": rate,
             "mfu": self._mfu(rate),
             "peak_memory_bytes": hardware.peak_memory(self.device),

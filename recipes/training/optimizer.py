@@ -6,18 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...kernels import Ops
 from ..config.settings import OptimizerSettings
-from .distributed_muon import DistributedMuon
-from .muon import GraphedMuon
-from .stacked_muon import StackedMuon
+from .adamw import AdamW
+from .muon import DistributedMuon, Muon
+from .sharding import whole
+
+GAINS = {  # on Muon's rate. The second is torch's `match_rms_adamw`, so that AdamW's rate suits it
+    "tuned": lambda rows, columns: max(1, rows / columns) ** 0.5,
+    "muon": lambda rows, columns: 0.2 * max(rows, columns) ** 0.5,
+}
 
 
 def build_optimizers(
-    model: nn.Module, settings: OptimizerSettings, graphs: bool, ranks: int = 1
-) -> list[torch.optim.Optimizer]:
+    model: nn.Module, settings: OptimizerSettings, ops: Ops, graphs: bool, ranks: int = 1
+) -> list[AdamW | Muon]:
     """AdamW; or Muon for the blocks' matrices, and AdamW for the rest.
 
-    A group's rate is the scheduled one, times its `lr_scale` if it has one.
+    A group's rate is the scheduled one, times its `lr_scale` if it has one. Each `step` takes the
+    factor that clips the gradients.
     """
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     for_muon = {
@@ -34,18 +41,23 @@ def build_optimizers(
         matrices["weight_decay"], vectors["lr_scale"] = 0.0, settings.vector_lr_scale
     shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     betas = (settings.beta1, settings.beta2)
-    adamw = torch.optim.AdamW([matrices, vectors], betas=betas, fused=True, **shared)
+    adamw = AdamW([matrices, vectors], ops, betas=betas, **shared)
     if not for_muon:
         return [adamw]
-    shared["momentum"], graphs = settings.momentum, graphs and ranks == 1
-    muon: torch.optim.Optimizer
+    shared["momentum"] = settings.momentum
+    parts: dict[Tensor, int] = dict.fromkeys(for_muon.values(), 1)
     if settings.name == "tuned":
-        parts: dict[Tensor, int] = {w: _parts(model, name) for name, w in for_muon.items()}
-        muon = StackedMuon(parts, graphs, lr_scale=settings.matrix_lr_scale, **shared)
-    else:
-        shared["adjust_lr_fn"] = "match_rms_adamw"  # so that AdamW's rate suits it
-        muon = (GraphedMuon if graphs else torch.optim.Muon)(list(for_muon.values()), **shared)
-    return [adamw, DistributedMuon(muon) if ranks > 1 else muon]
+        shared["lr_scale"] = settings.matrix_lr_scale
+        parts = {weight: _parts(model, name) for name, weight in for_muon.items()}
+    kind = DistributedMuon if ranks > 1 else Muon
+    return [adamw, kind(parts, GAINS[settings.name], ops, graphs and ranks == 1, **shared)]
+
+
+def norm_and_clip(model: nn.Module, limit: float | None) -> tuple[Tensor, Tensor]:
+    """The gradient's norm, and the factor that brings it within `limit`."""
+    grads = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    norm = whole(torch.nn.utils.get_total_norm(grads))
+    return norm, torch.ones_like(norm) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
 
 
 def _parts(model: nn.Module, weight: str) -> int:

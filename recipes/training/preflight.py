@@ -45,7 +45,7 @@ def _check_mixer(name: str, job: Job, device: torch.device) -> None:
                 raise UserError(str(error)) from None
             raise
         x = torch.randn(2, seq_len, config.width, device=device)
-        dtype = DTYPES[str(job.settings.precision)]
+        dtype = DTYPES[job.settings.autocast]
         with autocast(device, dtype):
             _try(f"mixer {name!r}", job, mixer, x.to(dtype), x[..., 0] > 2, None)
     for fault in faults if machine.is_first_rank() else ():
@@ -77,7 +77,7 @@ def _check_backends(chosen: dict[str, str], job: Job, device: torch.device) -> N
     }
     with patch.dict(PLUGINS, spies):
         model = initial_model(job, **chosen).to(device)  # eager otherwise, which compiles nothing
-    dtype = DTYPES[str(job.settings.precision)]
+    dtype = DTYPES[job.settings.autocast]
     objective = Objective(job.task, model, job.corpus.tokenizer.end_of_text, dtype)
     with torch.no_grad():
         objective.losses(torch.from_numpy(job.batches[0][:1]).to(device), "sum")

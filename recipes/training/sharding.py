@@ -5,6 +5,7 @@ Every rank must make the same calls. A tensor that is not sharded passes through
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
@@ -15,6 +16,30 @@ from ..base.formats import Record
 
 def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def joined(weights: list[Tensor], rows: Tensor) -> Tensor:
+    """From a stack of this rank's rows of each of `weights` to the stack of all their rows."""
+    if not isinstance(first := weights[0], DTensor):
+        return rows
+    parts = zip(rows.split([len(local(weight)) for weight in weights]), weights, strict=True)
+    layout = first.device_mesh, first.placements
+    shards = (
+        DTensor.from_local(own, *layout, shape=w.shape, stride=w.stride()) for own, w in parts
+    )
+    return torch.cat([shard.full_tensor() for shard in shards])
+
+
+def own_rows(weights: list[Tensor], rows: Tensor) -> Tensor:
+    """The reverse of `joined`."""
+    if not isinstance(weights[0], DTensor):
+        return rows
+    parts = zip(weights, rows.split([len(weight) for weight in weights]), strict=True)
+    return torch.cat([local(sharded_like(weight, part)) for weight, part in parts])
 
 
 def gathered(state: Any) -> Any:

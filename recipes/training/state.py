@@ -1,4 +1,4 @@
-"""The model, its optimisers and the loss scale: all that a step changes and a checkpoint holds.
+"""The model, its optimisers and its scales: all that a step changes and a checkpoint holds.
 
 The batch and the dropout seed are functions of the step, so no data position or random state is.
 """
@@ -13,6 +13,7 @@ from torch import Tensor
 from ...kernels import select
 from ...models import LanguageModel
 from ...models.cuda_graph import CudaGraph, graphed_backward
+from ...models.fp8 import Fp8Scales
 from ...models.language_model import has_plugins
 from ...models.precision import DTYPES
 from ..base.formats import Record
@@ -21,7 +22,7 @@ from ..tasks.objective import Objective
 from . import sharding
 from .best import BestModel
 from .job import Job
-from .optimizer import build_optimizers, learning_rate
+from .optimizer import build_optimizers, learning_rate, norm_and_clip
 from .parallel import parallel_for
 
 
@@ -40,13 +41,15 @@ def initial_model(job: Job, **backends: str) -> LanguageModel:
 class TrainState:
     def __init__(self, job: Job, fabric: Fabric, model: LanguageModel) -> None:
         self.job, self.settings, self.fabric, self.model = job, job.settings, fabric, model
+        self.fp8 = Fp8Scales(model, fabric.device) if self.settings.precision == "fp8" else None
         if self.settings.compile:
             model.compile_layers()
-        dtype = DTYPES[str(self.settings.precision)]
+        dtype = DTYPES[self.settings.autocast]
         self.objective = Objective(job.task, model, job.corpus.tokenizer.end_of_text, dtype)
+        self.objective.fp8 = self.fp8
         self.parallel = parallel_for(self.settings, fabric, self.objective)  # and on its device
         self.optimizers = build_optimizers(
-            model, self.settings.optimizer, self.settings.cuda_graphs, fabric.world_size
+            model, self.settings.optimizer, model.ops, self.settings.cuda_graphs, fabric.world_size
         )
         self.scaler = torch.GradScaler(fabric.device.type, enabled=dtype == torch.float16)
         self.graph: CudaGraph[Tensor] | None = None
@@ -66,6 +69,9 @@ class TrainState:
         if not self.compiled:
             self.objective.compile_kernels(batch[: self.job.micro_batch_size])
             self.compiled = True
+        if self.fp8 and not self.fp8.is_calibrated:
+            self.fp8.calibrate(lambda: self._accumulate(batch), self.fabric.world_size)
+            self.model.zero_grad()
         if self.settings.cuda_graphs:
             self.graph = self.graph or graphed_backward(self._accumulate, self.model, batch)
             self._seed_dropout(self.fabric.global_rank)
@@ -98,21 +104,20 @@ class TrainState:
 
     def update(self) -> tuple[Tensor, float]:
         """Clip, and step the optimisers. Returns the gradient's norm and the learning rate."""
-        settings, weights = self.settings.optimizer, list(self.model.parameters())
+        settings = self.settings.optimizer
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        grads = [weight.grad for weight in weights if weight.grad is not None]
-        norm = sharding.whole(torch.nn.utils.get_total_norm(grads))
-        if settings.clip is not None:
-            torch.nn.utils.clip_grads_with_norm_(weights, settings.clip, norm)
+        norm, clip = norm_and_clip(self.model, settings.clip)
         lr = learning_rate(settings, self.step, self.settings.train.steps)
         # The scaler looks for an overflow in each optimiser's own gradients, before clipping.
         overflowed = self.scaler.is_enabled() and len(self.optimizers) > 1 and not norm.isfinite()
         for optimizer in [] if overflowed else self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group.get("lr_scale", 1)
-            self.scaler.step(optimizer)
+            self.scaler.step(optimizer, clip)
         self.scaler.update()
+        if self.fp8:
+            self.fp8.update(self.fabric.world_size)
         if self.graph is None:  # a graph overwrites its gradients in place
             self.model.zero_grad()
         return norm, lr
@@ -134,6 +139,7 @@ class TrainState:
             "state_dict": sharding.gathered(self.objective.state_dict()),
             "optimizer_states": [sharding.gathered(each.state_dict()) for each in self.optimizers],
             "scaler": self.scaler.state_dict(),
+            "fp8": self.fp8 and self.fp8.state_dict(),
             "settings": self.settings.as_dict(),
             "tokenizer": self.job.corpus.tokenizer.to_json(),
             "labels": self.job.task.labels,
@@ -147,5 +153,7 @@ class TrainState:
         sharding.load_weights(self.objective, checkpoint["state_dict"])
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
             sharding.load_optimizer(optimizer, state)
+        if self.fp8 and checkpoint.get("fp8"):
+            self.fp8.load_state_dict(checkpoint["fp8"])
         if checkpoint["scaler"]:
             self.scaler.load_state_dict(checkpoint["scaler"])

@@ -14,6 +14,7 @@ KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_10
 KIB |= {"sm_120": 99, "gfx942": 64}  # of shared memory that one program may have
 SHARED_MEMORY = {target: size * 1024 for target, size in KIB.items()}
 HOPPER_ONLY = {"exp_matmul_kernel", "mlp_up_kernel", "mlp_down_backward_kernel"}
+HOPPER_ONLY |= {"fp8_mlp_up_kernel", "fp8_mlp_down_backward_kernel"}
 
 
 def python(*arguments, cwd=None, as_here=False):

@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cases import CASES, banded_heads, function, packed_heads, targets
+from cases import CASES, FP8_CASES, banded_heads, fp8_sites, function, packed_heads, targets
 from comparison import evaluate, randn
 from gatefuse.kernels import fused
 
@@ -23,6 +23,7 @@ TARGETS = {
     **{f"sm_{n}": GPUTarget("cuda", n, 32) for n in (75, 80, 86, 89, 90, 100, 120)},
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+WITH_FP8 = ("sm_89", "sm_90", "sm_100", "sm_120")
 # These take long to build, and launch no kernel that another case does not.
 SLOW_REPEATS = {"linear_scan", "gated_scan", "gated_scan-plain", "linear_cross_entropy-per-token"}
 MATMUL_CASES = ["swiglu_mlp", "linear_cross_entropy", "pooled_attention", "qk_norm"]
@@ -70,6 +71,26 @@ def run_cases(cases, half):
         evaluate(function(fused, case), CASES[case](half))
 
 
+def run_fp8(cases):
+    for case in cases:
+        sites = fp8_sites(case.partition("-")[0])
+        evaluate(function(fused, case), FP8_CASES[case]() | {"sites": sites})
+
+
+def run_optimizers():
+    tensors, scalar = [randn(256, 128), randn(128, 128)], torch.ones(())
+    options = dict.fromkeys(("lr", "beta1", "beta2", "eps", "weight_decay"), 0.5)
+    fused.adamw_step(*[tensors] * 4, [scalar] * 2, scalar, torch.zeros(()), **options)
+    updates = fused.nesterov(tensors, tensors, scalar, 0.9)
+    fused.descend(tensors, fused.orthogonalised(updates[None])[0], scalar, scalar)
+
+
+def run_everything(target, half):
+    run_cases([case for case in CASES if case not in SLOW_REPEATS], half)
+    run_fp8(FP8_CASES if target in WITH_FP8 else ())
+    run_optimizers()
+
+
 def run_head_sizes(half):
     for bits, head_dim in HEAD_SIZES:
         dtype = half if bits == 16 else torch.float32
@@ -111,8 +132,8 @@ if __name__ == "__main__":
     else:
         half = torch.float16 if target == "sm_75" else torch.bfloat16
         runs = {
-            "cases": lambda: run_cases([case for case in CASES if case not in SLOW_REPEATS], half),
-            "matmuls": lambda: run_cases(MATMUL_CASES, half),
+            "cases": lambda: run_everything(target, half),
+            "matmuls": lambda: (run_cases(MATMUL_CASES, half), run_fp8(["fp8_mlp"])),
             "heads": lambda: run_head_sizes(half),
         }
         print(json.dumps(shared_memory(target, runs[what])))

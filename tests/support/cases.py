@@ -213,3 +213,29 @@ SYNCS_WITH_HOST = {"mean_pool-sequence-chunks"}
 
 def function(backend, case):
     return getattr(backend, case.partition("-")[0])
+
+
+def _fp8_mlp(rows, width, hidden):
+    return {
+        "x": randn(2, rows, width, dtype=torch.bfloat16),
+        "up_weight": randn(2 * hidden, width, scale=0.2),
+        "down_weight": randn(width, hidden, scale=0.2),
+    }
+
+
+# These are judged against eager fp8, and so stand apart from the cases above.
+FP8_CASES = {
+    "fp8_linear": lambda: {
+        "x": randn(3, 45, 2 * 37, dtype=torch.bfloat16)[..., ::2],
+        "weight": randn(50, 37, scale=0.2),
+    },
+    "fp8_mlp": lambda: _fp8_mlp(75, 136, 144),
+    "fp8_mlp-odd": lambda: _fp8_mlp(20, 24, 27),
+    "fp8_loss": lambda: _linear_loss(torch.bfloat16, 75, 72, 301),
+}
+
+
+def fp8_sites(op):
+    """Scales that suit the cases, and all differ, so that a site taken for another shows."""
+    scales = [16, 128, 1024, 2, 64, 512, 8][: 7 if op == "fp8_mlp" else 3]
+    return [torch.tensor([scale, 0.0], device=DEVICE) for scale in scales]

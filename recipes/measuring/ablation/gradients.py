@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....models.fp8 import Fp8Scales
 from ....models.mixers.check import randomise_zeros
 from ...base.formats import Record
 from ...tasks.objective import Objective
@@ -39,20 +40,27 @@ def _measure(objective: Objective, weights: Tensors, batch: Tensor, micro_batch:
     model = objective.model.eval()
     model.load_state_dict(weights)
     scale = FP16_LOSS_SCALE if objective.dtype == torch.float16 else 1.0
-    while True:
+
+    def passes() -> Tensor:
         model.zero_grad()
+        shares = []
+        for rows in batch.split(micro_batch):
+            shares.append(objective(rows, batch))
+            (shares[-1] * scale).backward()
+        return torch.stack(shares).sum().detach()
+
+    while True:
         try:
-            shares = []
-            for rows in batch.split(micro_batch):
-                shares.append(objective(rows, batch))
-                (shares[-1] * scale).backward()
+            if objective.fp8:  # a run's scales do not suit other weights
+                objective.fp8.calibrate(passes)
+            loss = passes()
             break
         except torch.OutOfMemoryError:
             if micro_batch == 1:
                 raise
             micro_batch //= 2
     gradients = {name: w.grad / scale for name, w in model.named_parameters() if w.grad is not None}
-    return {"loss": torch.stack(shares).sum().detach(), **gradients}
+    return {"loss": loss, **gradients}
 
 
 class GradientCheck:
@@ -65,7 +73,10 @@ class GradientCheck:
 
     def built(self, dtype: torch.dtype, **backends: str) -> Objective:
         model = initial_model(self.job, default="eager", **backends)
-        return Objective(self.job.task, model, self.arm.end_of_text, dtype).to(self.arm.device)
+        objective = Objective(self.job.task, model, self.arm.end_of_text, dtype)
+        if self.arm.fp8 and dtype == self.arm.dtype:
+            objective.fp8 = Fp8Scales(model, self.arm.device)
+        return objective.to(self.arm.device)
 
     def pooled_errors(
         self, weights: Tensors, step: int, arms: dict[str, Objective]
@@ -100,8 +111,9 @@ class GradientCheck:
 
     def _at_fault(self, weights: Tensors, step: int, failed: list[str], batches: int) -> list[str]:
         """Each op that breaks a failed limit by itself, with every other op eager."""
-        own = {op: name for op, name in self.arm.model.ops.backends.items() if name != "eager"}
-        if not failed:
+        backends = self.arm.model.ops.backends | {"optimizer": "eager"}  # it makes no gradient
+        own = {op: name for op, name in backends.items() if name != "eager"}
+        if not (failed and own):
             return []
         alone = {op: self.built(self.arm.dtype, **{op: name}) for op, name in own.items()}
         errors = next(

@@ -62,10 +62,12 @@ def assert_same_run(run_dir, wanted, tolerance):
             run_dir,
             name,
         )
-    torch.testing.assert_close(weights(Path(run_dir)), weights(wanted), rtol=0, atol=tolerance)
+    got = weights(Path(run_dir))
+    for name, weight in weights(wanted).items():
+        assert (got[name] - weight).square().mean().sqrt() <= tolerance / 2, (run_dir, name)
 
 
-def at_step_4(run_dir, copy):
+def before_the_end(run_dir, copy):
     max(Path(shutil.copytree(run_dir, copy), "checkpoints").iterdir()).unlink()
     return f"run_dir={copy}"
 
@@ -90,17 +92,17 @@ def test_each_strategy_trains_and_resumes_as_one_device_does(cpu, optimizer):
     for name, strategy in STRATEGIES.items():
         jobs += [
             (*run, strategy, f"run_dir={name}"),
-            (*run, strategy, at_step_4(one, f"{name}-resumed")),
+            (*run, strategy, before_the_end(one, f"{name}-resumed")),
         ]
     Path("0.txt").write_text("a gate " * 99)
     Path("1.txt").write_text("a scan " * 99)
     jobs += [(*run, "data.train=RANK.txt"), (*run, "run_dir=one-RANK")]
-    at_step_4(one, "one-0")
+    before_the_end(one, "one-0")
     output = on_two_ranks(jobs)
 
     tolerance = 1e-4 if optimizer == "adamw" else 2e-3  # Muon orthogonalises in bf16
     for name in STRATEGIES:
-        train(*run, at_step_4(name, f"{name}-on-one"))
+        train(*run, before_the_end(name, f"{name}-on-one"))
         for run_dir in (name, f"{name}-resumed", f"{name}-on-one"):
             assert_same_run(run_dir, one, tolerance)
     assert output.count("refused:") == 4
@@ -127,6 +129,18 @@ def test_fsdp_serves_the_other_keys_of_a_run(cpu, trained):
     on_two_ranks([(*run, STRATEGIES["fsdp"], f"run_dir={name}") for name, run in runs.items()])
     for name, run in runs.items():
         assert_same_run(name, train(*run), 1e-4)
+
+
+@pytest.mark.full
+def test_ranks_share_their_fp8_scales_and_take_the_fused_optimiser_step(cpu):
+    run = (*cpu, "precision=fp8", "optimizer=tuned", "train.steps=3", "train.checkpoint_every=2")
+    run += ("train.micro_batch_size=2", "kernels.swiglu=fused", "kernels.optimizer=fused")
+    on_two_ranks([(*run, strategy, f"run_dir={name}") for name, strategy in STRATEGIES.items()])
+    one = train(*run)
+    for name in STRATEGIES:
+        assert metric(Path(name)) == pytest.approx(metric(one), abs=2e-3), name
+    on_two_ranks([(*run, STRATEGIES["ddp"], before_the_end("ddp", "resumed"))])
+    assert_same_run("resumed", Path("ddp"), 0)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,43 @@
+"""fp8 in plain PyTorch, with one scale for each tensor, taken from its largest magnitude."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _fp8
+
+
+def fp8_cast(x: Tensor, dtype: torch.dtype, site: Tensor) -> _fp8.Operand:
+    largest = torch.finfo(dtype).max
+    x = F.pad(x, (0, -x.shape[1] % _fp8.MULTIPLE, 0, -len(x) % _fp8.MULTIPLE))
+    unit = x.abs().amax().float().clamp(min=1e-12) / largest
+    rows = (x.float() / unit).clamp(-largest, largest).to(dtype).contiguous()
+    return _fp8.Operand(rows, rows.T.contiguous(), unit)
+
+
+def fp8_linear(x: Tensor, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+    return _fp8.linear(x, weight, fp8_cast, sites)
+
+
+def fp8_mlp(
+    x: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    sites: Sequence[Tensor],
+    activation: Callable[[Tensor], Tensor],
+    linear: Callable[..., Tensor] = fp8_linear,
+) -> Tensor:
+    """`sites` are three for each linear layer, and one for what a fused form saves."""
+    return linear(activation(linear(x, up_weight, sites[:3])), down_weight, sites[3:6])
+
+
+def fp8_logits(x: Tensor, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+    """With classes of `-inf` for padding, which spares the logits a copy in each pass."""
+    padding = -len(weight) % _fp8.MULTIPLE
+    logits = fp8_linear(x, F.pad(weight, (0, 0, 0, padding)), sites)
+    if not padding:
+        return logits
+    return logits + F.pad(logits.new_zeros(len(weight)), (0, padding), value=-math.inf)

@@ -1,0 +1,7 @@
+"""The matmuls of a training step in fp8. `kernels/_fp8.py` has the formats and the sites."""
+
+from .cast import fp8_linear
+from .loss import fp8_loss
+from .mlp import fp8_mlp
+
+__all__ = ["fp8_linear", "fp8_loss", "fp8_mlp"]

@@ -1,0 +1,103 @@
+"""A cast to fp8 that writes both layouts, and finds the tensor's peak, in one pass.
+
+From bf16 it moves 4 bytes an element. A value past the format's range saturates, and NaN stays NaN.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ... import _fp8
+from .._device_functions import block_offsets, downcast, load
+from .._launch import INTERPRETED, cdiv, launch, mutating_op, strided
+
+BLOCK_M, BLOCK_N, NUM_WARPS = (256, 256, 4) if INTERPRETED else (128, 64, 4)
+
+
+@triton.jit
+def record(site: tl.tensor, unit: tl.tensor, peak: tl.tensor) -> None:
+    """A maximum is the same in any order, so the bits repeat. Magnitudes sort as their bits do."""
+    bits = (site + 1).to(tl.pointer_type(tl.int32))
+    tl.atomic_max(bits, peak.to(tl.int32, bitcast=True), sem="relaxed")
+    tl.store(unit, 1 / tl.load(site), tl.program_id(0) == 0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def fp8_cast_kernel(
+    x: tl.tuple,
+    row_scale: tl.tensor,  # [rows]; multiplies x first
+    site: tl.tensor,
+    by_rows: tl.tensor,  # out, like the two below
+    by_columns: tl.tensor,
+    unit: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_width: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    blocks = (padded_width + BLOCK_N - 1) // BLOCK_N
+    row = block_offsets(tl.program_id(0) // blocks, BLOCK_M)
+    column = block_offsets(tl.program_id(0) % blocks, BLOCK_N)
+    block = load(x, row, column, (row < rows)[:, None] & (column < width)[None, :], tl.float32)
+    if row_scale is not None:
+        block *= tl.load(row_scale + row, row < rows, other=0.0)[:, None]
+    cast = downcast(block * tl.load(site), by_rows.dtype.element_ty)
+    mask = (row < padded_rows)[:, None] & (column < padded_width)[None, :]
+    tl.store(by_rows + row[:, None] * padded_width + column[None, :], cast, mask)
+    tl.store(by_columns + row[:, None] + column[None, :] * padded_rows, cast, mask)
+    record(site, unit, tl.max(tl.abs(block)))
+
+
+def empty_operand(like: Tensor, rows: int, width: int, dtype: torch.dtype) -> _fp8.Operand:
+    rows, width = _fp8.padded(rows), _fp8.padded(width)
+    layouts = (like.new_empty(shape, dtype=dtype) for shape in ((rows, width), (width, rows)))
+    return _fp8.Operand(next(layouts), next(layouts), like.new_empty((), dtype=torch.float32))
+
+
+def _outputs(x: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_operand(x, x.shape[0], x.shape[1], dtype)[:]
+
+
+@mutating_op("site")
+def _fp8_cast(
+    x: Tensor, dtype: torch.dtype, site: Tensor, row_scale: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    by_rows, by_columns, unit = _outputs(x, dtype)
+    launch(
+        fp8_cast_kernel,
+        cdiv(len(by_rows), BLOCK_M) * cdiv(len(by_columns), BLOCK_N),
+        x.device,
+        x=strided(x),
+        row_scale=row_scale,
+        site=site,
+        by_rows=by_rows,
+        by_columns=by_columns,
+        unit=unit,
+        rows=x.shape[0],
+        width=x.shape[1],
+        padded_rows=len(by_rows),
+        padded_width=len(by_columns),
+        BLOCK_M=BLOCK_M,
+        BLOCK_N=BLOCK_N,
+        num_warps=NUM_WARPS,
+    )
+    return by_rows, by_columns, unit
+
+
+_fp8_cast.register_fake(_outputs)
+
+
+def fp8_cast(
+    x: Tensor, dtype: torch.dtype, site: Tensor, row_scale: Tensor | None = None
+) -> _fp8.Operand:
+    return _fp8.Operand(*_fp8_cast(x, dtype, site, row_scale))
+
+
+def fp8_linear(x: Tensor, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+    return _fp8.linear(x, weight, fp8_cast, sites)

@@ -1,0 +1,244 @@
+"""The SwiGLU MLP in fp8. `fused/_mlp.py` has the formulas.
+
+On Hopper, the epilogues that hold SwiGLU write `h` and `dpacked` in fp8, in both layouts, and save
+the two factors in e4m3. No tensor of the hidden width is ever stored in 16 bits. Other cards, and
+other widths, run SwiGLU between two linear layers.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ... import _eager_fp8
+from ..._contract import autocast_dtype
+from ..._fp8 import E4M3, E5M2, MULTIPLE, Operand, cropped, matmul
+from .._device_functions import dot, downcast, silu_and_grad, split_columns, upcast
+from .._launch import cdiv, is_hopper, launch, mutating_op, num_sms, refuse_second_derivative
+from .._swiglu import swiglu
+from .cast import empty_operand, fp8_cast, fp8_linear, record
+
+# Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
+BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 128, 4, 3, 2
+SUBTILE = 32  # columns that an epilogue handles at once
+
+
+@triton.jit
+def _store_both(
+    by_rows: tl.tensor_descriptor,
+    by_columns: tl.tensor_descriptor,
+    off_m: tl.tensor,
+    off_n: tl.tensor,
+    scaled: tl.tensor,
+) -> None:
+    cast = downcast(scaled, by_rows.dtype)
+    by_rows.store([off_m, off_n], cast)
+    by_columns.store([off_n, off_m], cast.T)
+
+
+@triton.jit
+def _raised(peak: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """A peak for each row, which needs no barrier."""
+    return tl.maximum(peak, tl.max(tl.abs(block), axis=1))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def fp8_mlp_up_kernel(
+    x: tl.tensor_descriptor,  # [rows, width]
+    weight: tl.tensor_descriptor,  # [2, hidden, width]
+    gate_factor: tl.tensor_descriptor,  # out, like the three below: [rows, hidden]
+    up_factor: tl.tensor_descriptor,
+    h: tl.tensor_descriptor,
+    h_columns: tl.tensor_descriptor,  # [hidden, rows]
+    units: tl.tuple,  # of x and weight; out: of h and the factors
+    sites: tl.tuple,  # of h and the factors
+    rows: tl.tensor,
+    hidden: tl.tensor,
+    width: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,  # of `gate` and `up` together
+    BLOCK_K: tl.constexpr,
+    SUBTILE: tl.constexpr,
+) -> None:
+    HALF_N: tl.constexpr = BLOCK_N // 2
+    SUBTILES: tl.constexpr = HALF_N // SUBTILE
+    unit = tl.load(units[0]) * tl.load(units[1])
+    h_scale, factor_scale = tl.load(sites[0]), tl.load(sites[1])
+    h_peak, factor_peak = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    tiles_n = (hidden + HALF_N - 1) // HALF_N
+    tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * HALF_N
+        packed = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+        for block in range((width + BLOCK_K - 1) // BLOCK_K):
+            w = weight.load([0, off_n, block * BLOCK_K]).reshape(BLOCK_N, BLOCK_K)
+            packed = dot(x.load([off_m, block * BLOCK_K]), w.T, packed)
+        subtiles = split_columns(packed, 2 * SUBTILES)
+        for i in tl.static_range(SUBTILES):
+            column, up = off_n + i * SUBTILE, subtiles[SUBTILES + i] * unit
+            silu, silu_grad = silu_and_grad(subtiles[i] * unit)
+            for_gate, product = silu_grad * up, silu * up
+            gate_factor.store([off_m, column], downcast(for_gate * factor_scale, h.dtype))
+            up_factor.store([off_m, column], downcast(silu * factor_scale, h.dtype))
+            _store_both(h, h_columns, off_m, column, product * h_scale)
+            h_peak = _raised(h_peak, product)
+            factor_peak = _raised(factor_peak, tl.maximum(tl.abs(for_gate), tl.abs(silu)))
+    record(sites[0], units[2], tl.max(h_peak))
+    record(sites[1], units[3], tl.max(factor_peak))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def fp8_mlp_down_backward_kernel(
+    x: tl.tensor_descriptor,  # dy: [rows, width]
+    weight: tl.tensor_descriptor,  # [hidden, width]
+    gate_factor: tl.tensor_descriptor,  # [rows, hidden]
+    up_factor: tl.tensor_descriptor,
+    d_gate: tl.tensor_descriptor,  # out, like the three below
+    d_up: tl.tensor_descriptor,
+    d_gate_columns: tl.tensor_descriptor,  # [hidden, rows]
+    d_up_columns: tl.tensor_descriptor,
+    units: tl.tuple,  # of dy, weight and the factors; out: of dpacked
+    site: tl.tensor,  # of dpacked
+    rows: tl.tensor,
+    hidden: tl.tensor,
+    width: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SUBTILE: tl.constexpr,
+) -> None:
+    SUBTILES: tl.constexpr = BLOCK_N // SUBTILE
+    scale = tl.load(site)
+    gain = scale * tl.load(units[0]) * tl.load(units[1]) * tl.load(units[2])
+    peak = tl.zeros((BLOCK_M,), tl.float32)
+    tiles_n = (hidden + BLOCK_N - 1) // BLOCK_N
+    tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * BLOCK_N
+        d_h = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+        for block in range((width + BLOCK_K - 1) // BLOCK_K):
+            off_k = block * BLOCK_K
+            d_h = dot(x.load([off_m, off_k]), weight.load([off_n, off_k]).T, d_h)
+        subtiles = split_columns(d_h, SUBTILES)
+        for i in tl.static_range(SUBTILES):
+            column, scaled = off_n + i * SUBTILE, subtiles[i] * gain
+            for_gate = scaled * upcast(gate_factor.load([off_m, column]), tl.float32)
+            for_up = scaled * upcast(up_factor.load([off_m, column]), tl.float32)
+            _store_both(d_gate, d_gate_columns, off_m, column, for_gate)
+            _store_both(d_up, d_up_columns, off_m, column, for_up)
+            peak = _raised(peak, tl.maximum(tl.abs(for_gate), tl.abs(for_up)))
+    record(site, units[3], tl.max(peak) / scale)
+
+
+def _run(
+    kernel: Any, x: Tensor, weight: Tensor, epilogue: dict[str, Tensor], **scalars: Any
+) -> None:
+    """Launch `x·weightᵀ`. A weight of three axes gives each tile a part of both its halves."""
+    hidden, halves = weight.shape[-2], weight.shape[:-2]
+    block_n = BLOCK_N // halves.numel()
+    blocks = {"x": (x, [BLOCK_M, BLOCK_K]), "weight": (weight, [*halves, block_n, BLOCK_K])}
+    for name, each in epilogue.items():
+        blocks[name] = each, [SUBTILE, BLOCK_M] if name.endswith("columns") else [BLOCK_M, SUBTILE]
+    launch(
+        kernel,
+        min(cdiv(len(x), BLOCK_M) * cdiv(hidden, block_n), PROGRAMS_PER_SM * num_sms(x.device)),
+        x.device,
+        **{name: TensorDescriptor.from_tensor(*each) for name, each in blocks.items()},
+        **scalars,
+        rows=len(x),
+        hidden=hidden,
+        width=x.shape[1],
+        BLOCK_M=BLOCK_M,
+        BLOCK_N=BLOCK_N,
+        BLOCK_K=BLOCK_K,
+        SUBTILE=SUBTILE,
+        num_warps=NUM_WARPS,
+        num_stages=NUM_STAGES,
+    )
+
+
+def _halves(matrix: Tensor, names: str, dim: int = 1) -> dict[str, Tensor]:
+    return dict(zip(names.split(), matrix.chunk(2, dim), strict=True))
+
+
+def _up_outputs(
+    x: Tensor, weight: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    h = empty_operand(x, x.shape[0], weight.shape[0] // 2, E4M3)
+    return x.new_empty(x.shape[0], weight.shape[0]), torch.empty_like(h.unit), *h
+
+
+@mutating_op("h_site", "factor_site")
+def _fp8_mlp_up(
+    x: Tensor, weight: Tensor, units: list[Tensor], h_site: Tensor, factor_site: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The factors, their unit, and `h` as an operand."""
+    factors, factor_unit, h, h_columns, h_unit = outputs = _up_outputs(x, weight)
+    _run(
+        fp8_mlp_up_kernel,
+        x,
+        weight.unflatten(0, (2, -1)),
+        _halves(factors, "gate_factor up_factor") | {"h": h, "h_columns": h_columns},
+        units=(*units, h_unit, factor_unit),
+        sites=(h_site, factor_site),
+    )
+    return outputs
+
+
+def _packed_gradient(
+    d_y: Tensor, weight: Tensor, factors: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_operand(d_y, factors.shape[0], factors.shape[1], E5M2)[:]
+
+
+@mutating_op("site")
+def _fp8_mlp_down_backward(
+    d_y: Tensor, weight: Tensor, factors: Tensor, units: list[Tensor], site: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    by_rows, by_columns, unit = outputs = _packed_gradient(d_y, weight, factors)
+    epilogue = _halves(factors, "gate_factor up_factor") | _halves(by_rows, "d_gate d_up")
+    epilogue |= _halves(by_columns, "d_gate_columns d_up_columns", 0)
+    _run(fp8_mlp_down_backward_kernel, d_y, weight, epilogue, units=(*units, unit), site=site)
+    return outputs
+
+
+_fp8_mlp_up.register_fake(_up_outputs)
+_fp8_mlp_down_backward.register_fake(_packed_gradient)
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, *sites: Tensor) -> Tensor:
+        x_site, up_site, ctx.packed_site, h_site, down_site, ctx.y_site, factor_site = sites
+        x8, up8 = fp8_cast(x.flatten(0, -2), E4M3, x_site), fp8_cast(up, E4M3, up_site)
+        down8, units = fp8_cast(down, E4M3, down_site), [x8.unit, up8.unit]
+        factors, factor_unit, *h = _fp8_mlp_up(x8.rows, up8.rows, units, h_site, factor_site)
+        h8 = Operand(*h)
+        ctx.save_for_backward(factors, factor_unit, *x8[1:], *up8[1:], *h8[1:], *down8[1:])
+        ctx.shapes = x.shape, up.shape, down.shape
+        y = matmul(h8.rows, h8.unit, down8.rows, down8.unit, autocast_dtype(x), fast=True)
+        return cropped(y, x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        factors, factor_unit, x, x_unit, up, up_unit, h, h_unit, down, down_unit = ctx.saved_tensors
+        g = fp8_cast(d_y.flatten(0, -2), E5M2, ctx.y_site)
+        units = [g.unit, down_unit, factor_unit]
+        packed = Operand(*_fp8_mlp_down_backward(g.rows, down, factors, units, ctx.packed_site))
+        d_x = matmul(packed.rows, packed.unit, up, up_unit, d_y.dtype)
+        d_up = matmul(packed.columns, packed.unit, x, x_unit, torch.float32)
+        d_down = matmul(g.columns, g.unit, h, h_unit, torch.float32)
+        shapes = ctx.shapes
+        gradients = cropped(d_x, shapes[0]), cropped(d_up, shapes[1]), cropped(d_down, shapes[2])
+        return *gradients, *[None] * 7
+
+
+def fp8_mlp(x: Tensor, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+    if is_hopper(x.device) and down_weight.shape[1] % MULTIPLE == 0:
+        return _Mlp.apply(x, up_weight, down_weight, *sites)
+    return _eager_fp8.fp8_mlp(x, up_weight, down_weight, sites, swiglu, fp8_linear)

@@ -1,0 +1,204 @@
+"""The elementwise parts of the optimiser step, each in one pass over many tensors.
+
+AdamW      g = clip·grad,  m += (1 - β1)·(g - m),  v += (1 - β2)·(g² - v),
+           w = (1 - lr·decay)·w - lr·m̂/(√v̂ + eps).  It moves 28 bytes a weight
+Nesterov   m += (1 - μ)·(g - m),  update = g + μ·(m - g), in bf16.  14 bytes
+Descent    w = kept·w - rate·direction.  10 bytes
+
+A launch takes its tensors as tuples of pointers. A table of addresses would have to be copied to
+the GPU, which the capture of a CUDA graph forbids.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ._device_functions import block_offsets, downcast, upcast
+from ._launch import INTERPRETED, acc_dtype_of, cdiv, launch
+
+BLOCK_SIZE, NUM_WARPS = 2**14 if INTERPRETED else 2048, 4
+MAX_TENSORS = 32  # of a kind in one launch, whose arguments may take 4 KiB
+
+
+@triton.jit
+def _pick(choices: tl.tuple, first_blocks: tl.tuple) -> tl.tensor:
+    """The one of `choices` that belongs to this program's tensor."""
+    own = choices[0]
+    for i in tl.static_range(1, len(choices)):
+        own = tl.where(tl.program_id(0) >= first_blocks[i], choices[i], own)
+    return own
+
+
+@triton.jit
+def _block(
+    first_blocks: tl.tuple, sizes: tl.tuple, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's offsets in its tensor, and their mask."""
+    offsets = block_offsets(tl.program_id(0) - _pick(first_blocks, first_blocks), BLOCK)
+    return offsets, offsets < _pick(sizes, first_blocks)
+
+
+@triton.jit
+def _load(pointer: tl.tensor, mask: tl.tensor, ACC_DTYPE: tl.constexpr) -> tl.tensor:
+    return upcast(tl.load(pointer, mask, other=0.0), ACC_DTYPE)
+
+
+@triton.jit
+def _store(pointer: tl.tensor, mask: tl.tensor, block: tl.tensor) -> None:
+    tl.store(pointer, downcast(block, pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def _one_minus_exp(x: tl.tensor) -> tl.tensor:
+    """A series near 0, where the subtraction would cancel."""
+    series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5))))
+    return tl.where(x > -0.1, series, 1 - tl.exp(x))
+
+
+@triton.jit
+def adamw_kernel(
+    weights: tl.tuple,
+    grads: tl.tuple,
+    means: tl.tuple,
+    squares: tl.tuple,
+    steps: tl.tuple,  # a scalar each, which counts this step
+    first_blocks: tl.tuple,
+    sizes: tl.tuple,
+    clip: tl.tensor,
+    skip: tl.tensor,
+    lr: tl.tensor,
+    kept: tl.tensor,
+    eps: tl.tensor,
+    shares: tl.tuple,  # 1 - β
+    log_betas: tl.tuple,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    if skip is not None and tl.load(skip) != 0:
+        return
+    offsets, mask = _block(first_blocks, sizes, BLOCK)
+    weight = _pick(weights, first_blocks) + offsets
+    mean, square = _pick(means, first_blocks) + offsets, _pick(squares, first_blocks) + offsets
+    g = _load(_pick(grads, first_blocks) + offsets, mask, ACC_DTYPE)
+    w, m = _load(weight, mask, ACC_DTYPE), _load(mean, mask, ACC_DTYPE)
+    v = _load(square, mask, ACC_DTYPE)
+    step = tl.load(_pick(steps, first_blocks))
+    g *= tl.load(clip)
+    m += shares[0] * (g - m)
+    v += shares[1] * (g * g - v)
+    rate = lr / _one_minus_exp(step * log_betas[0])
+    root = tl.sqrt(v) * tl.rsqrt(_one_minus_exp(step * log_betas[1]))
+    _store(weight, mask, kept * w - rate * m / (root + eps))
+    _store(mean, mask, m)
+    _store(square, mask, v)
+
+
+@triton.jit
+def nesterov_kernel(
+    grads: tl.tuple,
+    momenta: tl.tuple,
+    updates: tl.tuple,  # out
+    first_blocks: tl.tuple,
+    sizes: tl.tuple,
+    clip: tl.tensor,
+    share: tl.tensor,  # 1 - μ
+    ACC_DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    offsets, mask = _block(first_blocks, sizes, BLOCK)
+    momentum = _pick(momenta, first_blocks) + offsets
+    m = _load(momentum, mask, ACC_DTYPE)
+    g = _load(_pick(grads, first_blocks) + offsets, mask, ACC_DTYPE) * tl.load(clip)
+    m += share * (g - m)
+    _store(momentum, mask, m)
+    _store(_pick(updates, first_blocks) + offsets, mask, m - share * (m - g))
+
+
+@triton.jit
+def descend_kernel(
+    weights: tl.tuple,
+    directions: tl.tuple,
+    first_blocks: tl.tuple,
+    sizes: tl.tuple,
+    rate: tl.tensor,
+    kept: tl.tensor,
+    ACC_DTYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    offsets, mask = _block(first_blocks, sizes, BLOCK)
+    weight = _pick(weights, first_blocks) + offsets
+    direction = _load(_pick(directions, first_blocks) + offsets, mask, ACC_DTYPE)
+    _store(weight, mask, _load(weight, mask, ACC_DTYPE) * tl.load(kept) - direction * tl.load(rate))
+
+
+def _over_tensors(kernel: Any, lists: dict[str, list[Tensor]], **shared: Any) -> None:
+    """Launches `kernel` on the lists' elements. The first list gives the sizes and the dtypes."""
+    dense = {name: [each.contiguous() for each in given] for name, given in lists.items()}
+    leading = next(iter(lists.values()))
+    for dtype in dict.fromkeys(each.dtype for each in leading):
+        alike = [n for n, each in enumerate(leading) if each.dtype == dtype and each.numel()]
+        for first in range(0, len(alike), MAX_TENSORS):
+            numbers = alike[first : first + MAX_TENSORS]
+            sizes = [leading[n].numel() for n in numbers]
+            *starts, blocks = itertools.accumulate((cdiv(n, BLOCK_SIZE) for n in sizes), initial=0)
+            launch(
+                kernel,
+                blocks,
+                leading[0].device,
+                **{name: tuple(each[n] for n in numbers) for name, each in dense.items()},
+                first_blocks=tuple(starts),
+                sizes=tuple(sizes),
+                **shared,
+                ACC_DTYPE=acc_dtype_of(dtype),
+                BLOCK=BLOCK_SIZE,
+                num_warps=NUM_WARPS,
+            )
+    for name, given in lists.items():
+        for strided, copy in zip(given, dense[name], strict=True):
+            if copy is not strided:
+                strided.copy_(copy)
+
+
+def adamw_step(
+    weights: list[Tensor],
+    grads: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    steps: list[Tensor],
+    clip: Tensor,
+    skip: Tensor | None,
+    **options: float,
+) -> None:
+    torch._foreach_add_(steps, 1)
+    if skip is not None:
+        torch._foreach_sub_(steps, [skip] * len(steps))
+    betas = options["beta1"], options["beta2"]
+    _over_tensors(
+        adamw_kernel,
+        {"weights": weights, "grads": grads, "means": means, "squares": squares, "steps": steps},
+        clip=clip,
+        skip=skip,
+        lr=float(options["lr"]),
+        kept=1.0 - options["lr"] * options["weight_decay"],
+        eps=options["eps"],
+        shares=tuple(1.0 - beta for beta in betas),
+        log_betas=tuple(math.log(max(beta, 1e-30)) for beta in betas),
+    )
+
+
+def nesterov(grads: list[Tensor], momenta: list[Tensor], clip: Tensor, momentum: float) -> Tensor:
+    rows = [len(grad) for grad in grads]
+    stack = grads[0].new_empty((sum(rows), grads[0].shape[1]), dtype=torch.bfloat16)
+    lists = {"grads": grads, "momenta": momenta, "updates": list(stack.split(rows))}
+    _over_tensors(nesterov_kernel, lists, clip=clip, share=1.0 - momentum)
+    return stack
+
+
+def descend(weights: list[Tensor], directions: Tensor, rate: Tensor, kept: Tensor) -> None:
+    parts = list(directions.split([len(weight) for weight in weights]))
+    _over_tensors(descend_kernel, {"weights": weights, "directions": parts}, rate=rate, kept=kept)

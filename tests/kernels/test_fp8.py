@@ -1,0 +1,125 @@
+"""The fp8 composites: the cast bit for bit, and the layers against eager fp8's own error."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cases import FP8_CASES, fp8_sites
+from comparison import DEVICE, assert_close, error, evaluate, randn
+from gatefuse.kernels import eager, fused
+from gatefuse.kernels._fp8 import E4M3, E5M2
+from gatefuse.kernels.fused._fp8 import loss, mlp
+from gatefuse.kernels.fused._fp8.cast import fp8_cast
+from gatefuse.recipes.base import machine
+
+pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not machine.has_fp8(), reason="needs fp8")
+
+EXACT = {
+    "fp8_linear": lambda x, weight, sites: x @ weight.T,
+    "fp8_mlp": lambda x, up_weight, down_weight, sites: eager.swiglu_mlp(x, up_weight, down_weight),
+    "fp8_loss": lambda x, weight, target, sites: eager.linear_cross_entropy(
+        x, weight, target, reduction="sum"
+    ),
+}
+
+
+def site(scale):
+    return torch.tensor([scale, 0.0], device=DEVICE)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_cast_rounds_every_bf16_as_torch_does_and_saturates(dtype):
+    x = torch.arange(2**16).short().view(torch.bfloat16).view(256, 256).to(DEVICE)
+    largest = torch.finfo(dtype).max
+    wanted = x.float().clamp(-largest, largest).to(dtype).float()
+    got = fp8_cast(x, dtype, site(1.0)).rows.float()
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@given(st.integers(1, 300), st.integers(1, 300), st.booleans(), st.integers(-3, 6))
+def test_cast_writes_both_layouts_padded_with_zeros_and_raises_the_peak(rows, width, flip, power):
+    x = randn(width, rows).T if flip else randn(rows, width, dtype=torch.bfloat16)
+    got = fp8_cast(x, E4M3, own := site(2.0**power))
+    wanted = torch.zeros(16 * math.ceil(rows / 16), 16 * math.ceil(width / 16), device=DEVICE)
+    wanted[:rows, :width] = (x.float() * 2.0**power).to(E4M3).float()
+    assert torch.equal(got.rows.float(), wanted)
+    assert torch.equal(got.columns.float(), wanted.T)
+    assert got.columns.is_contiguous()
+    assert got.unit == 2.0**-power
+    fp8_cast(x / 2, E4M3, own)
+    assert own.tolist() == [2.0**power, x.abs().max()]
+
+
+@pytest.mark.parametrize("hopper", [True, False], ids=["this card's path", "portable"])
+@pytest.mark.parametrize("case", FP8_CASES)
+def test_is_as_close_to_float64_as_eager_fp8(case, hopper, monkeypatch):
+    for module in () if hopper else (loss, mlp):
+        monkeypatch.setattr(module, "is_hopper", lambda device: False)
+    name, arguments = case.partition("-")[0], FP8_CASES[case]()
+
+    def run(function, dtype=None):
+        sites = fp8_sites(name)
+        return evaluate(lambda **given: function(**given, sites=sites), arguments, dtype)
+
+    got, baseline = run(getattr(fused, name)), run(getattr(eager, name))
+    for key, wanted in run(EXACT[name], torch.float64).items():
+        assert got[key].dtype == baseline[key].dtype, key
+        assert error(baseline[key], wanted) < 0.15, key
+        assert error(got[key], wanted) <= max(1.5 * error(baseline[key], wanted), 3e-3), key
+        if wanted.numel() > 1000:  # rounding averages out, and a wrong factor does not
+            assert (got[key] * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.03)
+
+
+def test_mlp_epilogues_find_the_peaks_of_the_portable_path(monkeypatch):
+    arguments, peaks = FP8_CASES["fp8_mlp"](), []
+    for _ in range(2):
+        sites = fp8_sites("fp8_mlp")
+        evaluate(fused.fp8_mlp, arguments | {"sites": sites})
+        peaks.append(torch.stack(sites)[:6, 1])
+        monkeypatch.setattr(mlp, "is_hopper", lambda device: False)
+    torch.testing.assert_close(*peaks, rtol=0.07, atol=0)
+
+
+def test_loss_survives_logits_far_above_the_targets():
+    x, weight = randn(20, 32).sign(), 16 * randn(40, 32).sign()  # exact in fp8
+    target = torch.arange(20, device=DEVICE)
+    arguments = {"x": x, "weight": weight, "target": target, "sites": [site(4.0), site(2.0)]}
+    got, wanted = evaluate(fused.fp8_loss, arguments), evaluate(EXACT["fp8_loss"], arguments)
+    for key in wanted:
+        assert_close(got[key], wanted[key], 2e-2)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_compiles_into_one_graph_that_records_the_same_peaks(name, backend):
+    torch.compiler.reset()
+    compiler = "inductor" if DEVICE == "cuda" else "aot_eager"
+    function, arguments, results = getattr(backend, name), FP8_CASES[name](), []
+    for each in (function, torch.compile(function, fullgraph=True, backend=compiler)):
+        sites = fp8_sites(name)
+        results.append(evaluate(lambda f=each, s=sites, **a: f(**a, sites=s), arguments))
+        results[-1]["sites"] = torch.stack(sites)
+    for key, wanted in results[0].items():  # inductor rounds eager's SwiGLU at other places
+        assert_close(results[1][key], wanted, 1e-6 if backend is fused else 5e-2)
+
+
+@pytest.mark.parametrize("case", FP8_CASES)
+def test_operands_have_the_sizes_and_layouts_that_cublas_needs(case, backend, monkeypatch):
+    """A CPU checks none of this."""
+    checked, matmul = [], loss.matmul
+
+    def checking(a, a_unit, b, b_unit, dtype, **options):
+        checked.append(a.is_contiguous() and b.is_contiguous() and b.dtype == E4M3)
+        checked.append(a.shape[1] % 16 == len(b) % 16 == 0)
+        checked.append(a_unit.dtype == b_unit.dtype == torch.float32)
+        return matmul(a, a_unit, b, b_unit, dtype, **options)
+
+    for module in (loss, mlp, mlp._eager_fp8._fp8):
+        monkeypatch.setattr(module, "matmul", checking)
+    name = case.partition("-")[0]
+    sites = fp8_sites(name)
+    evaluate(lambda **given: getattr(backend, name)(**given, sites=sites), FP8_CASES[case]())
+    assert checked
+    assert all(checked)

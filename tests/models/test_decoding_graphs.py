@@ -1,0 +1,84 @@
+"""Graphs that outlast a call. On a CPU, a stand-in runs the step in place of its replay."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from comparison import DEVICE, assert_close
+from gatefuse.models import LanguageModel, ModelConfig, decoding_graphs, generation
+from gatefuse.models.generation import Decoder, Sampling
+
+SIZES = {"pooled_head_dim": 16, "pooled_chunk": 4, "pooled_local": 6, "pooled_window": 3}
+CONFIG = ModelConfig(32, 3, 64, 3, **SIZES, mixers=["recurrence", "attention"], pooled_kind="index")
+GREEDY = Sampling(0, None, None)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    made, graph, mm = [], decoding_graphs.CudaGraph, torch.mm
+    if DEVICE == "cpu":
+        graph = lambda step: step  # noqa: E731
+        monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: mm(a.float(), b.float()))
+    monkeypatch.setattr(decoding_graphs, "CudaGraph", lambda step: made.append(1) or graph(step))
+    monkeypatch.setattr(generation, "GRAPH_STEPS", 16)
+    return made
+
+
+class Graphed(Decoder):
+    uses_graphs = True
+
+
+class Plain(Decoder):
+    uses_graphs = False
+
+
+@pytest.fixture
+def model():
+    model = LanguageModel(CONFIG, 50).to(DEVICE).eval()
+    for weight in model.parameters():
+        weight.data += 0.3 * torch.randn_like(weight)
+    return model
+
+
+def stream(decoder, length, sampling=GREEDY):
+    return decoder.continuations([np.arange(1, length), np.arange(5, 7)], sampling, 0)
+
+
+def text(decoder, length, steps=8, sampling=GREEDY):
+    return list(itertools.islice(stream(decoder, length, sampling), steps))
+
+
+def test_later_calls_reuse_the_graphs_and_see_changed_weights(model, captures):
+    graphed, plain = Graphed(model, 0, torch.float32), Plain(model, 0, torch.float32)
+    for length in (4, 9, 13):
+        assert text(graphed, length, 30 - length) == text(plain, length, 30 - length)
+        model.blocks[0].mlp.down.weight.data.neg_()
+    assert len(captures) == 2  # one for each size of the cache
+    model.blocks[0].mlp.down.weight.data = -model.blocks[0].mlp.down.weight.data
+    assert text(graphed, 4) == text(plain, 4) == text(copy.deepcopy(graphed), 4)
+    assert len(captures) == 4
+
+
+def test_two_live_streams_do_not_share_a_state(model, captures):
+    graphed = Graphed(model, 0, torch.float32)
+    alone = zip(text(graphed, 4), text(graphed, 7), strict=True)
+    together = zip(stream(graphed, 4), stream(graphed, 7), strict=True)
+    assert list(itertools.islice(together, 8)) == list(alone)
+
+
+def test_copies_in_16_bits_give_the_logits_of_autocast_and_follow_the_weights(model, captures):
+    class Recording(list):
+        def choose(self, logits, generator):
+            self.append(logits.clone())
+            return torch.full((2, 1), len(self), device=DEVICE)
+
+    graphed, plain = Graphed(model, 0, torch.bfloat16), Plain(model, 0, torch.bfloat16)
+    for _ in range(2):
+        text(graphed, 4, sampling=(got := Recording()))
+        text(plain, 4, sampling=(wanted := Recording()))
+        assert_close(torch.stack(got), torch.stack(wanted), 1e-2)
+        model.embedding.weight.data.neg_()
+    assert len(captures) == 1

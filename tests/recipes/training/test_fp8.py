@@ -1,0 +1,109 @@
+"""`precision=fp8`, which a CPU emulates."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import gatefuse
+from comparison import DEVICE
+from gatefuse.kernels import _fp8, fused, select
+from gatefuse.models import LanguageModel, ModelConfig
+from gatefuse.models.fp8 import Fp8Scales
+from gatefuse.recipes.base import machine
+from running import metric, read_json, refusal, train, weights
+
+pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not machine.has_fp8(), reason="needs fp8")
+full, gpu = pytest.mark.full, pytest.mark.gpu
+
+
+@pytest.fixture
+def fp8(small):
+    return (*small, "precision=fp8")
+
+
+@pytest.fixture
+def casts_fused(fp8):
+    """The scan and the heads make no casts, and are slow to interpret."""
+    return (
+        *fp8,
+        "kernels=fused",
+        *["kernels.scan=eager", "kernels.softmax=eager"] * (DEVICE == "cpu"),
+    )
+
+
+@pytest.mark.parametrize("architecture", ["gated", "means", "transformer"])
+def test_every_matrix_trains_in_fp8_and_the_folder_is_the_usual_one(fp8, architecture, monkeypatch):
+    seen, linear = set(), _fp8.linear
+    monkeypatch.setattr(
+        _fp8, "linear", lambda x, w, *a: seen.add(id(w) if w.is_leaf else 0) or linear(x, w, *a)
+    )
+    arguments = (*fp8, f"architecture={architecture}", "optimizer=tuned")
+    got, wanted = train(*arguments), train(*arguments, "precision=bf16")
+    assert len(seen) == sum(weight.ndim == 2 for weight in weights(got).values())
+    assert metric(got) != metric(wanted)
+    assert metric(got) == pytest.approx(metric(wanted), abs=0.05)
+    assert read_json(got / "model/config.json") == read_json(wanted / "model/config.json")
+    assert gatefuse.load(got).embed(["a"]).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "train.micro_batch_size=2",
+        pytest.param("activation_checkpointing=true", marks=full),
+        pytest.param("cuda_graphs=true", marks=gpu),
+        pytest.param("compile=true", marks=[gpu, full]),
+    ],
+)
+def test_fused_follows_eager_and_resumes_bit_for_bit(fp8, casts_fused, option):
+    short = (option, "train.steps=3", "train.checkpoint_every=2", "train.validation_tokens=40")
+    whole = train(*casts_fused, *short)
+    assert metric(whole) == pytest.approx(metric(train(*fp8, *short)), abs=0.02)
+    assert (
+        read_json(whole / "summary.json")["fp8_overflows"]
+        == metric(whole, "train/fp8_overflows")[-1]
+    )
+    max(Path(shutil.copytree(whole, "run"), "checkpoints").iterdir()).unlink()
+    resumed = train(*casts_fused, *short, "run_dir=run")
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+
+
+def test_run_moves_to_fp8_and_back(small):
+    for steps, precision in enumerate(["bf16", "fp8", "fp32"], start=1):
+        run_dir = train(*small, f"precision={precision}", f"train.steps={steps}", "run_dir=run")
+    assert len(metric(run_dir)) == 3
+
+
+def test_overflow_saturates_is_counted_and_moves_the_scale():
+    model = LanguageModel(ModelConfig(16, 1, 16, 0), 20, ops=select("fused")).to(DEVICE)
+    scales, x = Fp8Scales(model, torch.device(DEVICE)), torch.ones(1, 4, 16, device=DEVICE)
+    layer = model.blocks[0].recurrence.out
+    scales.calibrate(lambda: layer(x))
+    usual = layer(x)
+    for gain, overflows in ((448 / 128, 1), (1024, 1)):  # the first is the format's edge
+        torch.testing.assert_close(layer(1024 * x), gain * usual)
+        scales.update()
+        assert scales.overflows == overflows
+
+
+@full
+@pytest.mark.parametrize("factor", [1, 1.5])
+def test_verdict_passes_and_finds_a_wrong_gradient(
+    casts_fused, factor, monkeypatch, arms_in_this_process
+):
+    mlp = fused.fp8_mlp
+    monkeypatch.setattr(
+        fused, "fp8_mlp", lambda *a: (y := mlp(*a)) + (factor - 1) * (y - y.detach())
+    )
+    shared = [each for each in casts_fused if not each.startswith("kernels")]
+    parity = gatefuse.run(*shared, "recipe=ablate", "ablate.arms=[eager,fused]", "train.steps=3")[
+        "parity"
+    ]
+    assert parity["passed"] is (factor == 1), parity["reason"]
+    assert ("the op at fault is swiglu (fused);" in parity["reason"]) is (factor != 1)
+
+
+def test_it_is_for_training_alone(trained):
+    assert "precision=bf16" in refusal("recipe=generate", f"checkpoint={trained}", "precision=fp8")

@@ -1,0 +1,82 @@
+"""Both backends take the steps of torch's own optimisers."""
+
+import pytest
+import torch
+from torch import nn
+
+from comparison import DEVICE, assert_close, randn
+from gatefuse.kernels import eager, fused, select
+from gatefuse.recipes.training.adamw import AdamW
+from gatefuse.recipes.training.muon import Muon
+from gatefuse.recipes.training.optimizer import GAINS
+
+BACKENDS = pytest.mark.parametrize("backend", ["eager", "fused"])
+STEPS = [(0.1, 1.0), (0.3, 0.25), (0.05, 0.6)]  # the rate, and the factor that clips
+
+
+def take_steps(ours, theirs, pairs):
+    """`pairs` holds each of our weights with the parts of it that are theirs."""
+    for weight, _ in pairs:
+        weight.grad = torch.zeros_like(weight)
+    for lr, clip in STEPS:
+        for weight, parts in pairs:
+            for part, grad in zip(parts, weight.grad.normal_().chunk(len(parts)), strict=False):
+                part.grad = clip * grad
+        ours.param_groups[0]["lr"] = theirs.param_groups[0]["lr"] = lr
+        ours.step(torch.tensor(clip, device=DEVICE))
+        theirs.step()
+
+
+@BACKENDS
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.0, 0.5)])
+def test_adamw_takes_torchs_steps_and_keeps_its_state(backend, betas):
+    values = [randn(1), randn(130, 131), randn(7, 5).T, randn(0, 3), randn(9, dtype=torch.float64)]
+    values += [randn(16) for _ in range(33 * (betas[0] == 0))]  # more than one launch takes
+    mine, torchs = ([nn.Parameter(each.clone()) for each in values] for _ in range(2))
+    options = {"betas": betas, "weight_decay": 0.5}
+    ours = AdamW([{"params": mine}], select(backend), **options)
+    theirs = torch.optim.AdamW(torchs, **options)
+    take_steps(ours, theirs, [(a, [b]) for a, b in zip(mine, torchs, strict=True)])
+    for got, wanted in zip(mine, torchs, strict=True):
+        assert_close(got, wanted, 2e-6)
+        for name, stored in theirs.state[wanted].items():
+            assert_close(ours.state[got][name], stored, 2e-6)
+
+
+@BACKENDS
+def test_adamw_leaves_no_trace_of_a_step_that_the_scaler_skips(backend):
+    weight, scaler = nn.Parameter(randn(5)), torch.GradScaler(DEVICE)
+    before, optimizer = weight.detach().clone(), AdamW([{"params": [weight]}], select(backend))
+    for factor, steps in ((torch.inf, 0), (1, 1)):
+        scaler.scale(weight.sum() * factor).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer, torch.ones((), device=DEVICE))
+        scaler.update()
+        optimizer.zero_grad()
+        assert optimizer.state[weight]["step"] == steps
+        assert_close(weight, before * (1 - 1e-5 * steps) - 1e-3 * steps, 1e-6)
+
+
+@BACKENDS
+@pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("gain", "rule"), [("tuned", "original"), ("muon", "match_rms_adamw")])
+def test_each_part_takes_the_steps_that_torchs_muon_gives_it_alone(backend, graphs, gain, rule):
+    shapes = {(32, 16): 2, (16, 16): 1} | ({(40, 16): 1} if gain == "tuned" else {(16, 40): 1})
+    packed = {nn.Parameter(randn(*shape, scale=0.01)): n for shape, n in shapes.items()}
+    pairs = [(w, [nn.Parameter(p.clone()) for p in w.detach().chunk(n)]) for w, n in packed.items()]
+    options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.5}
+    ours = Muon(packed, GAINS[gain], select(backend), graphs, **options)
+    alone = [part for _, parts in pairs for part in parts]
+    take_steps(ours, theirs := torch.optim.Muon(alone, adjust_lr_fn=rule, **options), pairs)
+    for weight, parts in pairs:
+        assert_close(weight, torch.cat(parts), 5e-2)  # both iterate in bf16
+        momenta = torch.cat([theirs.state[part]["momentum_buffer"] for part in parts])
+        assert_close(ours.state[weight]["momentum_buffer"], momenta, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(1, 270, 300), (2, 150, 135), (0, 8, 8), (1, 1, 9)], ids=str)
+def test_newton_schulz_on_ragged_tiles_is_as_close_to_float64_as_eager(shape):
+    stack = randn(*shape, dtype=torch.bfloat16)
+    exact, got = eager.orthogonalised(stack.double()), fused.orthogonalised(stack)
+    assert (got - exact).norm() <= 1.5 * (eager.orthogonalised(stack) - exact).norm() + 1e-2
+    assert torch.equal(got, fused.orthogonalised(stack))
