@@ -38,7 +38,7 @@ def forbidden_imports(module, source):
             base = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
             names += [f"{base}.{alias.name}" for alias in node.names]
     places = {place(name) for name in names if name.startswith("gatefuse.")}
-    others = places - {place(module), "__version__"}
+    others = places - {place(module), "__version__", "__path__"}
     return sorted(other for other in others if DEPTH.get(other, -1) <= DEPTH[place(module)])
 
 

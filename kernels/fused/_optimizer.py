@@ -21,26 +21,34 @@ from torch import Tensor
 from ._device_functions import block_offsets, downcast, upcast
 from ._launch import INTERPRETED, acc_dtype_of, cdiv, launch
 
-BLOCK_SIZE, NUM_WARPS = 2**14 if INTERPRETED else 2048, 4
+BLOCK_SIZE, NUM_WARPS = 2**13 if INTERPRETED else 2048, 4
 MAX_TENSORS = 32  # of a kind in one launch, whose arguments may take 4 KiB
 
 
 @triton.jit
-def _pick(choices: tl.tuple, first_blocks: tl.tuple) -> tl.tensor:
-    """The one of `choices` that belongs to this program's tensor."""
-    own = choices[0]
-    for i in tl.static_range(1, len(choices)):
-        own = tl.where(tl.program_id(0) >= first_blocks[i], choices[i], own)
-    return own
+def _locate(
+    first_blocks: tl.tuple, sizes: tl.tuple, BLOCK: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """Which tensors start at or before this program; its offsets in the last, and their mask."""
+    program, first, size = tl.program_id(0), first_blocks[0], sizes[0]
+    reached = (True,)
+    for i in tl.static_range(1, len(sizes)):
+        reached += (program >= first_blocks[i],)  # type: ignore[assignment]
+        first, size = (
+            tl.where(reached[i], first_blocks[i], first),
+            tl.where(reached[i], sizes[i], size),
+        )
+    offsets = block_offsets(program - first, BLOCK)
+    return reached, offsets, offsets < size
 
 
 @triton.jit
-def _block(
-    first_blocks: tl.tuple, sizes: tl.tuple, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's offsets in its tensor, and their mask."""
-    offsets = block_offsets(tl.program_id(0) - _pick(first_blocks, first_blocks), BLOCK)
-    return offsets, offsets < _pick(sizes, first_blocks)
+def _pick(pointers: tl.tuple, reached: tl.tuple) -> tl.tensor:
+    own = pointers[0]
+    for i in tl.static_range(1, len(pointers)):
+        if reached[i]:
+            own = pointers[i]
+    return own
 
 
 @triton.jit
@@ -81,13 +89,13 @@ def adamw_kernel(
 ) -> None:
     if skip is not None and tl.load(skip) != 0:
         return
-    offsets, mask = _block(first_blocks, sizes, BLOCK)
-    weight = _pick(weights, first_blocks) + offsets
-    mean, square = _pick(means, first_blocks) + offsets, _pick(squares, first_blocks) + offsets
-    g = _load(_pick(grads, first_blocks) + offsets, mask, ACC_DTYPE)
+    reached, offsets, mask = _locate(first_blocks, sizes, BLOCK)
+    weight = _pick(weights, reached) + offsets
+    mean, square = _pick(means, reached) + offsets, _pick(squares, reached) + offsets
+    g = _load(_pick(grads, reached) + offsets, mask, ACC_DTYPE)
     w, m = _load(weight, mask, ACC_DTYPE), _load(mean, mask, ACC_DTYPE)
     v = _load(square, mask, ACC_DTYPE)
-    step = tl.load(_pick(steps, first_blocks))
+    step = tl.load(_pick(steps, reached))
     g *= tl.load(clip)
     m += shares[0] * (g - m)
     v += shares[1] * (g * g - v)
@@ -110,13 +118,13 @@ def nesterov_kernel(
     ACC_DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    offsets, mask = _block(first_blocks, sizes, BLOCK)
-    momentum = _pick(momenta, first_blocks) + offsets
+    reached, offsets, mask = _locate(first_blocks, sizes, BLOCK)
+    momentum = _pick(momenta, reached) + offsets
     m = _load(momentum, mask, ACC_DTYPE)
-    g = _load(_pick(grads, first_blocks) + offsets, mask, ACC_DTYPE) * tl.load(clip)
+    g = _load(_pick(grads, reached) + offsets, mask, ACC_DTYPE) * tl.load(clip)
     m += share * (g - m)
     _store(momentum, mask, m)
-    _store(_pick(updates, first_blocks) + offsets, mask, m - share * (m - g))
+    _store(_pick(updates, reached) + offsets, mask, m - share * (m - g))
 
 
 @triton.jit
@@ -130,9 +138,9 @@ def descend_kernel(
     ACC_DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    offsets, mask = _block(first_blocks, sizes, BLOCK)
-    weight = _pick(weights, first_blocks) + offsets
-    direction = _load(_pick(directions, first_blocks) + offsets, mask, ACC_DTYPE)
+    reached, offsets, mask = _locate(first_blocks, sizes, BLOCK)
+    weight = _pick(weights, reached) + offsets
+    direction = _load(_pick(directions, reached) + offsets, mask, ACC_DTYPE)
     _store(weight, mask, _load(weight, mask, ACC_DTYPE) * tl.load(kept) - direction * tl.load(rate))
 
 

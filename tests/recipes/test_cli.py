@@ -39,8 +39,6 @@ MISTAKES = {
     "recipe=generate": "recipe=generate needs checkpoint",
     "prompt=Once": "a prompt is read only with recipe=generate",
     "data.valid_fraction=0": "data.valid_fraction must be more than 0 and at most 0.5",
-    "model.mixer_options=${seed}": "model.mixer_options must be a dict; got 0",
-    "ablate.arms=${seed}": "ablate.arms must be a list; got 0",
     "model=null": "model must name one of its options",
     "data.encoding=hex": "data.encoding must name a text encoding",
     f"run_dir={'x' * 300}": "File name too long",

@@ -64,6 +64,7 @@ def test_two_processes_stop_on_a_signal_and_leave_one_run_that_one_process_resum
     assert json_lines(run_dir / "resumes.jsonl")[0]["changes"]["trainer.devices"] == [2, 1]
 
 
+@pytest.mark.full  # test_parallel.py runs torchrun on one node
 def test_two_nodes_synchronise_once_a_step_and_share_one_folder(small, finished):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

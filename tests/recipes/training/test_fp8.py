@@ -51,7 +51,7 @@ def test_every_matrix_trains_in_fp8_and_the_folder_is_the_usual_one(fp8, archite
 @pytest.mark.parametrize(
     "option",
     [
-        "train.micro_batch_size=2",
+        "train.micro_batch_size=1",
         pytest.param("activation_checkpointing=true", marks=full),
         pytest.param("cuda_graphs=true", marks=gpu),
         pytest.param("compile=true", marks=[gpu, full]),
@@ -59,12 +59,11 @@ def test_every_matrix_trains_in_fp8_and_the_folder_is_the_usual_one(fp8, archite
 )
 def test_fused_follows_eager_and_resumes_bit_for_bit(fp8, casts_fused, option):
     short = (option, "train.steps=3", "train.checkpoint_every=2", "train.validation_tokens=40")
+    short += ("model.layers=1", "train.batch_size=2", "train.seq_len=16")
     whole = train(*casts_fused, *short)
     assert metric(whole) == pytest.approx(metric(train(*fp8, *short)), abs=0.02)
-    assert (
-        read_json(whole / "summary.json")["fp8_overflows"]
-        == metric(whole, "train/fp8_overflows")[-1]
-    )
+    overflows = read_json(whole / "summary.json")["fp8_overflows"]
+    assert overflows == metric(whole, "train/fp8_overflows")[-1]
     max(Path(shutil.copytree(whole, "run"), "checkpoints").iterdir()).unlink()
     resumed = train(*casts_fused, *short, "run_dir=run")
     torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)

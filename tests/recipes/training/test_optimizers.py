@@ -74,7 +74,11 @@ def test_each_part_takes_the_steps_that_torchs_muon_gives_it_alone(backend, grap
         assert_close(ours.state[weight]["momentum_buffer"], momenta, 1e-6)
 
 
-@pytest.mark.parametrize("shape", [(1, 270, 300), (2, 150, 135), (0, 8, 8), (1, 1, 9)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 150, 135), (0, 8, 8), (1, 1, 9), pytest.param((2, 270, 300), marks=pytest.mark.full)],
+    ids=str,
+)
 def test_newton_schulz_on_ragged_tiles_is_as_close_to_float64_as_eager(shape):
     stack = randn(*shape, dtype=torch.bfloat16)
     exact, got = eager.orthogonalised(stack.double()), fused.orthogonalised(stack)

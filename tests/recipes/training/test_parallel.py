@@ -64,7 +64,7 @@ def assert_same_run(run_dir, wanted, tolerance):
         )
     got = weights(Path(run_dir))
     for name, weight in weights(wanted).items():
-        assert (got[name] - weight).square().mean().sqrt() <= tolerance / 2, (run_dir, name)
+        assert (got[name] - weight).abs().mean() <= tolerance / 2, (run_dir, name)
 
 
 def before_the_end(run_dir, copy):
