@@ -1,8 +1,12 @@
-"""The special tokens that fine-tuning adds: between a pair of texts, and around a chat's turns."""
+"""The special tokens: at the end of a text, between a pair of texts, and around a chat's turns."""
 
 import json
 from collections.abc import Iterable
 
+import tokenizers
+
+END_OF_TEXT = "<|endoftext|>"
+USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 PAIR = "<|pair|>"
 ROLES = {role: f"<|{role}|>" for role in ("system", "user", "assistant")}
 END_OF_TURN = "<|end|>"
@@ -38,11 +42,21 @@ def chat_parts(turns: Iterable[tuple[str, str]]) -> list[Part]:
     return [part for role, text in turns for part in ((ROLES[role], text), (END_OF_TURN, ""))]
 
 
-def chat_template(end_of_text: str, special_tokens: Iterable[str]) -> str:
+def special_tokens(model: tokenizers.Tokenizer) -> set[str]:
+    return {token.content for token in model.get_added_tokens_decoder().values() if token.special}
+
+
+def end_token(model: tokenizers.Tokenizer) -> str:
+    """The name of the token that ends a text: the model's own, or else ours."""
+    added = special_tokens(model)
+    return next((name for name in USUAL_END_TOKENS if name in added), END_OF_TEXT)
+
+
+def chat_template(end_of_text: str, special: Iterable[str]) -> str:
     """`chat_parts` in Jinja, for transformers."""
     breaks = "".join(
         f" | replace({json.dumps(first)}, {json.dumps(first + BREAK)})"
-        for first in sorted({token[0] for token in special_tokens})
+        for first in sorted({token[0] for token in special})
     )
     values = {"<start>": end_of_text, "<roles>": ROLES, "<end>": END_OF_TURN}
     text = TEMPLATE.replace("<content>", f"(message['content']{breaks})")

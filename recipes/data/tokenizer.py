@@ -9,10 +9,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from ..base.errors import UserError, reason
 from ..base.machine import user_path
-from .markers import BREAK, END_OF_TURN, Part, chat_template
+from .markers import BREAK, END_OF_TEXT, END_OF_TURN, Part, chat_template, end_token, special_tokens
 
-END_OF_TEXT = "<|endoftext|>"
-USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 MAX_WORD = 1024  # bytes, in training a BPE: each merge reads a whole word again
 
 
@@ -21,16 +19,6 @@ def _byte_vocabulary() -> dict[str, int]:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = iter(character for character in alphabet if ord(character) > 255)
     return {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
-
-
-def special_tokens(model: tokenizers.Tokenizer) -> set[str]:
-    return {token.content for token in model.get_added_tokens_decoder().values() if token.special}
-
-
-def end_token(model: tokenizers.Tokenizer) -> str:
-    """The name of the token that ends a text: the model's own, or else ours."""
-    added = special_tokens(model)
-    return next((name for name in USUAL_END_TOKENS if name in added), END_OF_TEXT)
 
 
 def _spellings(model: tokenizers.Tokenizer) -> dict[int, list[int]]:

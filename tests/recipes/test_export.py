@@ -88,6 +88,11 @@ def test_its_own_code_gives_our_logits_and_imports_only_what_transformers_does(m
     assert_close(copied.from_pretrained(folder)(row("the gate")).logits, wanted)
     with pytest.raises(ValueError, match="no fused kernels"):
         copied.from_pretrained(folder, kernels="fused")
+    name = next(
+        filter(None, read_json(folder / "tokenizer_config.json")["auto_map"]["AutoTokenizer"])
+    )
+    tokenizer = get_class_from_dynamic_module(name, folder).from_pretrained(folder)
+    assert tokenizer("the gate").input_ids == row("the gate")[0].tolist()
 
 
 def test_card_has_the_scores_of_these_weights_only_and_no_folder(trained, short_documents):
