@@ -28,10 +28,11 @@ class Floors:
 
 
 FLOORS_16, FLOORS_32 = Floors(1e-3, 1e-3, 0.01, 0.02), Floors(1e-6, 1e-5, 1e-4, 1e-4)
+FLOORS_8 = Floors(2e-3, 2e-3, 0.02, 0.04)
 
 
 def _floors(precision: str) -> Floors:
-    return FLOORS_32 if precision == "fp32" else FLOORS_16
+    return {"fp32": FLOORS_32, "fp8": FLOORS_8}.get(precision, FLOORS_16)
 
 
 def _check(name: str, got: float | None, eager: float | None, factor: int, floor: float) -> Record:

@@ -22,6 +22,8 @@ from . import speed
 from .arms import CANDIDATE, PERTURBED_REFERENCE, Arm
 from .gradients import compare_gradients
 
+BF16_STEP = 2**-8
+
 
 def check_arms(arms: list[Arm], job: Job) -> None:
     """A plugin's fault is a mistake to report at once, and not a result of its arm."""
@@ -60,7 +62,10 @@ def _train(arm: Arm, settings: Settings, labels: Record) -> Record:
     model, generator = initial_model(job), torch.Generator().manual_seed(0)
     for weight in model.parameters() if arm.name == PERTURBED_REFERENCE else ():
         upward = torch.rand(weight.shape, generator=generator) < 0.5
-        weight.data = weight.data.nextafter(torch.where(upward, math.inf, -math.inf))
+        if settings.precision == "fp8":  # whose casts would round an fp32 step away
+            weight.data *= torch.where(upward, 1 + BF16_STEP, 1 - BF16_STEP)
+        else:
+            weight.data = weight.data.nextafter(torch.where(upward, math.inf, -math.inf))
     state, steps, summary = train(job, model, arm.steps, labels | {"arm": arm.name})
     curves = {"losses": [s.loss for s in steps], "step_seconds": [s.seconds for s in steps]}
     gradients = {"gradients": compare_gradients(state)} if arm.checks_gradients else {}

@@ -100,6 +100,7 @@ def test_verdict_passes_and_finds_a_wrong_gradient(
     parity = gatefuse.run(*shared, "recipe=ablate", "ablate.arms=[eager,fused]", "train.steps=3")[
         "parity"
     ]
+    assert parity["checks"][-2]["eager"] > 0  # the twin's start survives the casts
     assert parity["passed"] is (factor == 1), parity["reason"]
     assert ("the op at fault is swiglu (fused);" in parity["reason"]) is (factor != 1)
 
