@@ -16,6 +16,7 @@ from ._eager_optimizer import descend as descend
 from ._eager_optimizer import nesterov as nesterov
 from ._eager_optimizer import orthogonalised as orthogonalised
 from ._tokens import (
+    CLASS_MULTIPLE,
     QK_EPS,
     chunk_reach,
     document_bounds,
@@ -210,8 +211,7 @@ def linear_cross_entropy(
     """`cross_entropy(x @ weight.T, target)`."""
     contract.check_linear_cross_entropy(x, weight, target, reduction, label_smoothing, z_loss)
     classes, bias = weight.shape[0], None
-    # Matmuls are several times slower at a size such as 50,257. The bias hides the padding.
-    if padding := -classes % 64:
+    if padding := -classes % CLASS_MULTIPLE:  # which the bias hides
         bias = F.pad(weight.new_zeros(classes), (0, padding), value=-math.inf)
         weight = F.pad(weight, (0, 0, 0, padding))
     logits = F.linear(x, weight, bias)

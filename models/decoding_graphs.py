@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..kernels._tokens import CLASS_MULTIPLE
 from .block import BlockState
 from .cuda_graph import CudaGraph
 from .language_model import LanguageModel
 from .precision import autocast
 
 KEPT_GRAPHS = 4  # each holds a state, and a pool of memory
-CLASS_MULTIPLE = 64  # matmuls are several times slower at a size such as 50,257
 
 State = list[BlockState]
 Step = Callable[[Tensor], Tensor]  # from the next tokens `[B, 1]` to the logits after them
@@ -44,9 +43,10 @@ class DecodingGraphs:
     @torch.inference_mode(False)
     def _buffers(self, weights: dict[str, Any]) -> dict[str, Tensor]:
         matrices = {n: w for n, w in weights.items() if w.ndim == 2 and n.startswith("blocks.")}
+        buffers = {name: torch.empty_like(w, dtype=self.dtype) for name, w in matrices.items()}
         head = weights["embedding.weight"]
-        matrices["embedding.weight"] = F.pad(head, (0, 0, 0, -len(head) % CLASS_MULTIPLE))
-        return {name: torch.zeros_like(each, dtype=self.dtype) for name, each in matrices.items()}
+        shape = len(head) + -len(head) % CLASS_MULTIPLE, head.shape[1]
+        return buffers | {"embedding.weight": head.new_zeros(shape, dtype=self.dtype)}
 
     @contextlib.contextmanager
     def stepping(self, state: State) -> Iterator[tuple[Step, State]]:

@@ -103,7 +103,10 @@ def num_sms(device: torch.device) -> int:
 
 
 def is_hopper(device: torch.device) -> bool:
-    """Whether to take the paths tuned for Hopper, such as TMA matmuls. The interpreter does."""
+    """Whether to take the paths tuned for Hopper, such as TMA matmuls. The interpreter does.
+
+    It has no cache, since `torch.compile` traces it and would warn of one.
+    """
     if device.type != "cuda":
         return INTERPRETED
     return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9

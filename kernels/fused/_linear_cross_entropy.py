@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import _contract as contract
-from .._tokens import count_valid
+from .._tokens import CLASS_MULTIPLE, count_valid
 from ._cross_entropy import CrossEntropyLauncher
 from ._device_functions import block_offsets, load, store
 from ._launch import (
@@ -36,7 +36,6 @@ from ._matmul import matmul_accumulate, tma_aligned
 
 BUFFER_BYTES = 800 * 2**20
 MIN_CHUNKS = 4  # so that a small problem, too, holds only a part of its logits
-CLASS_MULTIPLE = 64  # matmuls are several times slower at a size such as 50,257
 FP16_GRAD_SCALE = 256.0  # lifts probabilities near 1/classes out of fp16's subnormal range
 
 
