@@ -18,12 +18,27 @@ def fp8_cast(x: Tensor, dtype: torch.dtype, site: Tensor) -> _fp8.Operand:
     return _fp8.Operand(rows, rows.T.contiguous(), unit)
 
 
-def fp8_linear(x: Tensor, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+def fp8_linear(x: Tensor | _fp8.Written, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
     return _fp8.linear(x, weight, fp8_cast, sites)
 
 
+def fp8_recurrence(
+    x: Tensor | _fp8.Written,
+    w_in: Tensor,
+    gate_bias: Tensor,
+    w_out: Tensor,
+    resets: Tensor | None,
+    sites: Sequence[Tensor],
+    scan: Callable[..., tuple[Tensor, Tensor]],
+    linear: Callable[..., Tensor] = fp8_linear,
+) -> Tensor:
+    """`sites` are three for each linear layer. `scan` is a `packed_scan`."""
+    y, _ = scan(linear(x, w_in, sites[:3]), gate_bias, None, resets)
+    return linear(y, w_out, sites[3:])
+
+
 def fp8_mlp(
-    x: Tensor,
+    x: Tensor | _fp8.Written,
     up_weight: Tensor,
     down_weight: Tensor,
     sites: Sequence[Tensor],

@@ -26,6 +26,17 @@ class Operand(NamedTuple):
     unit: Tensor  # 1/scale
 
 
+class Written(NamedTuple):
+    """A tensor that is cast already, as a fused kernel leaves it."""
+
+    node: Tensor  # has its shape and takes its gradient, but need not hold its values
+    operand: Operand
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.node.dtype
+
+
 Cast = Callable[[Tensor, torch.dtype, Tensor], Operand]
 
 
@@ -33,14 +44,29 @@ def padded(size: int) -> int:
     return size + -size % MULTIPLE
 
 
+def written(x: Tensor | Written, cast: Cast, site: Tensor) -> Written:
+    return x if isinstance(x, Written) else Written(x, cast(x.detach().flatten(0, -2), E4M3, site))
+
+
 def matmul(
-    a: Tensor, a_unit: Tensor, b: Tensor, b_unit: Tensor, dtype: torch.dtype, *, fast: bool = False
+    a: Tensor,
+    a_unit: Tensor,
+    b: Tensor,
+    b_unit: Tensor,
+    dtype: torch.dtype,
+    *,
+    fast: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`a·bᵀ` times both units. `fast` sums in less than fp32, which suits only short sums."""
     if a.device.type != "cpu":
-        return torch._scaled_mm(a, b.T, a_unit, b_unit, out_dtype=dtype, use_fast_accum=fast)
+        options: dict[str, Any] = {} if out is None else {"out": out}
+        return torch._scaled_mm(
+            a, b.T, a_unit, b_unit, out_dtype=dtype, use_fast_accum=fast, **options
+        )
     with torch.autocast("cpu", enabled=False):
-        return (a.float() @ b.float().T * a_unit * b_unit).to(dtype)
+        product = (a.float() @ b.float().T * a_unit * b_unit).to(dtype)
+    return product if out is None else out.copy_(product)
 
 
 def cropped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
@@ -48,25 +74,38 @@ def cropped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
     return matrix[: torch.Size(shape[:-1]).numel(), : shape[-1]].contiguous().view(shape)
 
 
+def project(x: Operand, weight: Operand, dtype: torch.dtype) -> Tensor:
+    return matmul(x.rows, x.unit, weight.rows, weight.unit, dtype, fast=True)
+
+
+def input_gradient(g: Operand, weight: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """`weight` is its columns and its unit, which is all that a forward pass saves."""
+    return matmul(g.rows, g.unit, weight[0], weight[1], dtype)
+
+
+def weight_gradient(g: Operand, x: Sequence[Tensor]) -> Tensor:
+    return matmul(g.columns, g.unit, x[0], x[1], torch.float32)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, cast: Cast, *sites: Tensor) -> Tensor:
-        x8, w8 = cast(x.flatten(0, -2), E4M3, sites[0]), cast(weight, E4M3, sites[1])
-        ctx.save_for_backward(x8.columns, x8.unit, w8.columns, w8.unit)
-        ctx.cast, ctx.site, ctx.shapes = cast, sites[2], (x.shape, weight.shape)
-        y = matmul(x8.rows, x8.unit, w8.rows, w8.unit, autocast_dtype(x), fast=True)
-        return cropped(y, (*x.shape[:-1], len(weight)))
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, cast: Cast, site: Tensor, g_site: Tensor, *x8: Tensor
+    ) -> Tensor:
+        w8 = cast(weight, E4M3, site)
+        ctx.save_for_backward(*x8[1:], *w8[1:])
+        ctx.cast, ctx.site, ctx.shapes = cast, g_site, (x.shape, weight.shape)
+        return cropped(project(Operand(*x8), w8, autocast_dtype(x)), (*x.shape[:-1], len(weight)))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, x_unit, weight, weight_unit = ctx.saved_tensors
-        g = ctx.cast(d_y.flatten(0, -2), E5M2, ctx.site)
-        d_x = matmul(g.rows, g.unit, weight, weight_unit, d_y.dtype)
-        d_weight = matmul(g.columns, g.unit, x, x_unit, torch.float32)
-        return cropped(d_x, ctx.shapes[0]), cropped(d_weight, ctx.shapes[1]), *[None] * 4
+        saved, g = ctx.saved_tensors, ctx.cast(d_y.flatten(0, -2), E5M2, ctx.site)
+        d_x, d_weight = input_gradient(g, saved[2:], d_y.dtype), weight_gradient(g, saved[:2])
+        return cropped(d_x, ctx.shapes[0]), cropped(d_weight, ctx.shapes[1]), *[None] * 6
 
 
-def linear(x: Tensor, weight: Tensor, cast: Cast, sites: Sequence[Tensor]) -> Tensor:
+def linear(x: Tensor | Written, weight: Tensor, cast: Cast, sites: Sequence[Tensor]) -> Tensor:
     """`sites` are those of `x`, of `weight` and of the result's gradient."""
-    return _Linear.apply(x, weight, cast, *sites)
+    node, x8 = written(x, cast, sites[0])
+    return _Linear.apply(node, weight, cast, sites[1], sites[2], *x8)

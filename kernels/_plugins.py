@@ -67,6 +67,10 @@ def built_around(own: Functions) -> Functions:
         built.setdefault("gated_scan", functools.partial(_on_linear_scan, own["linear_scan"]))
     if "gated_scan" in built:
         built["packed_scan"] = functools.partial(eager.packed_scan, scan=built["gated_scan"])
+        scan = built["packed_scan"]
+        built["fp8_recurrence"] = functools.partial(_eager_fp8.fp8_recurrence, scan=scan)
+    if "add_rms_norm" in built:
+        built["fp8_norm"] = functools.partial(eager.fp8_norm, norm=own["add_rms_norm"])
     if "swiglu" in built:
         built["swiglu_mlp"] = functools.partial(eager.swiglu_mlp, activation=own["swiglu"])
         built["fp8_mlp"] = functools.partial(_eager_fp8.fp8_mlp, activation=own["swiglu"])

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
@@ -12,11 +13,11 @@ from ._plugins import BUILT_IN, PLUGINS, SWITCHES, Functions, built_around, offe
 
 OP_NAMES = tuple(SWITCHES)
 COMPOSITES = {
-    "scan": ["packed_scan"],
+    "scan": ["packed_scan", "fp8_recurrence"],
     "swiglu": ["swiglu_mlp", "fp8_mlp"],
     "loss": ["fp8_loss"],
-    "softmax": ["banded_attention"],
-    "norm": ["qk_norm", "fp8_linear"],
+    "softmax": ["banded_attention", "pooled_step"],
+    "norm": ["qk_norm", "fp8_norm", "fp8_linear"],
     "optimizer": ["adamw_step", "nesterov", "orthogonalised", "descend"],
 }
 
@@ -42,7 +43,10 @@ class Ops:
     swiglu_mlp: Callable[..., Tensor]
     banded_attention: Callable[..., Tensor]
     qk_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    pooled_step: Callable[..., tuple[Tensor, Tensor]]
+    fp8_norm: Callable[..., tuple[Any, Tensor]]
     fp8_linear: Callable[..., Tensor]
+    fp8_recurrence: Callable[..., Tensor]
     fp8_mlp: Callable[..., Tensor]
     fp8_loss: Callable[..., Tensor]
     adamw_step: Callable[..., None]

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import _contract as contract
-from . import _eager_fp8, _flex
+from . import _eager_fp8, _flex, _fp8
 from ._eager_fp8 import fp8_linear as fp8_linear
 from ._eager_optimizer import adamw_step as adamw_step
 from ._eager_optimizer import descend as descend
@@ -426,7 +427,31 @@ def swiglu_mlp(
     return F.linear(activation(F.linear(x, up_weight)), down_weight)
 
 
-def fp8_mlp(x: Tensor, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+def fp8_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    site: Tensor,
+    norm: Callable[..., tuple[Tensor, Tensor]] = add_rms_norm,
+) -> tuple[Tensor, Tensor]:
+    """The norm before an fp8 layer. A fused form casts its result, at `site`."""
+    return norm(x, residual, weight)
+
+
+def fp8_recurrence(
+    x: Tensor | _fp8.Written,
+    w_in: Tensor,
+    gate_bias: Tensor,
+    w_out: Tensor,
+    resets: Tensor | None,
+    sites: Sequence[Tensor],
+) -> Tensor:
+    return _eager_fp8.fp8_recurrence(x, w_in, gate_bias, w_out, resets, sites, packed_scan)
+
+
+def fp8_mlp(
+    x: Tensor | _fp8.Written, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]
+) -> Tensor:
     return _eager_fp8.fp8_mlp(x, up_weight, down_weight, sites, swiglu)
 
 
@@ -467,6 +492,34 @@ def qk_norm(
         halves = (x.unflatten(3, (2, -1)) for x in (q, k))
         q, k = ((x * cos + x.flip(3) * torch.cat([-sin, sin], -2)).flatten(3) for x in halves)
     return q.to(v.dtype), k.to(v.dtype), v
+
+
+def pooled_step(
+    packed: Tensor, key_shift: Tensor, resets: Tensor, cache: Sequence[Tensor], **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`qk_norm` and `pooled_attention` for one new token. Returns its output and the next counts.
+
+    `cache` is the counts `[B, 2]`, of the document's tokens and of the filled slots; the last key
+    before its shift; the keys; and the values. The last three are changed in place.
+    """
+    counts, last_key, keys, values = cache
+    position, slot = counts[:, :1] * ~resets, counts[:1, 1]
+    q, k, v = qk_norm(packed, key_shift, resets, False, None, last_key)
+    last_key.copy_(packed[:, 0, 1])
+    newest_last = (torch.arange(keys.shape[1], device=q.device) + slot + 1) % keys.shape[1]
+    k, v = (
+        kept.index_copy_(1, slot, new)[:, newest_last] for kept, new in ((keys, k), (values, v))
+    )
+    doc_start = (k.shape[1] - 1 - position).expand(k.shape[:2])
+    y = attend_last(q, k, v, doc_start, **options)
+    return y, torch.cat([position, counts[:, 1:]], dim=1) + 1
+
+
+def attend_last(q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor, **options: Any) -> Tensor:
+    """`pooled_attention` for the last tokens of `k`. `doc_start` is of every key."""
+    choices = choose_chunks(q, k, doc_start, **options)
+    sizes = (options[name] for name in ("chunk_size", "local", "window"))
+    return attend_chunks(q, k, v, choices, (doc_start, doc_start), *sizes)
 
 
 def banded_attention(

@@ -75,13 +75,20 @@ class DecodingGraphs:
             with autocast(tokens.device, dtype):
                 inputs = tokens, tokens == end_of_text, state
                 hidden, after = functional_call(model, matrices, inputs)
-            torch._foreach_copy_(_tensors(state), _tensors(after))
+            _update(state, after)
             if head is None:
                 return model.logits(hidden[:, -1].float())
             logits = torch.mm(hidden[:, -1].to(dtype), head.T, out_dtype=torch.float32)
             return logits[:, : len(model.embedding.weight)]
 
         return CudaGraph(step), state
+
+
+def _update(state: State, after: State) -> None:
+    """One launch for each dtype, and none for what the step has changed in place."""
+    pairs = [(a, b) for a, b in zip(_tensors(state), _tensors(after), strict=True) if a is not b]
+    for dtype in {old.dtype for old, _ in pairs}:
+        torch._foreach_copy_(*zip(*(pair for pair in pairs if pair[0].dtype == dtype), strict=True))
 
 
 def _tensors(state: State) -> list[Tensor]:

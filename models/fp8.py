@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ..kernels import Ops
-from ..kernels._fp8 import E4M3, E5M2
+from ..kernels._fp8 import E4M3, E5M2, Written
 from .classifier import Classifier
 from .language_model import LanguageModel
-from .layers import SwiGLUMLP
+from .layers import AddRMSNorm, SwiGLUMLP
+from .mixers.attention import Attention
 from .mixers.heads import Heads
+from .mixers.pooled_index import IndexedHeads
 from .mixers.pooled_means import PooledHeads
 from .mixers.recurrence import Recurrence
 
@@ -27,8 +29,21 @@ class Kind(NamedTuple):
 
 ACTIVATION, WEIGHT, GRADIENT = Kind(E4M3, 2, 16.0), Kind(E4M3, 4, 2**-4), Kind(E5M2, 64, 2**-4)
 LINEAR = (ACTIVATION, WEIGHT, GRADIENT)
+ONLY_PROJECT_THEIR_INPUT = (Recurrence, Attention, IndexedHeads)  # so their norm can cast it
 MEMORY = 0.9  # an old peak counts for this much less with each step
+CASTING_OPS = ("scan", "norm", "swiglu", "loss")
 CALIBRATION_PASSES = 2  # in the first, a poor guess can distort the peaks after it
+
+
+class Fp8Norm(nn.Module):
+    def __init__(self, layer: AddRMSNorm, site: Tensor) -> None:
+        super().__init__()
+        self.weight, self.ops, self.site = layer.weight, layer.ops, site
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor | Written, Tensor]:
+        if not torch.is_grad_enabled():
+            return self.ops.add_rms_norm(x, residual, self.weight)
+        return self.ops.fp8_norm(x, residual, self.weight, self.site)
 
 
 class Fp8Linear(nn.Module):
@@ -41,6 +56,22 @@ class Fp8Linear(nn.Module):
         if not torch.is_grad_enabled():
             return nn.functional.linear(x, self.weight)
         return self.ops.fp8_linear(x, self.weight, self.sites)
+
+
+class Fp8Recurrence(nn.Module):
+    def __init__(self, layer: Recurrence, sites: list[Tensor]) -> None:
+        super().__init__()
+        self.gate_bias, self.project, self.out = layer.gate_bias, layer.project, layer.out
+        self.ops, self.sites = layer.ops, sites
+
+    initial_state = Recurrence.initial_state
+
+    def forward(self, x: Any, resets: Tensor | None, state: Tensor | None) -> tuple[Tensor, Any]:
+        if not torch.is_grad_enabled():
+            return Recurrence.forward(self, x, resets, state)  # type: ignore[arg-type]
+        assert state is None, "training starts each row afresh"
+        weights = self.project.weight, self.gate_bias, self.out.weight
+        return self.ops.fp8_recurrence(x, *weights, resets, self.sites), None
 
 
 class Fp8MLP(nn.Module):
@@ -78,20 +109,26 @@ class Fp8Scales:
         columns = [(torch.finfo(kind.dtype).max, *kind[1:]) for kind in self.kinds]
         self.limits, self.headroom, self.guesses = torch.tensor(columns, device=device).T
         self.overflows = torch.zeros((), dtype=torch.int64, device=device)  # casts that saturated
-        self.is_delayed = any(self.backends[op] != "eager" for op in ("norm", "swiglu", "loss"))
+        self.is_delayed = any(self.backends[op] != "eager" for op in CASTING_OPS)
         self.is_calibrated = False
         self._follow(torch.zeros_like(self.limits))
 
     def _convert(self, model: LanguageModel) -> None:
         for block in model.blocks:
             for name, layer in list(block.named_children()):
+                first = len(self.sites)  # the site of the layer's input
                 if isinstance(layer, SwiGLUMLP) and name == "mlp":
                     block.mlp = Fp8MLP(layer, self._new_sites(*LINEAR, *LINEAR, ACTIVATION))
+                elif type(layer) is Recurrence:
+                    block.add_module(name, Fp8Recurrence(layer, self._new_sites(*LINEAR, *LINEAR)))
                 elif isinstance(layer, Recurrence | Heads | PooledHeads):
                     for own, child in list(layer.named_children()):
                         if type(child) is nn.Linear:
                             sites = self._new_sites(*LINEAR)
                             layer.add_module(own, Fp8Linear(child, model.ops, sites))
+                if name == "mlp" or type(layer) in ONLY_PROJECT_THEIR_INPUT:
+                    norm = getattr(block, f"{name}_norm")
+                    block.add_module(f"{name}_norm", Fp8Norm(norm, self.sites[first]))
         if not isinstance(model, Classifier):
             model._score = Fp8Score(model.ops, self._new_sites(*LINEAR))
 

@@ -164,8 +164,13 @@ class Decoder:
             with self._stepping(rows, state, room) as (advance, state):
                 for _ in itertools.count() if state is None else range(room):
                     tokens = sampling.choose(logits, generator)
-                    yield tokens[:, 0].tolist()
-                    logits = advance(tokens)
+                    if tokens.is_cuda:  # the next step runs while the host takes these tokens
+                        fetched = _fetch(tokens[:, 0])
+                        logits = advance(tokens)
+                        yield fetched()
+                    else:
+                        yield tokens[:, 0].tolist()
+                        logits = advance(tokens)
             length += room
 
     def _stepping(
@@ -175,7 +180,7 @@ class Decoder:
         if state is None:
             return nullcontext((self._rereading(prompts), None))
         static = self._by_layer(
-            lambda layer, own: layer.with_room(own, room) if isinstance(layer, Heads) else own,
+            lambda layer, own: layer.for_steps(own, room) if isinstance(layer, Heads) else own,
             state,
         )
         if self.uses_graphs:
@@ -196,3 +201,15 @@ class Decoder:
             return self.model.logits(self._forward(torch.cat(text, dim=1), None)[0][:, -1].float())
 
         return step
+
+
+def _fetch(tokens: Tensor) -> Callable[[], list[int]]:
+    """Starts a copy to the host. The result waits for it, and for no work queued after it."""
+    copy = tokens.to("cpu", non_blocking=True)
+    done = torch.cuda.current_stream(tokens.device).record_event()
+
+    def wait() -> list[int]:
+        done.synchronize()
+        return copy.tolist()
+
+    return wait

@@ -5,6 +5,8 @@ from ._cross_entropy import cross_entropy
 from ._fp8 import fp8_linear as fp8_linear
 from ._fp8 import fp8_loss as fp8_loss
 from ._fp8 import fp8_mlp as fp8_mlp
+from ._fp8 import fp8_norm as fp8_norm
+from ._fp8 import fp8_recurrence as fp8_recurrence
 from ._launch import compile_ahead as compile_ahead
 from ._linear_cross_entropy import linear_cross_entropy
 from ._mean_pool import mean_pool, segment_mean
@@ -16,6 +18,7 @@ from ._optimizer import nesterov as nesterov
 from ._pooled_attention import attend_chunks as attend_chunks
 from ._pooled_attention import choose_chunks as choose_chunks
 from ._pooled_attention import pooled_attention
+from ._pooled_step import pooled_step as pooled_step
 from ._qk_norm import qk_norm as qk_norm
 from ._rms_norm import add_rms_norm
 from ._scan import gated_scan, linear_scan

@@ -82,6 +82,14 @@ def store(
 
 
 @triton.jit
+def record_peak(site: tl.tensor, unit: tl.tensor, peak: tl.tensor) -> None:
+    """Raises an fp8 site's peak, and stores 1/scale. A maximum is the same in any order."""
+    bits = (site + 1).to(tl.pointer_type(tl.int32))  # magnitudes sort as their bits do
+    tl.atomic_max(bits, peak.to(tl.int32, bitcast=True), sem="relaxed")
+    tl.store(unit, 1 / tl.load(site), tl.program_id(0) == 0)
+
+
+@triton.jit
 def locate(program: tl.tensor, blocks: tl.tensor, heads: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
     """A program's `(batch, head)` and block. Heads vary fastest, as they do in memory."""
     batch, head = program // heads // blocks, program % heads

@@ -18,24 +18,15 @@ from ._cross_entropy import has_gradient, mask_losses
 from ._device_functions import INF, LOG2_E, block_offsets, dot, downcast, exp, load, store
 from ._launch import cdiv, launch, num_sms, strided
 
-BLOCK_M, BLOCK_N, K_BYTES, NUM_WARPS, NUM_STAGES = 128, 256, 128, 8, 3
+BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES = 128, 256, 64, 8, 3
 FINALIZE_BLOCK_M = 16  # the minimum for `tl.dot`
 MAX_OTHERS = tl.constexpr(1e18)  # leaves a factor of 1e20 to the products with P and with 1/z
-
-
-@triton.jit
-def _in_units(products: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    """`unit` undoes the scales of fp8 operands, and is None for bf16."""
-    if unit is not None:
-        products *= tl.load(unit)
-    return products
 
 
 @triton.jit(do_not_specialize=["rows"])
 def target_logit_kernel(
     x: tl.tuple,
     weight: tl.tuple,
-    unit: tl.tensor,
     target: tl.tensor,
     target_logits: tl.tensor,  # out: [rows]
     rows: tl.tensor,
@@ -52,14 +43,13 @@ def target_logit_kernel(
         k = block_offsets(block, BLOCK_K)
         mask = (row < rows)[:, None] & (k < width)[None, :]
         acc += load(x, row, k, mask, tl.float32) * load(weight, label, k, mask, tl.float32)
-    tl.store(target_logits + row, _in_units(tl.sum(acc, axis=1), unit), row < rows)
+    tl.store(target_logits + row, tl.sum(acc, axis=1), row < rows)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def exp_matmul_kernel(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
-    unit: tl.tensor,
     target: tl.tensor,
     target_logits: tl.tensor,
     p: tl.tensor_descriptor,  # out
@@ -85,7 +75,6 @@ def exp_matmul_kernel(
         shift = tl.load(target_logits + row, row < rows, other=0.0) * LOG2_E
         label = tl.load(target + row, row < rows, other=0).to(tl.int32) - off_n
         column = tl.arange(0, BLOCK_N)[None, :]
-        logits = _in_units(logits, unit)
         exponent = logits * LOG2_E - shift[:, None] + tl.where(column < classes - off_n, 0.0, -INF)
         block_p = tl.where(column != label[:, None], tl.exp2(exponent), 0.0)
         p.store([off_m, off_n], downcast(block_p, tl.bfloat16))
@@ -95,7 +84,7 @@ def exp_matmul_kernel(
 @triton.jit
 def _other_logits(operands: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """A block of logits, with `-inf` for the target and the padding."""
-    x, weight, unit, label, rows, classes, width = operands
+    x, weight, label, rows, classes, width = operands
     logits = tl.full((row.shape[0], column.shape[0]), 0, tl.float32)
     for block in range((width + 63) // 64):
         k = block_offsets(block, 64)
@@ -103,15 +92,13 @@ def _other_logits(operands: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.t
         mask = (column < classes)[:, None] & (k < width)
         b = tl.load(weight[0] + column[:, None] * weight[1] + k, mask, other=0.0)
         logits = dot(a, b.T, logits)
-    other = (column[None, :] != label[:, None]) & (column < classes)
-    return tl.where(other, _in_units(logits, unit), -INF)
+    return tl.where((column[None, :] != label[:, None]) & (column < classes), logits, -INF)
 
 
 @triton.jit(do_not_specialize=["rows", "ignore_index"])
 def finalize_loss_kernel(
     x: tl.tuple,
     weight: tl.tuple,
-    unit: tl.tensor,
     target: tl.tensor,
     target_logits: tl.tensor,
     partial_sums: tl.tensor,
@@ -139,7 +126,7 @@ def finalize_loss_kernel(
 
     shift = target_logit
     if tl.max((others > MAX_OTHERS).to(tl.int32), axis=0) > 0:
-        operands = (x, weight, unit, label, rows, classes, width)
+        operands = (x, weight, label, rows, classes, width)
         blocks = (classes + BLOCK_N - 1) // BLOCK_N
         for block in range(blocks):
             logits = _other_logits(operands, row, block_offsets(block, BLOCK_N))
@@ -161,6 +148,25 @@ def finalize_loss_kernel(
     tl.store(row_scale + row, tl.where(valid, grad_out / z, 0.0), row < rows)
 
 
+def target_logits_of(x: Tensor, weight: Tensor, target: Tensor, classes: int) -> Tensor:
+    logits = x.new_empty(len(target), dtype=torch.float32)
+    launch(
+        target_logit_kernel,
+        cdiv(len(target), 8),
+        x.device,
+        x=strided(x),
+        weight=strided(weight),
+        target=target,
+        target_logits=logits,
+        rows=len(target),
+        classes=classes,
+        width=x.shape[1],
+        BLOCK_M=8,
+        BLOCK_K=256,
+    )
+    return logits
+
+
 def exp_logits(
     x: Tensor,
     weight: Tensor,
@@ -172,35 +178,30 @@ def exp_logits(
     p: Tensor,
     losses: Tensor,
     row_scale: Tensor,
-    unit: Tensor | None = None,
 ) -> None:
     """Fill `losses`, and `p` and `row_scale` so that the logits' gradient is their product."""
-    (rows, width), device, block_k = x.shape, x.device, K_BYTES // x.itemsize
+    (rows, width), device = x.shape, x.device
     column_tiles = cdiv(classes, BLOCK_N)
-    target_logits = x.new_empty(rows, dtype=torch.float32)
     partial_sums = x.new_empty((column_tiles, rows), dtype=torch.float32)
     shared = {
-        "unit": unit,
         "target": target,
-        "target_logits": target_logits,
+        "target_logits": target_logits_of(x, weight, target, classes),
         "rows": rows,
         "classes": classes,
         "width": width,
     }
-    operands = {"x": strided(x), "weight": strided(weight)}
-    launch(target_logit_kernel, cdiv(rows, 8), device, **operands, **shared, BLOCK_M=8, BLOCK_K=256)
     launch(
         exp_matmul_kernel,
         min(cdiv(rows, BLOCK_M) * column_tiles, num_sms(device)),
         device,
-        x=TensorDescriptor.from_tensor(x, [BLOCK_M, block_k]),
-        weight=TensorDescriptor.from_tensor(weight, [BLOCK_N, block_k]),
+        x=TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]),
+        weight=TensorDescriptor.from_tensor(weight, [BLOCK_N, BLOCK_K]),
         p=TensorDescriptor.from_tensor(p, [BLOCK_M, BLOCK_N]),
         partial_sums=partial_sums,
         **shared,
         BLOCK_M=BLOCK_M,
         BLOCK_N=BLOCK_N,
-        BLOCK_K=block_k,
+        BLOCK_K=BLOCK_K,
         num_warps=NUM_WARPS,
         num_stages=NUM_STAGES,
     )
@@ -208,7 +209,8 @@ def exp_logits(
         finalize_loss_kernel,
         cdiv(rows, FINALIZE_BLOCK_M),
         device,
-        **operands,
+        x=strided(x),
+        weight=strided(weight),
         **shared,
         partial_sums=partial_sums,
         d_losses=strided(d_losses),

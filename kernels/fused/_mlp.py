@@ -27,6 +27,8 @@ from ._swiglu import run_swiglu
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 64, 4, 3, 2
 SUBTILES = 2  # epilogue subtiling, which saves shared memory
+# Decoding has few rows, and needs narrow tiles to spread the weight's loads over the card.
+FEW_ROWS, FEW_BLOCK_N, FEW_STAGES = 64, 32, 8
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -103,17 +105,22 @@ def _in_epilogue(saved: Tensor, width: int) -> bool:
 
 def _run(
     kernel: Any,
-    block_n: int,
+    tile: tuple[int, int, int],
     operands: dict[str, tuple[Tensor, list[int]]],
     **epilogue: Tensor,
 ) -> None:
-    """Launch a matmul. `operands` are A and B, each with its TMA block shape."""
+    """Launch a matmul. `operands` are A and B, each with its TMA block shape.
+
+    `tile` is BLOCK_M, BLOCK_N and the number of stages.
+    """
+    block_m, block_n, stages = tile
+    columns = block_n // operands["weight"][0].shape[:-2].numel()  # of each output
     (x, _), _ = operands.values()
     hidden = next(iter(epilogue.values())).shape[1]
     blocks = operands | {
-        name: (each, [BLOCK_M, block_n // SUBTILES]) for name, each in epilogue.items()
+        name: (each, [block_m, columns // SUBTILES]) for name, each in epilogue.items()
     }
-    tiles = cdiv(len(x), BLOCK_M) * cdiv(hidden, block_n)
+    tiles = cdiv(len(x), block_m) * cdiv(hidden, columns)
     launch(
         kernel,
         min(tiles, PROGRAMS_PER_SM * num_sms(x.device)),
@@ -122,12 +129,12 @@ def _run(
         rows=len(x),
         hidden=hidden,
         width=x.shape[1],
-        BLOCK_M=BLOCK_M,
-        BLOCK_N=BLOCK_N,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
         BLOCK_K=BLOCK_K,
         SUBTILES=SUBTILES,
         num_warps=NUM_WARPS,
-        num_stages=NUM_STAGES,
+        num_stages=stages,
     )
 
 
@@ -143,12 +150,14 @@ def _mlp_up(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     if not _in_epilogue(saved, x.shape[1]):
         run_swiglu(torch.mm(x, weight.T, out=saved), y=h)
         return saved, h
+    few = len(x) <= FEW_ROWS
+    tile = (FEW_ROWS, FEW_BLOCK_N, FEW_STAGES) if few else (BLOCK_M, BLOCK_N, NUM_STAGES)
     operands = {
-        "x": (tma_aligned(x), [BLOCK_M, BLOCK_K]),
-        "weight": (tma_aligned(weight).unflatten(0, (2, hidden)), [2, BLOCK_N // 2, BLOCK_K]),
+        "x": (tma_aligned(x), [tile[0], BLOCK_K]),
+        "weight": (tma_aligned(weight).unflatten(0, (2, hidden)), [2, tile[1] // 2, BLOCK_K]),
     }
     gate_factor, up_factor = saved.chunk(2, dim=1)
-    _run(mlp_up_kernel, BLOCK_N // 2, operands, gate_factor=gate_factor, up_factor=up_factor, h=h)
+    _run(mlp_up_kernel, tile, operands, gate_factor=gate_factor, up_factor=up_factor, h=h)
     return saved, h
 
 
@@ -164,7 +173,7 @@ def _mlp_down_backward(d_y: Tensor, weight: Tensor, saved: Tensor) -> Tensor:
         return d_packed
     _run(
         mlp_down_backward_kernel,
-        BLOCK_N,
+        (BLOCK_M, BLOCK_N, NUM_STAGES),
         {
             "d_y": (tma_aligned(d_y), [BLOCK_M, BLOCK_K]),
             "weight": (tma_aligned(weight), [BLOCK_K, BLOCK_N]),

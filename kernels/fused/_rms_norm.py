@@ -200,7 +200,7 @@ def _add_rms_norm_backward(
     return d_x, d_residual, d_weight
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, residual, weight, ctx.eps, _ = inputs
     ctx.dtypes = [t.dtype if t is not None and t.requires_grad else None for t in (x, residual)]
     ctx.save_for_backward(x if residual is None else output[1], weight)
@@ -210,7 +210,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     ctx.has_residual = residual is not None
 
 
-def _backward(ctx: Any, d_normed: Tensor | None, d_summed: Tensor | None) -> tuple[Any, ...]:
+def backward(ctx: Any, d_normed: Tensor | None, d_summed: Tensor | None) -> tuple[Any, ...]:
     summed, weight = ctx.saved_tensors
     x_dtype, residual_dtype = ctx.dtypes
     weight_needs_grad = ctx.needs_input_grad[2]
@@ -236,7 +236,7 @@ def _backward(ctx: Any, d_normed: Tensor | None, d_summed: Tensor | None) -> tup
 
 _add_rms_norm.register_fake(_outputs)
 _add_rms_norm_backward.register_fake(_gradients)
-_add_rms_norm.register_autograd(_backward, setup_context=_setup_context)
+_add_rms_norm.register_autograd(backward, setup_context=setup_context)
 
 
 def add_rms_norm(

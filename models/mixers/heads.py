@@ -3,7 +3,7 @@
 Each key takes in a share of the one before it, so that one layer can find what followed a token.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +53,8 @@ class Heads(nn.Module):
         self, x: Tensor, resets: Tensor | None = None, state: KVCache | None = None
     ) -> tuple[Tensor, KVCache | None]:
         packed = self.project(x).unflatten(2, (3, -1, self.head_dim))
-        resets = x.new_zeros(x.shape[:2], dtype=torch.bool) if resets is None else resets
+        if resets is None:
+            resets = packed.new_zeros(packed.shape[:2], dtype=torch.bool)
         if state is None:
             y = self.attend(*self.ops.qk_norm(packed, self.key_shift, resets, self.rope), resets)
         else:
@@ -102,6 +103,10 @@ class Heads(nn.Module):
         cached = cache.keys.shape[1]
         padding = (0, 0, 0, 0, self._within_reach(cached + tokens) - cached, 0)
         return StaticKVCache(*cache[:2], F.pad(cache.keys, padding), F.pad(cache.values, padding))
+
+    def for_steps(self, cache: Any, steps: int) -> Any:
+        """`cache` as so many decoding steps of one token take it. They may change it in place."""
+        return self.with_room(cache, steps)
 
     def initial_state(self, batch: int) -> KVCache:
         cache = self.empty_cache(batch)

@@ -4,14 +4,25 @@ A chunk's mean is too blurred to be read, but it says well where to look. That i
 (Lu et al., 2025); here the reach is bounded, and chunks count from each document's start.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import Ops, eager
 from ...kernels._tokens import chunk_reach
 from ..config import ModelConfig
-from .heads import Heads
+from .heads import Heads, KVCache
+
+
+class OpenKVCache(NamedTuple):
+    """A `KVCache` with free slots after its entries, which steps of one token fill in place."""
+
+    counts: Tensor  # [B, 2]: tokens of the current document so far, and filled slots
+    last_key: Tensor
+    keys: Tensor
+    values: Tensor
 
 
 class IndexedHeads(Heads):
@@ -30,7 +41,19 @@ class IndexedHeads(Heads):
         return self.ops.pooled_attention(q, k, v, resets=resets, **self.options)
 
     def attend_last(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
-        choices = eager.choose_chunks(q, k, doc_start, **self.options)
-        sizes = (self.options[name] for name in ("chunk_size", "local", "window"))
-        bounds = (doc_start, doc_start)  # eager reads only the starts
-        return eager.attend_chunks(q, k, v, choices, bounds, *sizes)
+        return eager.attend_last(q, k, v, doc_start, **self.options)
+
+    def _extend(self, packed: Tensor, resets: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        if not isinstance(cache, OpenKVCache):
+            return super()._extend(packed, resets, cache)
+        y, counts = self.ops.pooled_step(packed, self.key_shift, resets, cache, **self.options)
+        return y, cache._replace(counts=counts)
+
+    def for_steps(self, cache: KVCache | OpenKVCache, steps: int) -> OpenKVCache:
+        """An open cache must be full, as it is after the steps that it was made for."""
+        position = cache.counts[:, 0] if isinstance(cache, OpenKVCache) else cache.position
+        filled = self._within_reach(cache.keys.shape[1])
+        padding = (0, 0, 0, 0, filled - cache.keys.shape[1], steps)
+        counts = torch.stack([position, torch.full_like(position, filled)], dim=1)
+        keys, values = F.pad(cache.keys, padding), F.pad(cache.values, padding)
+        return OpenKVCache(counts, cache.last_key.contiguous(), keys, values)

@@ -11,7 +11,7 @@ from cases import FP8_CASES, fp8_sites
 from comparison import DEVICE, assert_close, error, evaluate, randn
 from gatefuse.kernels import eager, fused
 from gatefuse.kernels._fp8 import E4M3, E5M2
-from gatefuse.kernels.fused._fp8 import loss, mlp
+from gatefuse.kernels.fused._fp8 import loss, mlp, recurrence
 from gatefuse.kernels.fused._fp8.cast import fp8_cast
 from gatefuse.recipes.base import machine
 
@@ -20,6 +20,9 @@ pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not machine.has_fp8(), reas
 EXACT = {
     "fp8_linear": lambda x, weight, sites: x @ weight.T,
     "fp8_mlp": lambda x, up_weight, down_weight, sites: eager.swiglu_mlp(x, up_weight, down_weight),
+    "fp8_recurrence": lambda x, w_in, gate_bias, w_out, resets, sites: (
+        eager.packed_scan(x @ w_in.T, gate_bias, None, resets)[0] @ w_out.T
+    ),
     "fp8_loss": lambda x, weight, target, sites: eager.linear_cross_entropy(
         x, weight, target, reduction="sum"
     ),
@@ -83,6 +86,52 @@ def test_mlp_epilogues_find_the_peaks_of_the_portable_path(monkeypatch):
     torch.testing.assert_close(*peaks, rtol=0.07, atol=0)
 
 
+def test_scan_writes_what_the_casts_would_and_finds_their_peaks(monkeypatch):
+    arguments, results = FP8_CASES["fp8_recurrence"](), []
+    for _ in range(2):
+        sites = fp8_sites("fp8_recurrence")
+        results.append(evaluate(fused.fp8_recurrence, arguments | {"sites": sites}))
+        results[-1]["peaks"] = torch.stack(sites)[:, 1].log()
+        monkeypatch.setattr(recurrence, "MULTIPLE", 1000)
+    for key, wanted in results[1].items():  # which has been rounded to bf16 before each cast
+        assert_close(results[0][key], wanted, 1e-2 if key == "peaks" else 3e-2)
+
+
+@pytest.mark.parametrize(
+    ("width", "stream"), [(200, torch.bfloat16), (37, torch.float32), (48, None)], ids=str
+)
+def test_norm_writes_what_a_cast_would_and_has_the_norms_gradients(width, stream):
+    arguments = {
+        "x": randn(3, 91, width, dtype=torch.bfloat16),
+        "residual": stream and randn(3, 91, width, dtype=stream),
+        "gain": randn(width),
+        "weight": randn(20, width, scale=0.2),
+    }
+
+    def run(norm):
+        def layer(x, residual, gain, weight):
+            normed, summed = norm(x, residual, gain, sites[0])
+            return fused.fp8_linear(normed, weight, sites), summed
+
+        sites = fp8_sites("fp8_linear")
+        return evaluate(layer, arguments) | {"peaks": torch.stack(sites)[:, 1].log()}
+
+    got = run(fused.fp8_norm)
+    for key, wanted in run(lambda *inputs: fused.add_rms_norm(*inputs[:3])).items():
+        assert_close(got[key], wanted, 2e-2 if key in ("output 0", "d_weight") else 4e-3)
+
+
+def test_loss_redoes_the_rows_whose_likely_classes_come_late():
+    x, weight = randn(200, 32).sign(), randn(1000, 32).sign() / 8  # exact in fp8
+    weight[900] = x[150] / 2
+    target = torch.arange(200, device=DEVICE)
+    arguments = {"x": x, "weight": weight, "target": target, "sites": [site(64.0), site(64.0)]}
+    got, wanted = evaluate(fused.fp8_loss, arguments), evaluate(EXACT["fp8_loss"], arguments)
+    assert_close(got["output 0"], wanted["output 0"], 1e-4)
+    assert_close(got["d_x"][150], wanted["d_x"][150], 6e-2)
+    assert_close(got["d_weight"], wanted["d_weight"], 6e-2)
+
+
 def test_loss_survives_logits_far_above_the_targets():
     x, weight = randn(20, 32).sign(), 16 * randn(40, 32).sign()  # exact in fp8
     target = torch.arange(20, device=DEVICE)
@@ -116,7 +165,7 @@ def test_operands_have_the_sizes_and_layouts_that_cublas_needs(case, backend, mo
         checked.append(a_unit.dtype == b_unit.dtype == torch.float32)
         return matmul(a, a_unit, b, b_unit, dtype, **options)
 
-    for module in (loss, mlp, mlp._eager_fp8._fp8):
+    for module in (loss, mlp._eager_fp8._fp8):
         monkeypatch.setattr(module, "matmul", checking)
     name = case.partition("-")[0]
     sites = fp8_sites(name)

@@ -75,6 +75,16 @@ def run_fp8(cases):
     for case in cases:
         sites = fp8_sites(case.partition("-")[0])
         evaluate(function(fused, case), FP8_CASES[case]() | {"sites": sites})
+    if cases:
+        x = randn(2, 16, 768, dtype=torch.bfloat16)
+        fused.fp8_norm(x, x, randn(768), sites[0])
+
+
+def run_decoding(half):
+    cache = torch.zeros(1, 2).long(), *randn(3, 1, 8, 2, 64, dtype=half)
+    cache = cache[0], cache[1][:, 0], *cache[2:]
+    inputs = randn(1, 1, 3, 2, 64, dtype=half), randn(128), torch.zeros(1, 1).bool()
+    fused.pooled_step(*inputs, cache, chunk_size=64, local=256, top=4, window=128)
 
 
 def run_optimizers():
@@ -89,6 +99,7 @@ def run_everything(target, half):
     run_cases([case for case in CASES if case not in SLOW_REPEATS], half)
     run_fp8(FP8_CASES if target in WITH_FP8 else ())
     run_optimizers()
+    run_decoding(half)
 
 
 def run_head_sizes(half):

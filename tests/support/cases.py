@@ -224,6 +224,16 @@ def _fp8_mlp(rows, width, hidden):
 
 
 # These are judged against eager fp8, and so stand apart from the cases above.
+def _fp8_recurrence(batch, length, width):
+    return {
+        "x": randn(batch, length, width, dtype=torch.bfloat16),
+        "w_in": randn(3 * width, width, scale=0.2),
+        "gate_bias": randn(width),
+        "w_out": randn(width, width, scale=0.2),
+        "resets": (torch.rand(batch, length) < 0.05).to(DEVICE),
+    }
+
+
 FP8_CASES = {
     "fp8_linear": lambda: {
         "x": randn(3, 45, 2 * 37, dtype=torch.bfloat16)[..., ::2],
@@ -232,10 +242,13 @@ FP8_CASES = {
     "fp8_mlp": lambda: _fp8_mlp(75, 136, 144),
     "fp8_mlp-odd": lambda: _fp8_mlp(20, 24, 27),
     "fp8_loss": lambda: _linear_loss(torch.bfloat16, 75, 72, 301),
+    "fp8_loss-long": lambda: _linear_loss(torch.bfloat16, 150, 24, 1001),
+    "fp8_recurrence": lambda: _fp8_recurrence(2, 72, 48),
+    "fp8_recurrence-odd": lambda: _fp8_recurrence(1, 21, 24),
 }
 
 
 def fp8_sites(op):
     """Scales that suit the cases, and all differ, so that a site taken for another shows."""
-    scales = [16, 128, 1024, 2, 64, 512, 8][: 7 if op == "fp8_mlp" else 3]
+    scales = [16, 128, 1024, 2, 64, 512, 8][: {"fp8_mlp": 7, "fp8_recurrence": 6}.get(op, 3)]
     return [torch.tensor([scale, 0.0], device=DEVICE) for scale in scales]

@@ -3,5 +3,7 @@
 from .cast import fp8_linear
 from .loss import fp8_loss
 from .mlp import fp8_mlp
+from .norm import fp8_norm
+from .recurrence import fp8_recurrence
 
-__all__ = ["fp8_linear", "fp8_loss", "fp8_mlp"]
+__all__ = ["fp8_linear", "fp8_loss", "fp8_mlp", "fp8_norm", "fp8_recurrence"]

@@ -12,18 +12,23 @@ import triton.language as tl
 from torch import Tensor
 
 from ... import _fp8
-from .._device_functions import block_offsets, downcast, load
+from .._device_functions import block_offsets, downcast, load, record_peak
 from .._launch import INTERPRETED, cdiv, launch, mutating_op, strided
 
 BLOCK_M, BLOCK_N, NUM_WARPS = (256, 256, 4) if INTERPRETED else (128, 64, 4)
 
 
 @triton.jit
-def record(site: tl.tensor, unit: tl.tensor, peak: tl.tensor) -> None:
-    """A maximum is the same in any order, so the bits repeat. Magnitudes sort as their bits do."""
-    bits = (site + 1).to(tl.pointer_type(tl.int32))
-    tl.atomic_max(bits, peak.to(tl.int32, bitcast=True), sem="relaxed")
-    tl.store(unit, 1 / tl.load(site), tl.program_id(0) == 0)
+def store_both(
+    by_rows: tl.tensor_descriptor,
+    by_columns: tl.tensor_descriptor,
+    off_m: tl.tensor,
+    off_n: tl.tensor,
+    scaled: tl.tensor,
+) -> None:
+    cast = downcast(scaled, by_rows.dtype)
+    by_rows.store([off_m, off_n], cast)
+    by_columns.store([off_n, off_m], cast.T)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -51,7 +56,7 @@ def fp8_cast_kernel(
     mask = (row < padded_rows)[:, None] & (column < padded_width)[None, :]
     tl.store(by_rows + row[:, None] * padded_width + column[None, :], cast, mask)
     tl.store(by_columns + row[:, None] + column[None, :] * padded_rows, cast, mask)
-    record(site, unit, tl.max(tl.abs(block)))
+    record_peak(site, unit, tl.max(tl.abs(block)))
 
 
 def empty_operand(like: Tensor, rows: int, width: int, dtype: torch.dtype) -> _fp8.Operand:
@@ -99,5 +104,5 @@ def fp8_cast(
     return _fp8.Operand(*_fp8_cast(x, dtype, site, row_scale))
 
 
-def fp8_linear(x: Tensor, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+def fp8_linear(x: Tensor | _fp8.Written, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
     return _fp8.linear(x, weight, fp8_cast, sites)

@@ -16,28 +16,26 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ... import _eager_fp8
 from ..._contract import autocast_dtype
-from ..._fp8 import E4M3, E5M2, MULTIPLE, Operand, cropped, matmul
-from .._device_functions import dot, downcast, silu_and_grad, split_columns, upcast
+from ..._fp8 import (
+    E4M3,
+    E5M2,
+    MULTIPLE,
+    Operand,
+    Written,
+    cropped,
+    input_gradient,
+    project,
+    weight_gradient,
+    written,
+)
+from .._device_functions import dot, downcast, record_peak, silu_and_grad, split_columns, upcast
 from .._launch import cdiv, is_hopper, launch, mutating_op, num_sms, refuse_second_derivative
 from .._swiglu import swiglu
-from .cast import empty_operand, fp8_cast, fp8_linear, record
+from .cast import empty_operand, fp8_cast, fp8_linear, store_both
 
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 128, 4, 3, 2
 SUBTILE = 32  # columns that an epilogue handles at once
-
-
-@triton.jit
-def _store_both(
-    by_rows: tl.tensor_descriptor,
-    by_columns: tl.tensor_descriptor,
-    off_m: tl.tensor,
-    off_n: tl.tensor,
-    scaled: tl.tensor,
-) -> None:
-    cast = downcast(scaled, by_rows.dtype)
-    by_rows.store([off_m, off_n], cast)
-    by_columns.store([off_n, off_m], cast.T)
 
 
 @triton.jit
@@ -84,11 +82,11 @@ def fp8_mlp_up_kernel(
             for_gate, product = silu_grad * up, silu * up
             gate_factor.store([off_m, column], downcast(for_gate * factor_scale, h.dtype))
             up_factor.store([off_m, column], downcast(silu * factor_scale, h.dtype))
-            _store_both(h, h_columns, off_m, column, product * h_scale)
+            store_both(h, h_columns, off_m, column, product * h_scale)
             h_peak = _raised(h_peak, product)
             factor_peak = _raised(factor_peak, tl.maximum(tl.abs(for_gate), tl.abs(silu)))
-    record(sites[0], units[2], tl.max(h_peak))
-    record(sites[1], units[3], tl.max(factor_peak))
+    record_peak(sites[0], units[2], tl.max(h_peak))
+    record_peak(sites[1], units[3], tl.max(factor_peak))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -128,10 +126,10 @@ def fp8_mlp_down_backward_kernel(
             column, scaled = off_n + i * SUBTILE, subtiles[i] * gain
             for_gate = scaled * upcast(gate_factor.load([off_m, column]), tl.float32)
             for_up = scaled * upcast(up_factor.load([off_m, column]), tl.float32)
-            _store_both(d_gate, d_gate_columns, off_m, column, for_gate)
-            _store_both(d_up, d_up_columns, off_m, column, for_up)
+            store_both(d_gate, d_gate_columns, off_m, column, for_gate)
+            store_both(d_up, d_up_columns, off_m, column, for_up)
             peak = _raised(peak, tl.maximum(tl.abs(for_gate), tl.abs(for_up)))
-    record(site, units[3], tl.max(peak) / scale)
+    record_peak(site, units[3], tl.max(peak) / scale)
 
 
 def _run(
@@ -212,33 +210,35 @@ _fp8_mlp_down_backward.register_fake(_packed_gradient)
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, *sites: Tensor) -> Tensor:
-        x_site, up_site, ctx.packed_site, h_site, down_site, ctx.y_site, factor_site = sites
-        x8, up8 = fp8_cast(x.flatten(0, -2), E4M3, x_site), fp8_cast(up, E4M3, up_site)
-        down8, units = fp8_cast(down, E4M3, down_site), [x8.unit, up8.unit]
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, *more: Tensor) -> Tensor:
+        x8, sites = Operand(*more[:3]), more[3:]
+        up_site, ctx.packed_site, h_site, down_site, ctx.y_site, factor_site = sites
+        up8, down8 = fp8_cast(up, E4M3, up_site), fp8_cast(down, E4M3, down_site)
+        units = [x8.unit, up8.unit]
         factors, factor_unit, *h = _fp8_mlp_up(x8.rows, up8.rows, units, h_site, factor_site)
-        h8 = Operand(*h)
-        ctx.save_for_backward(factors, factor_unit, *x8[1:], *up8[1:], *h8[1:], *down8[1:])
+        ctx.save_for_backward(factors, factor_unit, *x8[1:], *up8[1:], *h[1:], *down8[1:])
         ctx.shapes = x.shape, up.shape, down.shape
-        y = matmul(h8.rows, h8.unit, down8.rows, down8.unit, autocast_dtype(x), fast=True)
-        return cropped(y, x.shape)
+        return cropped(project(Operand(*h), down8, autocast_dtype(x)), x.shape)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        factors, factor_unit, x, x_unit, up, up_unit, h, h_unit, down, down_unit = ctx.saved_tensors
+        factors, factor_unit, *saved, down, down_unit = ctx.saved_tensors
         g = fp8_cast(d_y.flatten(0, -2), E5M2, ctx.y_site)
         units = [g.unit, down_unit, factor_unit]
         packed = Operand(*_fp8_mlp_down_backward(g.rows, down, factors, units, ctx.packed_site))
-        d_x = matmul(packed.rows, packed.unit, up, up_unit, d_y.dtype)
-        d_up = matmul(packed.columns, packed.unit, x, x_unit, torch.float32)
-        d_down = matmul(g.columns, g.unit, h, h_unit, torch.float32)
-        shapes = ctx.shapes
-        gradients = cropped(d_x, shapes[0]), cropped(d_up, shapes[1]), cropped(d_down, shapes[2])
-        return *gradients, *[None] * 7
+        return (
+            cropped(input_gradient(packed, saved[2:4], d_y.dtype), ctx.shapes[0]),
+            cropped(weight_gradient(packed, saved[:2]), ctx.shapes[1]),
+            cropped(weight_gradient(g, saved[4:]), ctx.shapes[2]),
+            *[None] * 9,
+        )
 
 
-def fp8_mlp(x: Tensor, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
-    if is_hopper(x.device) and down_weight.shape[1] % MULTIPLE == 0:
-        return _Mlp.apply(x, up_weight, down_weight, *sites)
+def fp8_mlp(
+    x: Tensor | Written, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]
+) -> Tensor:
+    if is_hopper(up_weight.device) and down_weight.shape[1] % MULTIPLE == 0:
+        node, x8 = written(x, fp8_cast, sites[0])
+        return _Mlp.apply(node, up_weight, down_weight, *x8, *sites[1:])
     return _eager_fp8.fp8_mlp(x, up_weight, down_weight, sites, swiglu, fp8_linear)

@@ -7,7 +7,8 @@ step, only those steps are scanned across threads, and each thread then scans it
 
 A `sequence` is `(pointer, row stride, time stride, channel stride)`. `coords` locates a
 tile: `(row, each segment's first step, channels, length, width)`. A `carry` is a block in
-which every segment holds the state that enters the next tile.
+which every segment holds the state that enters the next tile. An output in fp8 has three more
+entries: its transpose, the row stride of that, and its site.
 """
 
 # Tuples grow in loops that Triton unrolls, which mypy cannot type.
@@ -16,7 +17,7 @@ which every segment holds the state that enters the next tile.
 import triton
 import triton.language as tl
 
-from .._device_functions import downcast, sigmoid, silu_and_grad, upcast
+from .._device_functions import downcast, record_peak, sigmoid, silu_and_grad, upcast
 
 
 @triton.jit
@@ -35,15 +36,47 @@ def _load_tile(
 
 
 @triton.jit
-def _store_tile(sequence: tl.tuple, coords: tl.tuple, tile: tl.tuple) -> None:
+def _joined(tile: tl.tuple, FIRST: tl.constexpr = 0, STRIDE: tl.constexpr = 1) -> tl.tensor:
+    """The steps along new axes of size 2. No data moves between threads."""
+    if len(tile) == STRIDE:
+        return tile[FIRST]
+    else:
+        return tl.join(_joined(tile, FIRST, 2 * STRIDE), _joined(tile, FIRST + STRIDE, 2 * STRIDE))
+
+
+@triton.jit
+def _store_transposed(
+    sequence: tl.tuple, coords: tl.tuple, tile: tl.tuple, peak: tl.tensor
+) -> tuple[tl.tuple, tl.tensor]:
+    """Returns the tile in fp8, and the raised peak. STEPS must divide the length."""
+    STEPS: tl.constexpr = len(tile)
+    row, first, channel, length, width = coords
+    scale, mask = tl.load(sequence[6]), (first < length) & (channel < width)
+    cast, largest = (), peak
+    for step in tl.static_range(STEPS):
+        cast += (downcast(tile[step] * scale, sequence[0].dtype.element_ty),)
+        largest = tl.maximum(largest, tl.abs(tile[step]))
+    offset = channel.to(tl.int64) * sequence[5] + row * (length // STEPS) * STEPS + first
+    block = _joined(cast).reshape(peak.shape[0], peak.shape[1], STEPS)
+    tl.store(sequence[4] + offset[:, :, None] + tl.arange(0, STEPS), block, mask[:, :, None])
+    return cast, tl.where(mask, largest, peak)
+
+
+@triton.jit
+def _store_tile(sequence: tl.tuple, coords: tl.tuple, tile: tl.tuple, peak: tl.tensor) -> tl.tensor:
     if sequence is not None:
         row, first, channel, length, width = coords
+        if len(sequence) > 4:
+            tile, peak = _store_transposed(sequence, coords, tile, peak)
         pointer = sequence[0] + row * sequence[1] + channel.to(tl.int64) * sequence[3]
         pointer += first.to(tl.int64) * sequence[2]
         for step in tl.static_range(len(tile)):
-            block = downcast(tile[step], sequence[0].dtype.element_ty)
+            block = (
+                tile[step] if len(sequence) > 4 else downcast(tile[step], pointer.dtype.element_ty)
+            )
             tl.store(pointer, block, (step < length - first) & (channel < width))
             pointer += sequence[2]
+    return peak
 
 
 @triton.jit
@@ -262,6 +295,7 @@ def scan_forward_kernel(
     resets: tl.tuple,
     aggregates: tl.tensor,
     y: tl.tuple,  # out
+    unit: tl.tensor,  # out, if y is in fp8
     final_state: tl.tensor,  # out: [B, D]
     checkpoints: tl.tensor,  # out: [B, tiles, D], the state that enters each tile
     length: tl.tensor,
@@ -283,7 +317,7 @@ def scan_forward_kernel(
     BLOCK_T: tl.constexpr = SEGMENTS * STEPS
     tiles = (length + BLOCK_T - 1) // BLOCK_T
     begin = split * tiles_per_split
-    writer = (segment == 0) & (channel < width)
+    writer, peak = (segment == 0) & (channel < width), tl.full(carry.shape, 0, ACC_DTYPE)
     next_flags = _load_resets(resets, row, begin * BLOCK_T + segment * STEPS, length, STEPS)
     for tile in tl.range(begin, tl.minimum(begin + tiles_per_split, tiles), num_stages=NUM_STAGES):
         coords = (row, tile * BLOCK_T + segment * STEPS, channel, length, width)
@@ -298,8 +332,10 @@ def scan_forward_kernel(
         for step in tl.static_range(STEPS):
             c = a[step] * c + b[step]
             states += (c,)
-        _store_tile(y, coords, _gate_output(states, out_gate, coords))
+        peak = _store_tile(y, coords, _gate_output(states, out_gate, coords), peak)
 
+    if unit is not None:
+        record_peak(y[6], unit, tl.max(peak))
     if split == splits - 1:
         tl.store(_state_at(final_state, row, segment, channel, width), carry, writer)
 
@@ -315,11 +351,12 @@ def scan_backward_kernel(
     aggregates: tl.tensor,
     d_y: tl.tuple,
     d_final_state: tl.tensor,
-    d_gate: tl.tuple,  # out, like the four below; each is None where it is not needed
+    d_gate: tl.tuple,  # out, like the five below; each is None where it is not needed
     d_value: tl.tuple,
     d_out_gate: tl.tuple,
     d_bias: tl.tensor,  # [B, splits, D], to be summed
     d_state: tl.tensor,
+    unit: tl.tensor,
     length: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
@@ -342,7 +379,7 @@ def scan_backward_kernel(
     BLOCK_T: tl.constexpr = SEGMENTS * STEPS
     tiles = (length + BLOCK_T - 1) // BLOCK_T
     last = tl.minimum((split + 1) * tiles_per_split, tiles) - 1
-    d_bias_acc = tl.full((SEGMENTS, BLOCK_D), 0, ACC_DTYPE)
+    d_bias_acc, peak = tl.full(carry.shape, 0, ACC_DTYPE), tl.full(carry.shape, 0, ACC_DTYPE)
     next_flags = _load_resets(resets, row, last * BLOCK_T + segment * STEPS, length, STEPS)
     for iteration in tl.range(last + 1 - split * tiles_per_split, num_stages=NUM_STAGES):
         tile = last - iteration
@@ -372,7 +409,7 @@ def scan_backward_kernel(
                 silu, grad = silu_and_grad(raw[step])
                 silus += (silu,)
                 out_gate_grads += (grad * states[step],)
-            _store_tile(d_out_gate, coords, _multiply(d_c, out_gate_grads))
+            peak = _store_tile(d_out_gate, coords, _multiply(d_c, out_gate_grads), peak)
             d_c = _multiply(d_c, silus)
 
         # Scan the gradient in reverse.
@@ -383,9 +420,11 @@ def scan_backward_kernel(
             h = (d_c[step] + d_prev,) + h
             d_prev = a[step] * h[0]
             d_bias_acc += h[0] * gate_grads[step]
-        _store_tile(d_gate, coords, _multiply(gate_grads, h))
-        _store_tile(d_value, coords, _multiply(g, h))
+        peak = _store_tile(d_gate, coords, _multiply(gate_grads, h), peak)
+        peak = _store_tile(d_value, coords, _multiply(g, h), peak)
 
+    if unit is not None:
+        record_peak(d_gate[6], unit, tl.max(peak))
     if d_bias is not None:
         pointer = d_bias + (row * splits + split) * width + channel
         tl.store(pointer, tl.sum(d_bias_acc, axis=0, keep_dims=True), channel < width)

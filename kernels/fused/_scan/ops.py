@@ -87,7 +87,7 @@ def _unpack(sequences: list[Any]) -> list[Any]:
     return [*sequences, None][:3]
 
 
-def _sequence(tensor: Tensor | None) -> tuple[Any, ...] | None:
+def as_sequence(tensor: Tensor | None) -> tuple[Any, ...] | None:
     """A constant time stride makes addresses immediates, which frees a third of the registers."""
     if tensor is None:
         return None
@@ -99,7 +99,7 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _prepare(
+def prepare(
     sequences: list[Tensor],
     gate_bias: Tensor | None,
     resets: Tensor | None,
@@ -111,20 +111,20 @@ def _prepare(
     dtype, config = contract.promoted(*sequences), _pick_config(gate, out_gate)
     programs, shared = _launch_arguments(gate, config, dtype, form)
     shared["num_warps"] = config.forward_warps if d_y is None else config.backward_warps
-    shared["gate"], shared["out_gate"] = _sequence(gate), _sequence(out_gate)
+    shared["gate"], shared["out_gate"] = as_sequence(gate), as_sequence(out_gate)
     shared["gate_bias"] = _contiguous(gate_bias)
     shared["resets"] = None if resets is None else strided(resets.view(torch.int8))
     shared["aggregates"] = None
     if shared["splits"] > 1:
         shape = (gate.shape[0], shared["splits"], 2, gate.shape[2])
         shared["aggregates"] = gate.new_empty(shape, dtype=contract.accumulator(dtype))
-        source = _sequence(value if d_y is None else d_y)
+        source = as_sequence(value if d_y is None else d_y)
         reverse = d_y is not None
         launch(scan_reduce_kernel, programs, gate.device, source=source, REVERSE=reverse, **shared)
-    return programs, shared | {"value": _sequence(value)}
+    return programs, shared | {"value": as_sequence(value)}
 
 
-def _outputs(sequences: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def scan_outputs(sequences: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     gate, _value, out_gate = _unpack(sequences)
     batch, length, width = gate.shape
     dtype = contract.promoted(*sequences)
@@ -146,14 +146,15 @@ def _scan(
     resets: Tensor | None,
     form: str,  # "linear", "gated" or "logits"
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y, final_state, checkpoints = _outputs(sequences)
-    programs, shared = _prepare(sequences, gate_bias, resets, form)
+    y, final_state, checkpoints = scan_outputs(sequences)
+    programs, shared = prepare(sequences, gate_bias, resets, form)
     launch(
         scan_forward_kernel,
         programs,
         y.device,
         state=_contiguous(state),
-        y=_sequence(y),
+        y=as_sequence(y),
+        unit=None,
         final_state=final_state,
         checkpoints=checkpoints,
         **shared,
@@ -188,7 +189,7 @@ def _scan_backward(
     gradients = _gradients(sequences, checkpoints, needs_grad)
     *d_sequences, d_bias, d_state = _keep(gradients, needs_grad)
     d_gate, d_value, d_out_gate = _unpack(d_sequences)
-    programs, shared = _prepare(sequences, gate_bias, resets, form, d_y)
+    programs, shared = prepare(sequences, gate_bias, resets, form, d_y)
     batch, _, width = d_y.shape
     bias_partials = None if d_bias is None else d_bias.new_empty(batch * shared["splits"], width)
     launch(
@@ -196,13 +197,14 @@ def _scan_backward(
         programs,
         d_y.device,
         checkpoints=checkpoints,
-        d_y=_sequence(d_y),
+        d_y=as_sequence(d_y),
         d_final_state=_contiguous(d_final_state),
-        d_gate=_sequence(d_gate),
-        d_value=_sequence(d_value),
-        d_out_gate=_sequence(d_out_gate),
+        d_gate=as_sequence(d_gate),
+        d_value=as_sequence(d_value),
+        d_out_gate=as_sequence(d_out_gate),
         d_bias=bias_partials,
         d_state=d_state,
+        unit=None,
         **shared,
     )
     if bias_partials is not None:
@@ -237,7 +239,7 @@ def _backward(
     return d_sequences, d_bias, d_state, None, None
 
 
-_scan.register_fake(_outputs)
+_scan.register_fake(scan_outputs)
 _scan_backward.register_fake(_gradients)
 _scan.register_autograd(_backward, setup_context=_setup_context)
 

@@ -76,9 +76,11 @@ def test_run_moves_to_fp8_and_back(small):
 
 
 def test_overflow_saturates_is_counted_and_moves_the_scale():
-    model = LanguageModel(ModelConfig(16, 1, 16, 0), 20, ops=select("fused")).to(DEVICE)
+    model = LanguageModel(
+        ModelConfig(16, 1, 16, 0, pooled_head_dim=16, mixers=["window"]), 20, ops=select("fused")
+    ).to(DEVICE)
     scales, x = Fp8Scales(model, torch.device(DEVICE)), torch.ones(1, 4, 16, device=DEVICE)
-    layer = model.blocks[0].recurrence.out
+    layer = model.blocks[0].mixer.out
     scales.calibrate(lambda: layer(x))
     usual = layer(x)
     for gain, overflows in ((448 / 128, 1), (1024, 1)):  # the first is the format's edge
