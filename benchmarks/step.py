@@ -1,19 +1,19 @@
 """Whole training steps in a bare loop, ours beside other models of the same sizes.
 
-    python benchmarks/step.py experiment=gpt2 optimizer=adamw architecture=transformer
+    python benchmarks/step.py experiment=gpt2
 
 Needs a GPU and `pip install -e '.[peers]'`. Every model trains on random tokens with fp32 weights
-under bf16 autocast and our fused clipping and AdamW, and with `cuda_graphs` as a graph.
+under bf16 autocast, with the step of `kernels.optimizer`, and with `cuda_graphs` as a graph.
 `MODELS=a,b` in the environment picks rows.
 """
 
-import gc
 import itertools
 import os
 import statistics
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ from transformer import Transformer
 from gatefuse.kernels import select
 from gatefuse.models import LanguageModel, ModelConfig
 from gatefuse.models.cuda_graph import graphed_backward
+from gatefuse.models.fp8 import Fp8Scales
+from gatefuse.models.precision import autocast
 from gatefuse.recipes import cli
 from gatefuse.recipes.base import atomic, machine
 from gatefuse.recipes.base.errors import UserError, reason
@@ -29,23 +31,39 @@ from gatefuse.recipes.base.ownership import claim
 from gatefuse.recipes.base.terminal import say
 from gatefuse.recipes.config.settings import Settings
 from gatefuse.recipes.reporting.tables import ABSENT, Table, number, show
+from gatefuse.recipes.training import hardware
+from gatefuse.recipes.training.devices import clear_memory
 from gatefuse.recipes.training.optimizer import build_optimizers, norm_and_clip
 from gatefuse.recipes.training.timing import Timestamp, after_warmup
 
 VOCAB_SIZE = 50304
-Built = tuple[nn.Module, Callable[[Tensor, Tensor], Tensor]]
 
 
-def ours(config: ModelConfig, backend: str, compiled: bool) -> Built:
+class Built(NamedTuple):
+    model: nn.Module
+    loss: Callable[[Tensor, Tensor], Tensor]  # of tokens and targets
+    fp8: Fp8Scales | None = None
+
+
+def ours(config: ModelConfig, backend: str, compiled: bool = False, fp8: str = "") -> Built:
     model = LanguageModel(config, VOCAB_SIZE, ops=select(backend))
+    scales = Fp8Scales(model, model.embedding.weight.device) if fp8 == "ours" else None
+    if fp8 == "torchao":
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(model.blocks)
     if compiled:
         model.compile_layers()
-    return model, lambda tokens, targets: model.loss(tokens, targets, tokens == 0)
+
+    def loss(tokens: Tensor, targets: Tensor) -> Tensor:
+        return model.loss(tokens, targets, tokens == 0, "sum") / targets.numel()
+
+    return Built(model, loss, scales)
 
 
 def transformer(config: ModelConfig) -> Built:
     model = Transformer(config, VOCAB_SIZE)
-    return model, model.loss
+    return Built(model, model.loss)
 
 
 def hgrn(config: ModelConfig) -> Built:
@@ -61,28 +79,35 @@ def hgrn(config: ModelConfig) -> Built:
     )
     model = HGRNForCausalLM(sizes)
     model.lm_head.weight = model.get_input_embeddings().weight
-    return model, lambda tokens, targets: model(input_ids=tokens, labels=tokens).loss
+    return Built(model, lambda tokens, targets: model(input_ids=tokens, labels=tokens).loss)
 
 
 MODELS: dict[str, Callable[[ModelConfig], Built]] = {
-    "fused": lambda config: ours(config, "fused", False),
-    "eager+compile": lambda config: ours(config, "eager", True),
-    "eager": lambda config: ours(config, "eager", False),
+    "fused": partial(ours, backend="fused"),
+    "fused+fp8": partial(ours, backend="fused", fp8="ours"),
+    "eager+compile": partial(ours, backend="eager", compiled=True),
+    "eager+compile+fp8": partial(ours, backend="eager", compiled=True, fp8="ours"),
+    "eager+compile+torchao": partial(ours, backend="eager", compiled=True, fp8="torchao"),
+    "eager": partial(ours, backend="eager"),
     "Transformer": transformer,
     "HGRN": hgrn,
 }
+PEERS = ("Transformer", "HGRN")  # in which Muon would not find the matrices
 
 
 def measure(name: str, settings: Settings) -> dict[str, Any]:
-    device, train = torch.device("cuda"), settings.train
+    device, train, graphs = torch.device(settings.device), settings.train, settings.cuda_graphs
+    if name in PEERS and settings.optimizer.name != "adamw":
+        return {"status": "needs optimizer=adamw"}
     torch.manual_seed(settings.seed)
-    torch.cuda.reset_peak_memory_stats()
+    clear_memory(device)
     with device:
-        model, loss_of = MODELS[name](settings.model)
-    optimizers = build_optimizers(model, settings.optimizer, select("fused"), settings.cuda_graphs)
+        model, loss_of, fp8 = MODELS[name](settings.model)
+    ops = select(**settings.kernels.as_arguments())
+    optimizers = build_optimizers(model, settings.optimizer, ops, graphs)
 
     def backward(batch: Tensor) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16):
+        with autocast(device, torch.bfloat16):
             loss = loss_of(batch[0], batch[1])
         loss.backward()
         return loss.detach()
@@ -90,31 +115,37 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
     def draw() -> Tensor:
         return torch.randint(VOCAB_SIZE, (2, train.batch_size, train.seq_len), device=device)
 
-    step = graphed_backward(backward, model, draw()) if settings.cuda_graphs else backward
+    if fp8:
+        fp8.calibrate(lambda: backward(draw()))
+        model.zero_grad()
+    passes = graphed_backward(backward, model, draw()) if graphs else backward
     marks = [Timestamp(device)]
     for _ in range(settings.ablate.timing_steps):
-        loss = step(draw())
-        _, clip = norm_and_clip(model, 1.0)
+        loss = passes(draw())
+        marks.append(Timestamp(device))
+        _, clip = norm_and_clip(model, settings.optimizer.clip)
         for optimizer in optimizers:
             optimizer.step(clip)
-        if not settings.cuda_graphs:
+        if fp8:
+            fp8.update()
+        if not graphs:
             model.zero_grad()
         marks.append(Timestamp(device))
-    seconds = [end.seconds_since(start) for start, end in itertools.pairwise(marks)]
-    tokens = train.batch_size * train.seq_len
+    parts = [end.seconds_since(start) for start, end in itertools.pairwise(marks)]
+    in_passes, in_update = (statistics.median(after_warmup(parts[n::2])) for n in (0, 1))
     return {
         "status": "ok" if loss.isfinite() else "not finite",
         "parameters": sum(weight.numel() for weight in model.parameters()),
-        "tokens_per_second": tokens / statistics.median(after_warmup(seconds)),
-        "peak_memory_bytes": torch.cuda.max_memory_allocated(),
+        "tokens_per_second": train.batch_size * train.seq_len / (in_passes + in_update),
+        "passes_seconds": in_passes,
+        "optimizer_seconds": in_update,
+        "peak_memory_bytes": hardware.peak_memory(device),
     }
 
 
 def run(settings: Settings) -> None:
     if settings.trainer.accelerator != "gpu":
         raise UserError("this comparison needs a GPU")
-    if settings.optimizer.name != "adamw":  # Muon would not find the peers' matrices
-        raise UserError("this comparison trains with AdamW: give optimizer=adamw")
     device, results = torch.cuda.get_device_name(), dict[str, Any]()
     facts = {"format_version": 1, "device": device, "versions": machine.versions()}
     folder = atomic.make_folder(Path(str(settings.run_dir)), "run_dir")
@@ -126,23 +157,24 @@ def run(settings: Settings) -> None:
             results[name] = {"status": f"{status}: {reason(error)[:80]}"}
         say(f"{name}: {results[name]['status']}")
         atomic.write_json(claim(folder, "step.json"), facts | {"models": results})
-        gc.collect()
-        torch.cuda.empty_cache()
 
     fused = results.get("fused", {}).get("tokens_per_second")
     rows = [
-        [name, result["status"], ABSENT, ABSENT, ABSENT]
+        [name, result["status"], *[ABSENT] * 5]
         if result["status"] != "ok"
         else [
             name,
             number(result["tokens_per_second"], "{:,.0f}"),
             number(fused, "{:.2f}×", result["tokens_per_second"]),
+            number(result["passes_seconds"], "{:.2f}", 1e-3),
+            number(result["optimizer_seconds"], "{:.2f}", 1e-3),
             number(result["peak_memory_bytes"], "{:.1f}", 2**30),
             number(result["parameters"], "{:.0f}M", 1e6),
         ]
         for name, result in results.items()
     ]
-    show(Table(device, ("Model", "Tokens/s", "Fused is", "Peak GiB", "Parameters"), rows))
+    times = ("Tokens/s", "Fused is", "Passes, ms", "Optimiser, ms")
+    show(Table(device, ("Model", *times, "Peak GiB", "Parameters"), rows))
 
 
 if __name__ == "__main__":

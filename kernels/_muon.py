@@ -6,6 +6,6 @@ from torch import Tensor
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
 
 
-def normalised(stack: Tensor) -> Tensor:
-    """Each matrix with its singular values at most 1, where the iteration converges."""
-    return stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+def norms(stack: Tensor) -> Tensor:
+    """Divided by these, the matrices have singular values of at most 1, where it converges."""
+    return stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)

@@ -33,6 +33,21 @@ class CudaGraph(Generic[Result]):
         return self.result
 
 
+def side_by_side(parts: list[Callable[[], Result]]) -> list[Result]:
+    """Runs independent `parts`. In a capture each gets a branch, so small kernels fill the card."""
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return [part() for part in parts]
+    trunk, branches = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in parts]
+    results = []
+    for branch, part in zip(branches, parts, strict=True):
+        branch.wait_stream(trunk)
+        with torch.cuda.stream(branch):
+            results.append(part())
+    for branch in branches:
+        trunk.wait_stream(branch)
+    return results
+
+
 def graphed_backward(
     backward: Callable[[Tensor], Tensor], model: nn.Module, batch: Tensor
 ) -> CudaGraph[Tensor]:

@@ -40,6 +40,19 @@ def _fp8_value(x: tl.tensor) -> tl.tensor:
         return tl.where((bits & 0x7F) == 0x7F, INF - INF, half.to(tl.float32) * 256)
 
 
+@triton.constexpr_function
+def _fp8_ptx(name: str) -> str:
+    return f"""{{
+        .reg .b16 h<2>;
+        .reg .b32 w<2>;
+        cvt.rn.satfinite.{name}x2.f32 h0, $2, $1;
+        cvt.rn.satfinite.{name}x2.f32 h1, $4, $3;
+        cvt.u32.u16 w0, h0;
+        cvt.u32.u16 w1, h1;
+        prmt.b32 $0, w0, w1, 0x5410;
+    }}"""
+
+
 @triton.jit
 def downcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round to nearest even; fp8 saturates. The interpreter does neither, so we make its bits."""
@@ -53,6 +66,20 @@ def downcast(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return x.to(dtype)
+
+
+@triton.jit
+def fp8_for_two_stores(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`downcast` from fp32, in a form that ptxas before 13.3 compiles rightly.
+
+    It drops a converted pair that is both packed into a word and used in some other way.
+    """
+    if INTERPRETED:
+        return downcast(x, dtype)
+    else:
+        PTX: tl.constexpr = _fp8_ptx("e5m2" if dtype == tl.float8e5 else "e4m3")
+        bits = tl.inline_asm_elementwise(PTX, "=r,r,r,r,r", [x], tl.uint8, is_pure=True, pack=4)
+        return bits.to(dtype, bitcast=True)
 
 
 @triton.jit

@@ -3,18 +3,20 @@
     G = X·Xᵀ,  F = b·G + c·G·G,  X = a·X + F·X        (transposed, for a tall X)
 
 G and F are symmetric, so only the tiles on and below the diagonal are computed, and each is stored
-twice. The sums are epilogues, where `baddbmm` would first copy its addend.
+twice. The sums are epilogues, where `baddbmm` would first copy its addend. So is the first
+division of X by its norm.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._muon import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, normalised
-from ._device_functions import block_offsets, dot, load, store
+from .._muon import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, norms
+from ._device_functions import block_offsets, dot, load, store, upcast
 from ._launch import INTERPRETED, cdiv, is_hopper, launch, next_power_of_2, strided
 
-NUM_STAGES = 3
+BLOCK_K, NUM_WARPS, NUM_STAGES = 128 if INTERPRETED else 64, 4, 3
+MAX_BLOCK = 128
 
 
 @triton.jit
@@ -27,6 +29,7 @@ def stacked_matmul_kernel(
     a: tl.tuple,  # [n, rows, depth]
     b: tl.tuple,  # [n, depth, columns]
     addend: tl.tuple,
+    norm: tl.tensor,  # [n]; if given, it divides the result, twice if that is SYMMETRIC
     out: tl.tuple,  # alpha·a·b + beta·addend
     rows: tl.tensor,
     columns: tl.tensor,
@@ -55,6 +58,9 @@ def stacked_matmul_kernel(
     mask = in_rows & in_columns
     if addend is not None:
         acc = alpha * acc + beta * load(_matrix(addend, index), row, column, mask, tl.float32)
+    if norm is not None:
+        inverse = 1 / upcast(tl.load(norm + index), tl.float32)
+        acc *= inverse * inverse if SYMMETRIC else inverse
     result = _matrix(out, index)
     store(result, row, column, mask, acc)
     if SYMMETRIC and tile_m != tile_n:
@@ -69,9 +75,10 @@ def _matmul(
     alpha: float = 1.0,
     beta: float = 0.0,
     symmetric: bool = False,
+    norm: Tensor | None = None,
 ) -> Tensor:
     (count, rows, depth), columns = a.shape, b.shape[2]
-    block = next_power_of_2(min(rows, columns), 64, 128 if is_hopper(a.device) else 64)
+    block = next_power_of_2(min(rows, columns), 64, MAX_BLOCK if is_hopper(a.device) else 64)
     tiles_m = cdiv(rows, block)
     tiles = tiles_m * (tiles_m + 1) // 2 if symmetric else tiles_m * cdiv(columns, block)
     out = a.new_empty(count, rows, columns)
@@ -82,6 +89,7 @@ def _matmul(
         a=strided(a),
         b=strided(b),
         addend=strided(addend),
+        norm=norm,
         out=strided(out),
         rows=rows,
         columns=columns,
@@ -91,8 +99,8 @@ def _matmul(
         beta=beta,
         SYMMETRIC=symmetric,
         BLOCK=block,
-        BLOCK_K=128 if INTERPRETED else 64,
-        num_warps=4,
+        BLOCK_K=BLOCK_K,
+        num_warps=NUM_WARPS,
         num_stages=NUM_STAGES,
     )
     return out
@@ -100,9 +108,11 @@ def _matmul(
 
 def orthogonalised(stack: Tensor) -> Tensor:
     (a, b, c), tall = NEWTON_SCHULZ, stack.shape[1] > stack.shape[2]
-    x = normalised(stack)
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = _matmul(x.mT, x, symmetric=True) if tall else _matmul(x, x.mT, symmetric=True)
+    x = stack
+    for norm in (norms(stack), *[None] * (NEWTON_SCHULZ_STEPS - 1)):
+        wide = x.mT if tall else x
+        gram = _matmul(wide, wide.mT, symmetric=True, norm=norm)
         factor = _matmul(gram, gram.mT, gram, alpha=c, beta=b, symmetric=True)
-        x = _matmul(x, factor, x, beta=a) if tall else _matmul(factor, x, x, beta=a)
+        left, right = (x, factor) if tall else (factor, x)
+        x = _matmul(left, right, x, beta=a, norm=norm)
     return x

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .. import _contract as contract
 from .._tokens import QK_EPS, rope_table
+from ._column_sum import column_sum
 from ._device_functions import block_offsets, load_rows, locate, store_rows, upcast
 from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, rows_per_block, strided
 
@@ -208,7 +209,7 @@ def _qk_norm_backward(
         d_key_shift=strided(partials),
         **shared,
     )
-    torch.sum(partials.view(batch * blocks, heads * head_dim), dim=0, out=d_key_shift)
+    column_sum(partials.view(batch * blocks, heads * head_dim), out=d_key_shift)
     return d_packed, d_key_shift
 
 

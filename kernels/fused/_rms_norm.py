@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import _contract as contract
+from ._column_sum import column_sum
 from ._device_functions import block_offsets, downcast, load, store, upcast
 from ._launch import (
     acc_dtype_of,
@@ -196,7 +197,7 @@ def _add_rms_norm_backward(
         **shared,
     )
     if partials is not None:
-        torch.sum(partials, dim=0, out=d_weight)
+        column_sum(partials, out=d_weight)
     return d_x, d_residual, d_weight
 
 

@@ -11,7 +11,8 @@ from .settings import KernelSettings, Settings
 
 def for_this_machine(settings: Settings) -> Settings:
     accelerator = _accelerator(settings.trainer.accelerator)
-    gpu, trainer = accelerator == "gpu", replace(settings.trainer, accelerator=accelerator)
+    gpu, launched = accelerator == "gpu", bool(machine.torchrun_layout())
+    trainer = replace(settings.trainer, accelerator=accelerator, under_torchrun=launched)
     if gpu and settings.precision == "bf16" and machine.gpu_precision() == "fp16":
         raise UserError("this GPU has no bf16: set precision=fp16")
     if gpu and settings.precision == "fp8" and not machine.has_fp8():

@@ -119,14 +119,20 @@ class TrainerSettings:
     devices: int = 1  # per node
     num_nodes: int = 1  # set by torchrun
     strategy: str = "auto"  # auto, ddp or fsdp; ddp_gloo lets ranks share a GPU
+    under_torchrun: bool = field(default=False, metadata=NOT_A_KEY)
 
     @property
     def world_size(self) -> int:
         return self.devices * self.num_nodes
 
     @property
+    def is_distributed(self) -> bool:
+        """A lone rank that names a strategy takes the path of several, to try it or to time it."""
+        return self.world_size > 1 or (self.under_torchrun and self.strategy != "auto")
+
+    @property
     def shards(self) -> bool:
-        return self.strategy == "fsdp" and self.world_size > 1
+        return self.strategy == "fsdp" and self.is_distributed
 
 
 @dataclass(frozen=True)
@@ -260,6 +266,7 @@ class Settings:
         for name in ("config", "typed", "command", "extras", "in_sweep"):
             del values[name]
         del values["wandb"]["project_is_default"], values["data"]["task"]
+        del values["trainer"]["under_torchrun"]
         return values
 
     def with_extras(self) -> dict[str, Any]:

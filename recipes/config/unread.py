@@ -70,5 +70,5 @@ def _conditions(settings: Settings) -> list[tuple[str, object, str]]:
             settings.cuda_graphs or not wants_graphs,
             "on a GPU, without activation_checkpointing or fsdp",
         ),
-        ("trainer.strategy", settings.trainer.world_size > 1, "with several devices"),
+        ("trainer.strategy", settings.trainer.is_distributed, "with several devices or torchrun"),
     ]

@@ -25,7 +25,7 @@ def fabric_for(job: Job) -> Iterator[Fabric]:
         warnings.filterwarnings("ignore", module=module)
     trainer = job.settings.trainer
     # Naming the environment keeps Fabric from probing for SLURM and MPI.
-    environment = TorchElasticEnvironment() if trainer.world_size > 1 else LightningEnvironment()
+    environment = TorchElasticEnvironment() if trainer.is_distributed else LightningEnvironment()
     fabric = Fabric(num_nodes=trainer.num_nodes, plugins=environment, **_placement(job))
     fabric.launch()
     torch.compiler.reset()
@@ -55,7 +55,7 @@ def _placement(job: Job) -> Record:
     if trainer.accelerator == "gpu" and trainer.strategy == "ddp_gloo":  # ranks may share a GPU
         cards = [torch.device("cuda", rank % gpus) for rank in range(trainer.devices)]
         options |= {"parallel_devices": cards, "process_group_backend": "gloo"}
-        placement["devices"] = 1 if trainer.world_size == 1 else "auto"
+        placement["devices"] = "auto" if trainer.is_distributed else 1
     elif trainer.accelerator == "gpu" and trainer.devices > gpus:
         raise UserError(f"trainer.devices is {trainer.devices}, but there are {gpus} GPUs")
-    return placement | {"strategy": DDPStrategy(**options) if trainer.world_size > 1 else "auto"}
+    return placement | {"strategy": DDPStrategy(**options) if trainer.is_distributed else "auto"}

@@ -2,14 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, distributed
 
 from ...kernels import Ops
-from ...models.cuda_graph import CudaGraph
+from ...models.cuda_graph import CudaGraph, side_by_side
 from .sharding import joined, local, own_rows
+
+
+class Stack(NamedTuple):
+    shape: tuple[int, int]  # of the matrices that its weights pack
+    weights: list[Tensor]
 
 
 class Muon(torch.optim.Optimizer):
@@ -43,44 +50,74 @@ class Muon(torch.optim.Optimizer):
         self.update()
 
     def _update(self) -> None:
-        (group,) = self.param_groups
-        kept = 1 - self.lr * group["weight_decay"]
-        for shape, weights in self._stacks():
-            for weight in (weight for weight in weights if not self.state[weight]):
-                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-            grads = [local(cast(Tensor, weight.grad)) for weight in weights]
-            momenta = [local(self.state[weight]["momentum_buffer"]) for weight in weights]
-            updates = self.ops.nesterov(grads, momenta, self.clip, group["momentum"])
-            directions = self._directions(updates, weights, shape)
-            self.ops.descend([*map(local, weights)], directions, self.lr * self.gain(*shape), kept)
+        side_by_side([partial(self._update_stack, stack) for stack in self._stacks()])
 
-    def _stacks(self) -> list[tuple[tuple[int, int], list[Tensor]]]:
-        """The weights that have a gradient, by the shape of the matrices that they pack."""
-        stacks = defaultdict(list)
+    def _update_stack(self, stack: Stack) -> None:
+        self._descend(stack, self.ops.orthogonalised(self._updates(stack).view(-1, *stack.shape)))
+
+    def _stacks(self) -> list[Stack]:
+        """Of the weights that have a gradient."""
+        by_shape = defaultdict(list)
         for weight, count in self.parts.items():
             if weight.grad is not None:
-                stacks[len(weight) // count, weight.shape[1]].append(weight)
-        return list(stacks.items())
+                by_shape[len(weight) // count, weight.shape[1]].append(weight)
+        return [Stack(*each) for each in by_shape.items()]
 
-    def _directions(self, updates: Tensor, weights: list[Tensor], shape: tuple[int, int]) -> Tensor:
-        return self.ops.orthogonalised(updates.view(-1, *shape)).view_as(updates)
+    def _updates(self, stack: Stack) -> Tensor:
+        for weight in (weight for weight in stack.weights if not self.state[weight]):
+            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        grads = [local(cast(Tensor, weight.grad)) for weight in stack.weights]
+        momenta = [local(self.state[weight]["momentum_buffer"]) for weight in stack.weights]
+        return self.ops.nesterov(grads, momenta, self.clip, self.param_groups[0]["momentum"])
+
+    def _descend(self, stack: Stack, directions: Tensor) -> None:
+        rows = own_rows(stack.weights, directions.flatten(0, 1)[: sum(map(len, stack.weights))])
+        rate = self.lr * self.gain(*stack.shape)
+        kept = 1 - self.lr * self.param_groups[0]["weight_decay"]
+        self.ops.descend([*map(local, stack.weights)], rows, rate, kept)
 
 
 class DistributedMuon(Muon):
     """Each rank orthogonalises a share of a stack, and sends it to the others."""
 
-    def _stacks(self) -> list[tuple[tuple[int, int], list[Tensor]]]:
-        """Of sharded weights, a rank can afford to hold only a few whole."""
-        stacks, size = super()._stacks(), distributed.get_world_size()
-        if all(local(weight) is weight for weight in self.parts):
-            return stacks
-        return [(shape, ws[n : n + size]) for shape, ws in stacks for n in range(0, len(ws), size)]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if isinstance(self.update, CudaGraph):  # the exchange stays outside, between two graphs
+            self.update = self._update_around_exchange
+            self.before, self.after = CudaGraph(self._own_shares), CudaGraph(self._descend_all)
+            self.received: list[Tensor] = []
 
-    def _directions(self, updates: Tensor, weights: list[Tensor], shape: tuple[int, int]) -> Tensor:
-        stack = joined(weights, updates).view(-1, *shape)
-        rank, ranks = distributed.get_rank(), distributed.get_world_size()
-        shares = stack.new_zeros(ranks, -(-len(stack) // ranks), *shape)
-        own = stack[rank * shares.shape[1] :][: shares.shape[1]]
-        shares[rank, : len(own)] = self.ops.orthogonalised(own)
-        distributed.all_gather(list(shares), shares[rank].clone())
-        return own_rows(weights, shares.flatten(0, 1)[: len(stack)].flatten(0, 1))
+    def _update_stack(self, stack: Stack) -> None:
+        """Of sharded weights, a rank can afford to hold only a few whole."""
+        is_sharded = local(stack.weights[0]) is not stack.weights[0]
+        size = distributed.get_world_size() if is_sharded else len(stack.weights)
+        for first in range(0, len(stack.weights), size):
+            part = Stack(stack.shape, stack.weights[first : first + size])
+            share = self._own_share(part)
+            distributed.all_gather_into_tensor(directions := _room_for_all(share), share)
+            self._descend(part, directions)
+
+    def _own_share(self, stack: Stack) -> Tensor:
+        """Padded to the size of rank 0's."""
+        whole = joined(stack.weights, self._updates(stack)).view(-1, *stack.shape)
+        size = -(-len(whole) // distributed.get_world_size())
+        own = self.ops.orthogonalised(whole[distributed.get_rank() * size :][:size])
+        return own if len(own) == size else F.pad(own, (0, 0, 0, 0, 0, size - len(own)))
+
+    def _update_around_exchange(self) -> None:
+        shares = self.before()
+        self.received = self.received or [*map(_room_for_all, shares)]
+        for directions, share in zip(self.received, shares, strict=True):
+            distributed.all_gather_into_tensor(directions, share)
+        self.after()
+
+    def _own_shares(self) -> list[Tensor]:
+        return side_by_side([partial(self._own_share, stack) for stack in self._stacks()])
+
+    def _descend_all(self) -> None:
+        for stack, directions in zip(self._stacks(), self.received, strict=True):
+            self._descend(stack, directions)
+
+
+def _room_for_all(share: Tensor) -> Tensor:
+    return share.new_empty(distributed.get_world_size() * len(share), *share.shape[1:])

@@ -19,12 +19,12 @@ GAINS = {  # on Muon's rate. The second is torch's `match_rms_adamw`, so that Ad
 
 
 def build_optimizers(
-    model: nn.Module, settings: OptimizerSettings, ops: Ops, graphs: bool, ranks: int = 1
+    model: nn.Module, settings: OptimizerSettings, ops: Ops, graphs: bool, is_shared: bool = False
 ) -> list[AdamW | Muon]:
     """AdamW; or Muon for the blocks' matrices, and AdamW for the rest.
 
     A group's rate is the scheduled one, times its `lr_scale` if it has one. Each `step` takes the
-    factor that clips the gradients.
+    factor that clips the gradients. With `is_shared`, the ranks share Muon's work.
     """
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     for_muon = {
@@ -49,8 +49,8 @@ def build_optimizers(
     if settings.name == "tuned":
         shared["lr_scale"] = settings.matrix_lr_scale
         parts = {weight: _parts(model, name) for name, weight in for_muon.items()}
-    kind = DistributedMuon if ranks > 1 else Muon
-    return [adamw, kind(parts, GAINS[settings.name], ops, graphs and ranks == 1, **shared)]
+    kind = DistributedMuon if is_shared else Muon
+    return [adamw, kind(parts, GAINS[settings.name], ops, graphs, **shared)]
 
 
 def norm_and_clip(model: nn.Module, limit: float | None) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,11 @@
-"""How ranks share a step. Each leaves the mean of their gradients, and the sum of their losses."""
+"""How ranks share a step. Each is left with the loss and the gradients of the whole batch."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from lightning.fabric import Fabric
+from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, distributed, nn
 
 from ..base.errors import UserError
@@ -13,11 +14,16 @@ from ..config.settings import Settings
 from ..tasks.objective import Objective
 
 
+def is_distributed(fabric: Fabric) -> bool:
+    return isinstance(fabric.strategy, DDPStrategy)
+
+
 class Replicas:
     """One device, or DDP, which reduces the gradients during the last backward pass of a step."""
 
     def __init__(self, fabric: Fabric, objective: Objective) -> None:
         self.fabric, self.objective = fabric, objective
+        self.loss_scale = fabric.world_size  # since the ranks take a mean
         self.module = self._set_up()
 
     def _set_up(self) -> nn.Module:
@@ -27,7 +33,7 @@ class Replicas:
         return self.fabric.no_backward_sync(self.module, more_follow)  # type: ignore[arg-type]
 
     def reduce(self, loss: Tensor) -> Tensor:
-        if self.fabric.world_size > 1:  # Fabric's own all_reduce would wait for the GPU
+        if is_distributed(self.fabric):  # Fabric's own all_reduce would wait for the GPU
             distributed.all_reduce(loss)
         return loss
 
@@ -36,17 +42,26 @@ class GraphedReplicas(Replicas):
     """DDP's hooks do not run in the replay of a CUDA graph, so one all-reduce follows it."""
 
     def _set_up(self) -> nn.Module:
+        self.loss_scale = 1  # these take a sum
+        self.replayed: list[Tensor] = []  # the gradients as the graph writes them
         return self.objective.to(self.fabric.device)
 
     def accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def reduce(self, loss: Tensor) -> Tensor:
-        grads = [w.grad.view(-1) for w in self.objective.parameters() if w.grad is not None]
-        flat = torch.cat(grads).div_(self.fabric.world_size)
-        distributed.all_reduce(flat)
-        torch._foreach_copy_(grads, flat.split([len(grad) for grad in grads]))
+        if not self.replayed:
+            self._flatten()
+        distributed.all_reduce(torch.cat(self.replayed, out=self.flat))
         return super().reduce(loss)
+
+    def _flatten(self) -> None:
+        """From here on, the optimisers read their gradients straight from the reduced buffer."""
+        grads = {w: w.grad for w in self.objective.parameters() if w.grad is not None}
+        self.replayed = [grad.view(-1) for grad in grads.values()]
+        self.flat = torch.cat(self.replayed)
+        for weight, part in zip(grads, self.flat.split([*map(len, self.replayed)]), strict=True):
+            weight.grad = part.view_as(weight)
 
 
 class Shards(Replicas):
@@ -69,7 +84,7 @@ class Shards(Replicas):
 def parallel_for(settings: Settings, fabric: Fabric, objective: Objective) -> Replicas:
     if settings.trainer.shards:
         return Shards(fabric, objective)
-    is_graphed = settings.cuda_graphs and fabric.world_size > 1
+    is_graphed = settings.cuda_graphs and is_distributed(fabric)
     return (GraphedReplicas if is_graphed else Replicas)(fabric, objective)
 
 

@@ -9,6 +9,7 @@ from lightning.fabric import Fabric
 from torch import distributed
 
 from ..base.processes import on_stop_signals
+from .parallel import is_distributed
 
 
 @contextlib.contextmanager
@@ -16,7 +17,7 @@ def stop_signal(fabric: Fabric) -> Iterator[Callable[[], int]]:
     """Yields a function that gives the number of the signal that any rank has received, or 0."""
     received = 0
     # Ranks agree through the host, which leaves the GPU busy.
-    hosts = distributed.new_group(backend="gloo") if fabric.world_size > 1 else None
+    hosts = distributed.new_group(backend="gloo") if is_distributed(fabric) else None
 
     def receive(number: int) -> None:
         nonlocal received

@@ -23,7 +23,7 @@ from . import sharding
 from .best import BestModel
 from .job import Job
 from .optimizer import build_optimizers, learning_rate, norm_and_clip
-from .parallel import parallel_for
+from .parallel import is_distributed, parallel_for
 
 
 def initial_model(job: Job, **backends: str) -> LanguageModel:
@@ -49,7 +49,11 @@ class TrainState:
         self.objective.fp8 = self.fp8
         self.parallel = parallel_for(self.settings, fabric, self.objective)  # and on its device
         self.optimizers = build_optimizers(
-            model, self.settings.optimizer, model.ops, self.settings.cuda_graphs, fabric.world_size
+            model,
+            self.settings.optimizer,
+            model.ops,
+            self.settings.cuda_graphs,
+            is_distributed(fabric),
         )
         self.scaler = torch.GradScaler(fabric.device.type, enabled=dtype == torch.float16)
         self.graph: CudaGraph[Tensor] | None = None
@@ -93,7 +97,7 @@ class TrainState:
                 self._seed_dropout(rank * len(micro_batches) + index)
             with self.parallel.accumulating(more_follow=index < len(micro_batches) - 1):
                 loss = self.parallel.module(micro_batch, batch)
-                self.fabric.backward(self.scaler.scale(loss * ranks))  # the ranks take a mean
+                self.fabric.backward(self.scaler.scale(loss * self.parallel.loss_scale))
             total += loss.detach()
         return total
 

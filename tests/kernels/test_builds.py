@@ -64,6 +64,14 @@ def test_attention_fits_in_shared_memory_at_every_head_size(target):
         assert max(shared, default=0) <= SHARED_MEMORY[target], name
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["sm_89", "sm_90", "sm_100", "sm_120"])
+def test_ptxas_drops_no_value_of_a_cast_to_fp8(target):
+    found = build(target, "fp8")
+    assert {"fp8_cast_kernel", "fp8_norm_kernel", "scan_backward_kernel"} <= set(found)
+    assert not any(found.values()), found
+
+
 def test_fifty_lengths_need_few_compilations():
     counts = build("sm_90", "lengths")
     assert counts["scan_forward_kernel"] == counts["scan_backward_kernel"] == 1

@@ -73,7 +73,7 @@ def test_is_as_close_to_float64_as_eager_fp8(case, hopper, monkeypatch):
         assert error(baseline[key], wanted) < 0.15, key
         assert error(got[key], wanted) <= max(1.5 * error(baseline[key], wanted), 3e-3), key
         if wanted.numel() > 1000:  # rounding averages out, and a wrong factor does not
-            assert (got[key] * wanted).sum() / wanted.square().sum() == pytest.approx(1, abs=0.03)
+            assert abs((got[key] * wanted).sum() / wanted.square().sum() - 1) < 0.03
 
 
 def test_mlp_epilogues_find_the_peaks_of_the_portable_path(monkeypatch):

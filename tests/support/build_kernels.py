@@ -3,12 +3,14 @@
 The ops run on CPU tensors, with each launch replaced by a compilation of exactly that launch.
 Prints, as JSON, the shared memory of each kernel's builds: for all `cases`, for the `matmuls`, or
 for wide `heads`. `lengths` compiles nothing, and prints how many builds fifty lengths would need.
+`fp8` prints the instructions of the fp8 kernels that read an undefined value.
 """
 
 import collections
 import importlib
 import json
 import pkgutil
+import re
 import sys
 
 import torch
@@ -124,6 +126,21 @@ def shared_memory(target, run):
     return {name: list(builds[name].values()) for name in names}
 
 
+def undefined_reads(target):
+    """ptxas reads the stack pointer, R1, in place of a value that it has dropped."""
+    found = collections.defaultdict(list)
+
+    def build(kernel, arguments):
+        compiled = kernel.warmup(**arguments, enable_fp_fusion=True, grid=(1,))
+        if "satfinite" in compiled.asm["ptx"]:
+            code = compiled.asm["sass"]
+            found[kernel.__name__] += re.findall(r"^.*(?<! R1), R1\b.*$", code, re.MULTILINE)
+
+    replace_launches(target, build)
+    run_fp8(FP8_CASES)
+    return found
+
+
 def count_builds(target):
     keys = collections.defaultdict(set)
 
@@ -140,6 +157,8 @@ if __name__ == "__main__":
     target, what = sys.argv[1:]
     if what == "lengths":
         print(json.dumps(count_builds(target)))
+    elif what == "fp8":
+        print(json.dumps(undefined_reads(target)))
     else:
         half = torch.float16 if target == "sm_75" else torch.bfloat16
         runs = {

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ... import _fp8
-from .._device_functions import block_offsets, downcast, load, record_peak
+from .._device_functions import block_offsets, downcast, fp8_for_two_stores, load, record_peak
 from .._launch import INTERPRETED, cdiv, launch, mutating_op, strided
 
 BLOCK_M, BLOCK_N, NUM_WARPS = (256, 256, 4) if INTERPRETED else (128, 64, 4)
@@ -52,7 +52,7 @@ def fp8_cast_kernel(
     block = load(x, row, column, (row < rows)[:, None] & (column < width)[None, :], tl.float32)
     if row_scale is not None:
         block *= tl.load(row_scale + row, row < rows, other=0.0)[:, None]
-    cast = downcast(block * tl.load(site), by_rows.dtype.element_ty)
+    cast = fp8_for_two_stores(block * tl.load(site), by_rows.dtype.element_ty)
     mask = (row < padded_rows)[:, None] & (column < padded_width)[None, :]
     tl.store(by_rows + row[:, None] * padded_width + column[None, :], cast, mask)
     tl.store(by_columns + row[:, None] + column[None, :] * padded_rows, cast, mask)

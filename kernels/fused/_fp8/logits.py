@@ -36,6 +36,7 @@ from .cast import empty_operand, store_both
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES = 128, 128, 128, 4, 3
 SUBTILE, TILES_PER_PROGRAM = 32, 3
+FLATTEN = False
 SETTLE_BLOCK_M = 32
 SAMPLED = 16  # one class in so many gives the bound
 # P is stored times SCALE, so a probability of 2^-24 is still there, and z·SCALE is within range.
@@ -62,6 +63,7 @@ def fp8_exp_matmul_kernel(
     BLOCK_K: tl.constexpr,
     SUBTILE: tl.constexpr,
     TILES: tl.constexpr,
+    FLATTEN: tl.constexpr,
 ) -> None:
     # Rows vary fastest: the chunk of x stays in the L2 cache while the weight streams past once.
     row_tiles = (rows + BLOCK_M - 1) // BLOCK_M
@@ -74,7 +76,9 @@ def fp8_exp_matmul_kernel(
     label = tl.load(target + row, row < rows, other=0).to(tl.int32)
     gain, first = tl.load(unit) * LOG2_E, group * TILES * BLOCK_N
     total, largest = tl.zeros((BLOCK_M,), tl.float32), tl.full((BLOCK_M,), -INF, tl.float32)
-    for off_n in range(first, tl.minimum(first + TILES * BLOCK_N, classes), BLOCK_N):
+    for off_n in tl.range(
+        first, tl.minimum(first + TILES * BLOCK_N, classes), BLOCK_N, flatten=FLATTEN
+    ):
         logits = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):
             k = block * BLOCK_K
@@ -178,6 +182,7 @@ def logits_gradient(
             BLOCK_N=BLOCK_N,
             BLOCK_K=BLOCK_K,
             SUBTILE=SUBTILE,
+            FLATTEN=FLATTEN,
             TILES=TILES_PER_PROGRAM,
             num_warps=NUM_WARPS,
             num_stages=NUM_STAGES,

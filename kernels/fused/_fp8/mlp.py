@@ -3,6 +3,9 @@
 On Hopper, the epilogues that hold SwiGLU write `h` and `dpacked` in fp8, in both layouts, and save
 the two factors in e4m3. No tensor of the hidden width is ever stored in 16 bits. Other cards, and
 other widths, run SwiGLU between two linear layers.
+
+Only these two kernels read the factors, so they lie in memory as in the threads' registers, and
+never pass through shared memory.
 """
 
 from collections.abc import Sequence
@@ -35,7 +38,32 @@ from .cast import empty_operand, fp8_cast, fp8_linear, store_both
 
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 128, 4, 3, 2
+FLATTEN = False
 SUBTILE = 32  # columns that an epilogue handles at once
+
+
+@triton.jit
+def _factor_pointers(
+    factors: tl.tensor, off_m: tl.tensor, column: tl.tensor, hidden: tl.tensor, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of the gate's factor in a subtile, with their mask. The other factor follows it."""
+    SIZE: tl.constexpr = SHAPE[0] * SHAPE[1]
+    subtile = off_m // SHAPE[0] * ((hidden + SHAPE[1] - 1) // SHAPE[1]) + column // SHAPE[1]
+    pointer = factors + subtile.to(tl.int64) * 2 * SIZE + tl.arange(0, SIZE)
+    return pointer, tl.full((SIZE,), 0, tl.int32) + column < hidden
+
+
+@triton.jit
+def _by_thread(block: tl.tensor) -> tl.tensor:
+    """A subtile in the order in which four warps hold a matmul's result, 16 values at a time."""
+    parts = block.reshape(block.shape[0] // 64, 4, 2, 8, block.shape[1] // 32, 4, 4, 2)
+    return parts.permute(0, 4, 1, 3, 6, 5, 2, 7).reshape(block.numel)
+
+
+@triton.jit
+def _by_row(values: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    parts = values.reshape(SHAPE[0] // 64, SHAPE[1] // 32, 4, 8, 4, 4, 2, 2)
+    return parts.permute(0, 2, 6, 3, 1, 5, 4, 7).reshape(SHAPE[0], SHAPE[1])
 
 
 @triton.jit
@@ -48,9 +76,8 @@ def _raised(peak: tl.tensor, block: tl.tensor) -> tl.tensor:
 def fp8_mlp_up_kernel(
     x: tl.tensor_descriptor,  # [rows, width]
     weight: tl.tensor_descriptor,  # [2, hidden, width]
-    gate_factor: tl.tensor_descriptor,  # out, like the three below: [rows, hidden]
-    up_factor: tl.tensor_descriptor,
-    h: tl.tensor_descriptor,
+    factors: tl.tensor,  # out, like the two below
+    h: tl.tensor_descriptor,  # [rows, hidden]
     h_columns: tl.tensor_descriptor,  # [hidden, rows]
     units: tl.tuple,  # of x and weight; out: of h and the factors
     sites: tl.tuple,  # of h and the factors
@@ -61,6 +88,7 @@ def fp8_mlp_up_kernel(
     BLOCK_N: tl.constexpr,  # of `gate` and `up` together
     BLOCK_K: tl.constexpr,
     SUBTILE: tl.constexpr,
+    FLATTEN: tl.constexpr,
 ) -> None:
     HALF_N: tl.constexpr = BLOCK_N // 2
     SUBTILES: tl.constexpr = HALF_N // SUBTILE
@@ -69,7 +97,7 @@ def fp8_mlp_up_kernel(
     h_peak, factor_peak = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     tiles_n = (hidden + HALF_N - 1) // HALF_N
     tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
         off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * HALF_N
         packed = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):
@@ -80,8 +108,10 @@ def fp8_mlp_up_kernel(
             column, up = off_n + i * SUBTILE, subtiles[SUBTILES + i] * unit
             silu, silu_grad = silu_and_grad(subtiles[i] * unit)
             for_gate, product = silu_grad * up, silu * up
-            gate_factor.store([off_m, column], downcast(for_gate * factor_scale, h.dtype))
-            up_factor.store([off_m, column], downcast(silu * factor_scale, h.dtype))
+            pointer, mask = _factor_pointers(factors, off_m, column, hidden, (BLOCK_M, SUBTILE))
+            for factor in tl.static_range(2):
+                cast = downcast((for_gate, silu)[factor] * factor_scale, h.dtype)
+                tl.store(pointer + factor * pointer.numel, _by_thread(cast), mask)
             store_both(h, h_columns, off_m, column, product * h_scale)
             h_peak = _raised(h_peak, product)
             factor_peak = _raised(factor_peak, tl.maximum(tl.abs(for_gate), tl.abs(silu)))
@@ -93,9 +123,8 @@ def fp8_mlp_up_kernel(
 def fp8_mlp_down_backward_kernel(
     x: tl.tensor_descriptor,  # dy: [rows, width]
     weight: tl.tensor_descriptor,  # [hidden, width]
-    gate_factor: tl.tensor_descriptor,  # [rows, hidden]
-    up_factor: tl.tensor_descriptor,
-    d_gate: tl.tensor_descriptor,  # out, like the three below
+    factors: tl.tensor,
+    d_gate: tl.tensor_descriptor,  # out, like the three below: [rows, hidden]
     d_up: tl.tensor_descriptor,
     d_gate_columns: tl.tensor_descriptor,  # [hidden, rows]
     d_up_columns: tl.tensor_descriptor,
@@ -108,6 +137,7 @@ def fp8_mlp_down_backward_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SUBTILE: tl.constexpr,
+    FLATTEN: tl.constexpr,
 ) -> None:
     SUBTILES: tl.constexpr = BLOCK_N // SUBTILE
     scale = tl.load(site)
@@ -115,17 +145,22 @@ def fp8_mlp_down_backward_kernel(
     peak = tl.zeros((BLOCK_M,), tl.float32)
     tiles_n = (hidden + BLOCK_N - 1) // BLOCK_N
     tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
         off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * BLOCK_N
         d_h = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):
             off_k = block * BLOCK_K
             d_h = dot(x.load([off_m, off_k]), weight.load([off_n, off_k]).T, d_h)
-        subtiles = split_columns(d_h, SUBTILES)
+        subtiles, saved = split_columns(d_h, SUBTILES), ()
+        for i in tl.static_range(2 * SUBTILES):  # all at once, so that their latencies overlap
+            column = off_n + i // 2 * SUBTILE
+            pointer, mask = _factor_pointers(factors, off_m, column, hidden, (BLOCK_M, SUBTILE))
+            cast = tl.load(pointer + i % 2 * pointer.numel, mask, other=0.0)
+            saved += (_by_row(cast, (BLOCK_M, SUBTILE)),)  # type: ignore[assignment]
         for i in tl.static_range(SUBTILES):
             column, scaled = off_n + i * SUBTILE, subtiles[i] * gain
-            for_gate = scaled * upcast(gate_factor.load([off_m, column]), tl.float32)
-            for_up = scaled * upcast(up_factor.load([off_m, column]), tl.float32)
+            for_gate = scaled * upcast(saved[2 * i], tl.float32)
+            for_up = scaled * upcast(saved[2 * i + 1], tl.float32)
             store_both(d_gate, d_gate_columns, off_m, column, for_gate)
             store_both(d_up, d_up_columns, off_m, column, for_up)
             peak = _raised(peak, tl.maximum(tl.abs(for_gate), tl.abs(for_up)))
@@ -154,6 +189,7 @@ def _run(
         BLOCK_N=BLOCK_N,
         BLOCK_K=BLOCK_K,
         SUBTILE=SUBTILE,
+        FLATTEN=FLATTEN,
         num_warps=NUM_WARPS,
         num_stages=NUM_STAGES,
     )
@@ -167,7 +203,8 @@ def _up_outputs(
     x: Tensor, weight: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     h = empty_operand(x, x.shape[0], weight.shape[0] // 2, E4M3)
-    return x.new_empty(x.shape[0], weight.shape[0]), torch.empty_like(h.unit), *h
+    subtiles = cdiv(x.shape[0], BLOCK_M), cdiv(weight.shape[0] // 2, SUBTILE)
+    return x.new_empty(*subtiles, 2, BLOCK_M * SUBTILE), torch.empty_like(h.unit), *h
 
 
 @mutating_op("h_site", "factor_site")
@@ -180,27 +217,28 @@ def _fp8_mlp_up(
         fp8_mlp_up_kernel,
         x,
         weight.unflatten(0, (2, -1)),
-        _halves(factors, "gate_factor up_factor") | {"h": h, "h_columns": h_columns},
+        {"h": h, "h_columns": h_columns},
+        factors=factors,
         units=(*units, h_unit, factor_unit),
         sites=(h_site, factor_site),
     )
     return outputs
 
 
-def _packed_gradient(
-    d_y: Tensor, weight: Tensor, factors: Tensor, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_operand(d_y, factors.shape[0], factors.shape[1], E5M2)[:]
+def _packed_gradient(d_y: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_operand(d_y, d_y.shape[0], 2 * weight.shape[0], E5M2)[:]
 
 
 @mutating_op("site")
 def _fp8_mlp_down_backward(
     d_y: Tensor, weight: Tensor, factors: Tensor, units: list[Tensor], site: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    by_rows, by_columns, unit = outputs = _packed_gradient(d_y, weight, factors)
-    epilogue = _halves(factors, "gate_factor up_factor") | _halves(by_rows, "d_gate d_up")
-    epilogue |= _halves(by_columns, "d_gate_columns d_up_columns", 0)
-    _run(fp8_mlp_down_backward_kernel, d_y, weight, epilogue, units=(*units, unit), site=site)
+    by_rows, by_columns, unit = outputs = _packed_gradient(d_y, weight)
+    epilogue = _halves(by_rows, "d_gate d_up") | _halves(
+        by_columns, "d_gate_columns d_up_columns", 0
+    )
+    others = {"factors": factors, "units": (*units, unit), "site": site}
+    _run(fp8_mlp_down_backward_kernel, d_y, weight, epilogue, **others)
     return outputs
 
 

@@ -14,7 +14,15 @@ from torch import Tensor
 from ... import _contract as contract
 from ..._fp8 import E4M3, Operand, Written
 from .. import _rms_norm
-from .._device_functions import block_offsets, downcast, load, record_peak, store, upcast
+from .._device_functions import (
+    block_offsets,
+    downcast,
+    fp8_for_two_stores,
+    load,
+    record_peak,
+    store,
+    upcast,
+)
 from .._launch import INTERPRETED, as_rows, cdiv, launch, mutating_op, strided
 from .cast import empty_operand
 
@@ -63,7 +71,7 @@ def fp8_norm_kernel(
         w = upcast(tl.load(weight + column[None, :], column[None, :] < WIDTH, other=0.0), s.dtype)
         normed = s * rstd * w
         peak = tl.maximum(peak, tl.max(tl.abs(normed), axis=1))
-        cast = downcast(normed * scale, by_rows.dtype.element_ty)
+        cast = fp8_for_two_stores(normed * scale, by_rows.dtype.element_ty)
         mask = (row < padded_rows)[:, None] & (column < PADDED_WIDTH)[None, :]
         tl.store(by_rows + row[:, None] * PADDED_WIDTH + column[None, :], cast, mask)
         tl.store(by_columns + row[:, None] + column[None, :] * padded_rows, cast, mask)

@@ -23,6 +23,7 @@ from ..._fp8 import (
     weight_gradient,
     written,
 )
+from .._column_sum import column_sum
 from .._launch import launch, mutating_op, refuse_second_derivative
 from .._scan.kernels import scan_backward_kernel, scan_forward_kernel
 from .._scan.ops import STEPS, as_sequence, packed_scan, prepare, scan_outputs
@@ -95,7 +96,7 @@ def _fp8_scan_backward(
         unit=d_packed[2],
         **shared,
     )
-    torch.sum(partials, dim=0, out=d_bias)
+    column_sum(partials, out=d_bias)
     return outputs
 
 

@@ -17,7 +17,14 @@ entries: its transpose, the row stride of that, and its site.
 import triton
 import triton.language as tl
 
-from .._device_functions import downcast, record_peak, sigmoid, silu_and_grad, upcast
+from .._device_functions import (
+    downcast,
+    fp8_for_two_stores,
+    record_peak,
+    sigmoid,
+    silu_and_grad,
+    upcast,
+)
 
 
 @triton.jit
@@ -54,7 +61,7 @@ def _store_transposed(
     scale, mask = tl.load(sequence[6]), (first < length) & (channel < width)
     cast, largest = (), peak
     for step in tl.static_range(STEPS):
-        cast += (downcast(tile[step] * scale, sequence[0].dtype.element_ty),)
+        cast += (fp8_for_two_stores(tile[step] * scale, sequence[0].dtype.element_ty),)
         largest = tl.maximum(largest, tl.abs(tile[step]))
     offset = channel.to(tl.int64) * sequence[5] + row * (length // STEPS) * STEPS + first
     block = _joined(cast).reshape(peak.shape[0], peak.shape[1], STEPS)

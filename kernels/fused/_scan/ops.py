@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ... import _contract as contract
+from .._column_sum import column_sum
 from .._launch import INTERPRETED, acc_dtype_of, cdiv, custom_op, launch, num_sms, strided
 from .kernels import scan_backward_kernel, scan_forward_kernel, scan_reduce_kernel
 
@@ -208,7 +209,7 @@ def _scan_backward(
         **shared,
     )
     if bias_partials is not None:
-        torch.sum(bias_partials, dim=0, out=d_bias)
+        column_sum(bias_partials, out=d_bias)
     return gradients
 
 

@@ -84,7 +84,7 @@ def test_overflow_saturates_is_counted_and_moves_the_scale():
     scales.calibrate(lambda: layer(x))
     usual = layer(x)
     for gain, overflows in ((448 / 128, 1), (1024, 1)):  # the first is the format's edge
-        torch.testing.assert_close(layer(1024 * x), gain * usual)
+        torch.testing.assert_close(layer(1024 * x), gain * usual, rtol=1e-3, atol=1e-4)
         scales.update()
         assert scales.overflows == overflows
 

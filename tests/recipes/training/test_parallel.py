@@ -18,20 +18,34 @@ import json, os, sys
 sys.path.insert(0, sys.argv[1])
 from dataclasses import replace
 from unittest.mock import patch
-import gatefuse
+import gatefuse, torch
 from gatefuse.recipes import api, pretrain
-from gatefuse.recipes.training import state
+from gatefuse.recipes.training import muon, state
 
 class Replay:
     '''Stands in for a CUDA graph on a CPU: each call overwrites the gradients in place.'''
     calls = 2
     def __init__(self, backward, model, batch):
-        self.backward, self.model = backward, model
+        self.backward, self.weights = backward, list(model.parameters())
+        self.own = [torch.zeros_like(weight) for weight in self.weights]
     def __call__(self, batch):
-        self.model.zero_grad(set_to_none=False)
-        return self.backward(batch)
+        seen = [own if w.grad is None else w.grad for w, own in zip(self.weights, self.own)]
+        for weight, own in zip(self.weights, self.own):
+            weight.grad = own.zero_()
+        loss = self.backward(batch)
+        for weight, grad in zip(self.weights, seen):
+            weight.grad = grad
+        return loss
 
-state.graphed_backward, pretrain._show_sample, execute = Replay, lambda job: None, api.execute
+class Call:
+    def __init__(self, function):
+        self.function = function
+    def __call__(self):
+        return self.function()
+
+if "trainer.accelerator=cpu" in sys.argv[2]:
+    state.graphed_backward, muon.CudaGraph = Replay, Call
+pretrain._show_sample, execute = lambda job: None, api.execute
 for job in json.loads(sys.argv[2]):
     job = [each.replace("RANK", os.environ["RANK"]) for each in job]
     graphs = "cuda_graphs=true" in job
@@ -48,9 +62,9 @@ STRATEGIES = {
 }
 
 
-def on_two_ranks(jobs):
+def on_ranks(jobs, ranks=2):
     Path("jobs.py").write_text(JOBS)
-    torchrun = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
+    torchrun = ("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}")
     return finish(
         start(*torchrun, "--local-addr=localhost", "jobs.py", ROOT / "src", json.dumps(jobs))
     )
@@ -98,7 +112,7 @@ def test_each_strategy_trains_and_resumes_as_one_device_does(cpu, optimizer):
     Path("1.txt").write_text("a scan " * 99)
     jobs += [(*run, "data.train=RANK.txt"), (*run, "run_dir=one-RANK")]
     before_the_end(one, "one-0")
-    output = on_two_ranks(jobs)
+    output = on_ranks(jobs)
 
     tolerance = 1e-4 if optimizer == "adamw" else 2e-3  # Muon orthogonalises in bf16
     for name in STRATEGIES:
@@ -126,7 +140,7 @@ def test_fsdp_serves_the_other_keys_of_a_run(cpu, trained):
         "transformer": (*cpu, "architecture=transformer", "train.keep_every=3"),
         "means": (*cpu, "architecture=means"),
     }
-    on_two_ranks([(*run, STRATEGIES["fsdp"], f"run_dir={name}") for name, run in runs.items()])
+    on_ranks([(*run, STRATEGIES["fsdp"], f"run_dir={name}") for name, run in runs.items()])
     for name, run in runs.items():
         assert_same_run(name, train(*run), 1e-4)
 
@@ -135,11 +149,11 @@ def test_fsdp_serves_the_other_keys_of_a_run(cpu, trained):
 def test_ranks_share_their_fp8_scales_and_take_the_fused_optimiser_step(cpu):
     run = (*cpu, "precision=fp8", "optimizer=tuned", "train.steps=3", "train.checkpoint_every=2")
     run += ("train.micro_batch_size=2", "kernels.swiglu=fused", "kernels.optimizer=fused")
-    on_two_ranks([(*run, strategy, f"run_dir={name}") for name, strategy in STRATEGIES.items()])
+    on_ranks([(*run, strategy, f"run_dir={name}") for name, strategy in STRATEGIES.items()])
     one = train(*run)
     for name in STRATEGIES:
         assert metric(Path(name)) == pytest.approx(metric(one), abs=2e-3), name
-    on_two_ranks([(*run, STRATEGIES["ddp"], before_the_end("ddp", "resumed"))])
+    on_ranks([(*run, STRATEGIES["ddp"], before_the_end("ddp", "resumed"))])
     assert_same_run("resumed", Path("ddp"), 0)
 
 
@@ -149,6 +163,23 @@ def test_cuda_graphs_run_in_two_ranks_on_one_gpu(small):
     two = train(*run, "trainer.devices=2", "trainer.strategy=ddp_gloo")
     assert read_json(two / "summary.json")["cuda_graphs"]
     assert_same_run(two, train(*run), 2e-3)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("cpu", marks=pytest.mark.full)],
+)
+def test_one_rank_under_torchrun_takes_each_strategys_path(small, device):
+    """On a GPU that is NCCL, and the graphs are real."""
+    run = (*small, f"trainer.accelerator={device}", "optimizer=tuned", "kernels=auto")
+    jobs = [
+        (*run, "trainer.strategy=ddp", strategy, f"run_dir={name}")
+        for name, strategy in STRATEGIES.items()
+    ]
+    assert "trainer.strategy" not in on_ranks(jobs, ranks=1)
+    one = train(*run)
+    for name in STRATEGIES:
+        assert_same_run(name, one, 2e-3)
 
 
 def test_what_fsdp_lacks_is_refused(cpu):
