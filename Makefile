@@ -27,6 +27,7 @@ lint: .venv/.installed-dev
 	$(BIN)/pip install --no-compile '$(TORCH)' --editable .
 	touch $@
 
-.venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install --no-compile --editable '.[dev]'
-	touch $@
+.venv/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-compile '$(TORCH)' --editable '.[dev]'
+	touch $@ .venv/.installed

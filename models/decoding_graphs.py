@@ -88,7 +88,8 @@ def _update(state: State, after: State) -> None:
     """One launch for each dtype, and none for what the step has changed in place."""
     pairs = [(a, b) for a, b in zip(_tensors(state), _tensors(after), strict=True) if a is not b]
     for dtype in {old.dtype for old, _ in pairs}:
-        torch._foreach_copy_(*zip(*(pair for pair in pairs if pair[0].dtype == dtype), strict=True))
+        olds, news = zip(*(pair for pair in pairs if pair[0].dtype == dtype), strict=True)
+        torch._foreach_copy_(olds, news)
 
 
 def _tensors(state: State) -> list[Tensor]:

@@ -1,11 +1,15 @@
 """Muon's Newton-Schulz iteration on a stack of matrices.
 
-    G = X·Xᵀ,  F = b·G + c·G·G,  X = a·X + F·X        (transposed, for a tall X)
+    G = X·Xᵀ,  F = a·I + b·G + c·G·G,  X = F·X        (transposed, for a tall X)
 
 G and F are symmetric, so only the tiles on and below the diagonal are computed, and each is stored
-twice. The sums are epilogues, where `baddbmm` would first copy its addend. So is the first
-division of X by its norm.
+twice. The sums, and the first division of X by its norm, are epilogues.
+
+An oblong X takes two steps at a time, since the next G is F·G·F and needs no X. In bf16 that is
+about as accurate; five steps at a time diverge.
 """
+
+import functools
 
 import triton
 import triton.language as tl
@@ -30,13 +34,14 @@ def stacked_matmul_kernel(
     b: tl.tuple,  # [n, depth, columns]
     addend: tl.tuple,
     norm: tl.tensor,  # [n]; if given, it divides the result, twice if that is SYMMETRIC
-    out: tl.tuple,  # alpha·a·b + beta·addend
+    out: tl.tuple,  # a·b; or given addend, alpha·a·b + beta·addend + diagonal·I
     rows: tl.tensor,
     columns: tl.tensor,
     depth: tl.tensor,
     tiles: tl.tensor,  # of one matrix
     alpha: tl.tensor,
     beta: tl.tensor,
+    diagonal: tl.tensor,
     SYMMETRIC: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -58,6 +63,8 @@ def stacked_matmul_kernel(
     mask = in_rows & in_columns
     if addend is not None:
         acc = alpha * acc + beta * load(_matrix(addend, index), row, column, mask, tl.float32)
+        within = tl.arange(0, BLOCK)
+        acc += tl.where(within[:, None] == within[None, :], (tile_m == tile_n) * diagonal, 0.0)
     if norm is not None:
         inverse = 1 / upcast(tl.load(norm + index), tl.float32)
         acc *= inverse * inverse if SYMMETRIC else inverse
@@ -74,6 +81,7 @@ def _matmul(
     *,
     alpha: float = 1.0,
     beta: float = 0.0,
+    diagonal: float = 0.0,
     symmetric: bool = False,
     norm: Tensor | None = None,
 ) -> Tensor:
@@ -97,6 +105,7 @@ def _matmul(
         tiles=tiles,
         alpha=alpha,
         beta=beta,
+        diagonal=diagonal,
         SYMMETRIC=symmetric,
         BLOCK=block,
         BLOCK_K=BLOCK_K,
@@ -106,13 +115,20 @@ def _matmul(
     return out
 
 
+def _factor(gram: Tensor) -> Tensor:
+    a, b, c = NEWTON_SCHULZ
+    return _matmul(gram, gram.mT, gram, alpha=c, beta=b, diagonal=a, symmetric=True)
+
+
 def orthogonalised(stack: Tensor) -> Tensor:
-    (a, b, c), tall = NEWTON_SCHULZ, stack.shape[1] > stack.shape[2]
-    x = stack
-    for norm in (norms(stack), *[None] * (NEWTON_SCHULZ_STEPS - 1)):
-        wide = x.mT if tall else x
-        gram = _matmul(wide, wide.mT, symmetric=True, norm=norm)
-        factor = _matmul(gram, gram.mT, gram, alpha=c, beta=b, symmetric=True)
-        left, right = (x, factor) if tall else (factor, x)
-        x = _matmul(left, right, x, beta=a, norm=norm)
+    (_, rows, columns), product = stack.shape, functools.partial(_matmul, symmetric=True)
+    x, norm, tall = stack, norms(stack), rows > columns
+    at_a_time = 2 if max(rows, columns) >= 2 * min(rows, columns) else 1
+    for done in range(0, NEWTON_SCHULZ_STEPS, at_a_time):
+        wide, divisor = x.mT if tall else x, None if done else norm
+        factor = _factor(gram := product(wide, wide.mT, norm=divisor))
+        if min(at_a_time, NEWTON_SCHULZ_STEPS - done) == 2:
+            gram = product(product(factor, gram.mT), factor.mT)
+            factor = product(factor, _factor(gram).mT)
+        x = _matmul(x, factor, norm=divisor) if tall else _matmul(factor, x, norm=divisor)
     return x

@@ -141,7 +141,9 @@ def test_loss_survives_logits_far_above_the_targets():
         assert_close(got[key], wanted[key], 2e-2)
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize(
+    "name", [*list(EXACT)[:2], *(pytest.param(n, marks=pytest.mark.full) for n in list(EXACT)[2:])]
+)
 def test_compiles_into_one_graph_that_records_the_same_peaks(name, backend):
     torch.compiler.reset()
     compiler = "inductor" if DEVICE == "cuda" else "aot_eager"

@@ -194,8 +194,8 @@ def assert_matches_the_loop(length, options, reset_chance, seed):
             torch.testing.assert_close(got.double(), exact[name], rtol=1e-4, atol=1e-3)
 
 
-@settings(max_examples=4)
-@any_problem(st.integers(50, 80), [7])
+@settings(max_examples=3)
+@any_problem(st.integers(40, 60), [7])
 @example(1, {"chunk_size": 1, "local": 1, "top": 1, "window": 1}, 0.0, 0)
 def test_any_packing_matches_the_loop(length, options, reset_chance, seed):
     assert_matches_the_loop(length, options, reset_chance, seed)

@@ -66,7 +66,7 @@ def test_evaluates_fine_tunes_and_predicts(small, run_dir):
 
 
 def test_passes_the_verdict_with_no_gradient_hidden_by_a_zero(arguments, arms_in_this_process):
-    sizes = ("train.steps=1", "train.batch_size=1", "train.validation_tokens=20")
+    sizes = ("train.steps=1", "train.batch_size=1", "train.validation_tokens=20", "model.layers=2")
     results = gatefuse.run(*arguments, "recipe=ablate", "ablate.arms=[eager,fused]", *sizes)
     assert results["parity"]["passed"]
     errors = results["arms"][1]["gradients"]["first step"]["eager"]

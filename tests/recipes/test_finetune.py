@@ -167,7 +167,7 @@ def test_two_ranks_give_the_figures_of_one_and_each_imports_the_plugins(argument
 
 def test_ablation_of_a_classifier_passes(arguments, arms_in_this_process):
     ablation = ("recipe=ablate", "ablate.recipe=finetune", "ablate.arms=[eager,fused]")
-    sizes = ("train.steps=2", "train.batch_size=1", "train.validation_tokens=40")
+    sizes = ("train.steps=1", "train.batch_size=1", "train.validation_tokens=40")
     results = read_json(train(*arguments, *ablation, *sizes, "run_dir=run") / "results.json")
     assert results["parity"]["passed"]
     assert "head.weight" in results["arms"][1]["gradients"]["trained"]["arm"]

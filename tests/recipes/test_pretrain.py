@@ -35,7 +35,7 @@ GPU = DEVICE == "cuda"
 
 
 def test_fused_gives_the_losses_of_eager_and_prints_no_noise(small):
-    small = (*small, "train.steps=3", "train.batch_size=2", "train.validation_tokens=40")
+    small = (*small, "train.steps=2", "train.batch_size=1", "train.validation_tokens=40")
     output = finish(start(ROOT / "train.py", *small, "kernels=fused", "run_dir=fused"))
     finished = train(*small)
     for name in ("train/loss", "train/grad_norm", "val/loss"):

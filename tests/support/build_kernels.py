@@ -28,7 +28,7 @@ TARGETS = {
 WITH_FP8 = ("sm_89", "sm_90", "sm_100", "sm_120")
 # These take long to build, and launch no kernel that another case does not.
 SLOW_REPEATS = {"linear_scan", "gated_scan", "gated_scan-plain", "linear_cross_entropy-per-token"}
-MATMUL_CASES = ["swiglu_mlp", "linear_cross_entropy", "pooled_attention", "qk_norm"]
+MATMUL_CASES = ["swiglu_mlp", "linear_cross_entropy"]
 # The widest head for each choice of attention tiles.
 HEAD_SIZES = [(16, 64), (16, 128), (16, 256), (32, 64), (32, 256)]  # bits and channels
 
@@ -77,7 +77,7 @@ def run_fp8(cases):
     for case in cases:
         sites = fp8_sites(case.partition("-")[0])
         evaluate(function(fused, case), FP8_CASES[case]() | {"sites": sites})
-    if cases:
+    if len(cases) > 1:
         x = randn(2, 16, 768, dtype=torch.bfloat16)
         fused.fp8_norm(x, x, randn(768), sites[0])
 

@@ -38,7 +38,7 @@ def _sequences(operand: Operand, like: Tensor, site: Tensor) -> list[tuple[Any, 
 
 
 def _outputs(packed: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    _, final_state, checkpoints = scan_outputs([packed])
+    final_state, checkpoints = scan_outputs([packed])[1:]
     y = empty_operand(packed, packed.shape[:2].numel(), packed.shape[2] // 3, E4M3)
     return final_state, checkpoints, *y
 

@@ -208,7 +208,7 @@ def _scan_backward(
         unit=None,
         **shared,
     )
-    if bias_partials is not None:
+    if d_bias is not None and bias_partials is not None:
         column_sum(bias_partials, out=d_bias)
     return gradients
 

@@ -25,11 +25,12 @@ def fp8(small):
 
 @pytest.fixture
 def casts_fused(fp8):
-    """The scan and the heads make no casts, and are slow to interpret."""
+    """The scan, the heads and the optimiser are slow to interpret."""
     return (
         *fp8,
         "kernels=fused",
-        *["kernels.scan=eager", "kernels.softmax=eager"] * (DEVICE == "cpu"),
+        *["kernels.scan=eager", "kernels.softmax=eager", "kernels.optimizer=eager"]
+        * (DEVICE == "cpu"),
     )
 
 

@@ -84,3 +84,13 @@ def test_newton_schulz_on_ragged_tiles_is_as_close_to_float64_as_eager(shape):
     exact, got = eager.orthogonalised(stack.double()), fused.orthogonalised(stack)
     assert (got - exact).norm() <= 1.5 * (eager.orthogonalised(stack) - exact).norm() + 1e-2
     assert torch.equal(got, fused.orthogonalised(stack))
+
+
+@pytest.mark.parametrize("shape", [(160, 48), (48, 160), (64, 64)], ids=str)
+@pytest.mark.parametrize("decay", [1, 3])
+def test_newton_schulz_stays_accurate_where_a_few_directions_outweigh_the_rest(shape, decay):
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    values = 1e-4 * torch.arange(1.0, 1 + min(shape)) ** -decay
+    stack = (left * values @ right)[None].to(DEVICE, torch.bfloat16)
+    exact, got = eager.orthogonalised(stack.double()), fused.orthogonalised(stack)
+    assert (got - exact).norm() <= 2.5 * (eager.orthogonalised(stack) - exact).norm()
