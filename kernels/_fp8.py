@@ -80,7 +80,7 @@ def project(x: Operand, weight: Operand, dtype: torch.dtype) -> Tensor:
 
 def input_gradient(g: Operand, weight: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """`weight` is its columns and its unit, which is all that a forward pass saves."""
-    return matmul(g.rows, g.unit, weight[0], weight[1], dtype)
+    return matmul(g.rows, g.unit, weight[0], weight[1], dtype, fast=True)
 
 
 def weight_gradient(g: Operand, x: Sequence[Tensor]) -> Tensor:

@@ -18,6 +18,7 @@ class Classifier(LanguageModel):
     ) -> None:
         super().__init__(config, vocab_size, ops=ops)
         self.head = linear(config.width, classes)
+        self.label_smoothing = 0.0
 
     def document_means(self, tokens: Tensor, lasts: Tensor, resets: Tensor | None) -> Tensor:
         """`[B, T, width]`: a document's mean where `lasts` marks its last token, and else zeros.
@@ -33,7 +34,8 @@ class Classifier(LanguageModel):
         self, tokens: Tensor, targets: Tensor, resets: Tensor | None = None, reduction: str = "mean"
     ) -> Tensor:
         means = self.document_means(tokens, targets != -100, resets)
-        return self._score(means, self.head.weight, targets, reduction=reduction)
+        smoothing = {"label_smoothing": self.label_smoothing} if self.label_smoothing else {}
+        return self._score(means, self.head.weight, targets, reduction=reduction, **smoothing)
 
 
 class _DenseHead(Classifier):

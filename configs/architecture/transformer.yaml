@@ -3,6 +3,7 @@
 architecture: transformer
 model:
   mixers: [window, window, attention]
+  attention_window: 128
   attention_scale: 1.5
   pooled_every: 0
   embedding_norm: true

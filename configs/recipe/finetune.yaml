@@ -1,5 +1,9 @@
 # @package _global_
 recipe: finetune
+finetune:
+  label_smoothing: 0.1
+  token_dropout: 0.1
+  adversarial: 0.2
 train:
   epochs: 8
   min_steps: 200 # a small set may fill only a step or two an epoch

@@ -119,6 +119,15 @@ def is_turing(device: torch.device) -> bool:
     return on_nvidia and torch.cuda.get_device_capability(device)[0] < 8
 
 
+@functools.cache
+def has_fast_memory(device: torch.device) -> bool:
+    """Over 4 TB/s, as an H200 has. Streaming kernels then want more loads in flight."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return False
+    card = torch.cuda.get_device_properties(device)
+    return 2 * 1e3 * card.memory_clock_rate * card.memory_bus_width / 8 > 4e12
+
+
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 

@@ -20,6 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import _contract as contract
 from ._device_functions import dot, downcast, silu_and_grad, split_columns, upcast
+from ._few_rows import MAX_ROWS, few_rows
 from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, num_sms, refuse_second_derivative
 from ._matmul import tma_aligned
 from ._swiglu import run_swiglu
@@ -28,7 +29,7 @@ from ._swiglu import run_swiglu
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 64, 4, 3, 2
 SUBTILES = 2  # epilogue subtiling, which saves shared memory
 # Decoding has few rows, and needs narrow tiles to spread the weight's loads over the card.
-FEW_ROWS, FEW_BLOCK_N, FEW_STAGES = 64, 32, 8
+SMALL_TILE = 64, 64, 8  # BLOCK_M, BLOCK_N and stages
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -150,8 +151,7 @@ def _mlp_up(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     if not _in_epilogue(saved, x.shape[1]):
         run_swiglu(torch.mm(x, weight.T, out=saved), y=h)
         return saved, h
-    few = len(x) <= FEW_ROWS
-    tile = (FEW_ROWS, FEW_BLOCK_N, FEW_STAGES) if few else (BLOCK_M, BLOCK_N, NUM_STAGES)
+    tile = SMALL_TILE if len(x) <= SMALL_TILE[0] else (BLOCK_M, BLOCK_N, NUM_STAGES)
     operands = {
         "x": (tma_aligned(x), [tile[0], BLOCK_K]),
         "weight": (tma_aligned(weight).unflatten(0, (2, hidden)), [2, tile[1] // 2, BLOCK_K]),
@@ -214,4 +214,6 @@ def swiglu_mlp(x: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
     operands = [
         each.to(contract.autocast_dtype(each)) for each in (as_rows(x), up_weight, down_weight)
     ]
+    if not torch.is_grad_enabled() and len(operands[0]) <= MAX_ROWS:
+        return few_rows(few_rows(*operands[:2], True), operands[2], False).view(x.shape)
     return _SwigluMlp.apply(*operands).view(x.shape)

@@ -28,10 +28,26 @@ from ._device_functions import (
     online_softmax_update,
     upcast,
 )
-from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, rows_per_block
+from ._launch import (
+    acc_dtype_of,
+    cdiv,
+    custom_op,
+    has_fast_memory,
+    launch,
+    next_power_of_2,
+    rows_per_block,
+)
 
 BLOCK_SIZE, ELEMENTS_PER_WARP = 2048, 512
 MAX_BLOCK_N = 16384
+# BLOCK_N and warps for longer rows, by whether it is log-softmax and whether rows outgrow the
+# cache. The first of each pair is the fastest on an H100, and the second on an H200.
+MULTI_BLOCK_CONFIGS = {
+    (False, False): ((16384, 32), (8192, 16)),
+    (False, True): ((16384, 32), (16384, 32)),
+    (True, False): ((8192, 16), (8192, 8)),
+    (True, True): ((16384, 32), (32768, 32)),
+}
 
 
 @triton.jit
@@ -256,12 +272,11 @@ def _run(
 
     rows, width = len(stats), x.shape[dim]
     multi_block = width > MAX_BLOCK_N
-    # Where its rows fit the cache, log-softmax is 12% faster in blocks of half the size.
-    block_n = next_power_of_2(
-        width, 16, MAX_BLOCK_N // 2 if multi_block and log and width < 2**17 else MAX_BLOCK_N
-    )
+    block_n = next_power_of_2(width, 16, MAX_BLOCK_N)
     block_m = rows_per_block(BLOCK_SIZE, block_n)
-    max_warps = 32 if multi_block and torch.version.hip is None else 16  # AMD's have 64 threads
+    warps = min(block_m * block_n // ELEMENTS_PER_WARP, 16)
+    if multi_block:
+        block_n, warps = MULTI_BLOCK_CONFIGS[log, width >= 2**17][has_fast_memory(x.device)]
     launch(
         kernel,
         cdiv(rows, block_m) if width else 0,
@@ -276,7 +291,7 @@ def _run(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         MULTI_BLOCK=multi_block,
-        num_warps=min(block_m * block_n // ELEMENTS_PER_WARP, max_warps),
+        num_warps=warps if torch.version.hip is None else min(warps, 16),  # AMD's have 64 threads
     )
 
 

@@ -43,7 +43,8 @@ RANGES = {
     ),
     "0 or more": (
         lambda value: 0 <= value < 2**63,
-        "seed optimizer.weight_decay generate.temperature data.boundary_id evaluate.num_fewshot",
+        """seed optimizer.weight_decay generate.temperature data.boundary_id evaluate.num_fewshot
+        finetune.adversarial""",
     ),
     "at least 257": (lambda value: value >= 257, "tokenizer.vocab_size"),
     "from 0 to 1": (
@@ -52,7 +53,8 @@ RANGES = {
     ),
     "at least 0 and less than 1": (
         lambda value: 0 <= value < 1,
-        "optimizer.beta1 optimizer.beta2 optimizer.momentum",
+        """optimizer.beta1 optimizer.beta2 optimizer.momentum finetune.label_smoothing
+        finetune.token_dropout""",
     ),
     "more than 0 and at most 1": (lambda value: 0 < value <= 1, "generate.top_p"),
     "more than 0 and at most 0.5": (lambda value: 0 < value <= 0.5, "data.valid_fraction"),

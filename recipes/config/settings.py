@@ -148,6 +148,9 @@ class WandbSettings:
 class FinetuneSettings:
     task: str = "classify"  # classify, multilabel, regress or chat
     head_only: bool = False  # freeze all but the task's head
+    label_smoothing: float = 0.0  # classify: the share of a label that is spread over all classes
+    token_dropout: float = 0.0  # not chat: the share of tokens whose embedding is dropped
+    adversarial: float = 0.0  # not chat: a second pass moves embeddings by this share of their size
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def warn_of_unread(settings: Settings) -> None:
 
 def _conditions(settings: Settings) -> list[tuple[str, object, str]]:
     """Keys, whether they apply, and what they need."""
-    data, optimizer = settings.data, settings.optimizer
+    data, optimizer, finetune = settings.data, settings.optimizer, settings.finetune
     kinds = {each.source for each in sources_of(data).values() or [data]}
     kinds |= {"files"} if settings.recipe in ("generate", "predict") else set()
     wants_graphs = by_key(settings.command).get("cuda_graphs", "").lower() == "true"
@@ -56,6 +56,13 @@ def _conditions(settings: Settings) -> list[tuple[str, object, str]]:
         (FILE_KEYS.removeprefix("data.text_column"), "files" in kinds, "with data=files"),
         ("data.text_column", kinds & {"files", "hub"}, "with data=files or data=hub"),
         ("data.label_column", not pretrains, "in fine-tuning"),
+        ("finetune.label_smoothing", finetune.task == "classify", "with finetune.task=classify"),
+        (
+            "finetune.token_dropout finetune.adversarial",
+            finetune.task != "chat",
+            "in a task with a head",
+        ),
+        ("finetune.adversarial", not finetune.head_only, "without finetune.head_only"),
         ("data.valid_fraction", not (data.valid or data.valid_split), "with no validation data"),
         ("tokenizer.vocab_size", settings.tokenizer.kind == "bpe", "with tokenizer=bpe"),
         ("optimizer.momentum", optimizer.name != "adamw", "with optimizer=muon or tuned"),

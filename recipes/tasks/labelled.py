@@ -34,6 +34,8 @@ NAMED = 20  # labels in a message
 
 
 class Labelled(Task):
+    is_perturbed = True
+
     @classmethod
     def columns(cls, data: DataSettings) -> DataSettings:
         return for_task(data, cls.name, "label")
@@ -89,8 +91,9 @@ class Labelled(Task):
             names = _listed([*map(repr, unseen)])
             warn(f"validation labels unseen in training, which count as errors: {names}")
 
-    def freeze(self, model: models.Classifier, settings: Settings) -> None:
+    def set_up(self, model: models.Classifier, settings: Settings) -> None:
         model.requires_grad_(not settings.finetune.head_only).head.requires_grad_()
+        model.label_smoothing = settings.finetune.label_smoothing
 
     def read(self, objective: Objective, batch: Tensor) -> tuple[Tensor, Tensor]:
         """The head's outputs for each document of a batch, and the planes of its target."""

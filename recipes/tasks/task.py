@@ -51,6 +51,7 @@ class Task(ABC):
     spec: TaskSpec = field(default_factory=TaskSpec)
     name: ClassVar[str]
     outputs: ClassVar[tuple[str, ...]]  # what `recipe=predict` can write; the first is the default
+    is_perturbed: ClassVar[bool] = False  # by `finetune.token_dropout` and `finetune.adversarial`
     main_score: ClassVar[str] = ""  # the higher the better; without one, the loss picks the best
 
     @classmethod
@@ -83,8 +84,8 @@ class Task(ABC):
         """The targets of `rows` as that `loss` takes them."""
         return rows[:, 1].contiguous()
 
-    def freeze(self, model: Any, settings: Settings) -> None:  # noqa: B027
-        """Take out of training what the settings leave as it is."""
+    def set_up(self, model: Any, settings: Settings) -> None:  # noqa: B027
+        """Apply the settings that say how the model trains, such as what is frozen."""
 
     @abstractmethod
     def count(self, objective: Objective, batch: Tensor) -> dict[Any, Any]:

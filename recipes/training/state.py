@@ -24,6 +24,7 @@ from .best import BestModel
 from .job import Job
 from .optimizer import build_optimizers, learning_rate, norm_and_clip
 from .parallel import is_distributed, parallel_for
+from .perturbing import Perturbations
 
 
 def initial_model(job: Job, **backends: str) -> LanguageModel:
@@ -32,7 +33,7 @@ def initial_model(job: Job, **backends: str) -> LanguageModel:
     ops = select(**backends or job.settings.kernels.as_arguments())
     model = job.task.model(job.settings.model, job.corpus.tokenizer.vocab_size, ops)
     model.activation_checkpointing = job.settings.activation_checkpointing
-    job.task.freeze(model, job.settings)
+    job.task.set_up(model, job.settings)
     if job.start:
         job.start.load_weights(model, job.task.spec)
     return model
@@ -48,6 +49,7 @@ class TrainState:
         self.objective = Objective(job.task, model, job.corpus.tokenizer.end_of_text, dtype)
         self.objective.fp8 = self.fp8
         self.parallel = parallel_for(self.settings, fabric, self.objective)  # and on its device
+        self.perturbations = Perturbations(self.settings, model, job.task.is_perturbed)
         self.optimizers = build_optimizers(
             model,
             self.settings.optimizer,
@@ -65,6 +67,7 @@ class TrainState:
         """Begins a step. Every rank gets the whole batch, and takes its slice later."""
         batch = torch.from_numpy(self.job.batches[self.step])
         self.step += 1
+        self.perturbations.draw(self.step)
         on_gpu = self.fabric.device.type == "cuda"
         return batch.pin_memory().to(self.fabric.device, non_blocking=True) if on_gpu else batch
 
@@ -91,12 +94,17 @@ class TrainState:
     def _accumulate(self, batch: Tensor) -> Tensor:
         rank, ranks = self.fabric.global_rank, self.fabric.world_size
         micro_batches = batch.chunk(ranks)[rank].split(self.job.micro_batch_size)
-        total = torch.zeros((), device=batch.device)
-        for index, micro_batch in enumerate(micro_batches):
-            if not self.settings.cuda_graphs:  # a graph takes one seed, before its replay
-                self._seed_dropout(rank * len(micro_batches) + index)
-            with self.parallel.accumulating(more_follow=index < len(micro_batches) - 1):
-                loss = self.parallel.module(micro_batch, batch)
+        total, passes = torch.zeros((), device=batch.device), self.perturbations.passes
+        for done in range(passes * len(micro_batches)):
+            index, number = divmod(done, passes)
+            place = rank * len(micro_batches) + index  # among those of all ranks
+            if number == 0 and not self.settings.cuda_graphs:  # a graph has one seed a replay
+                self._seed_dropout(place)
+            with (
+                self.parallel.accumulating(more_follow=done < passes * len(micro_batches) - 1),
+                self.perturbations.applied(place * len(micro_batches[0]), number),
+            ):
+                loss = self.parallel.module(micro_batches[index], batch) / passes
                 self.fabric.backward(self.scaler.scale(loss * self.parallel.loss_scale))
             total += loss.detach()
         return total

@@ -9,6 +9,7 @@ import reference
 from cases import chance
 from comparison import DEVICE, assert_close, evaluate, randn
 from gatefuse.kernels import fused
+from gatefuse.kernels.fused import _softmax
 
 
 def test_causal_log_softmax_has_no_gradient_at_masked_places(backend):
@@ -51,6 +52,17 @@ def test_dtype_sets_the_precision_of_the_result(backend):
 def test_long_row_may_open_with_a_masked_block():
     x, mask = randn(1, 40003), torch.arange(40003, device=DEVICE) > 35000
     assert_close(fused.softmax(x, mask=mask), reference.softmax(x.double(), mask=mask))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("width", [20001, 2**17 + 5])
+@pytest.mark.parametrize("fast_memory", [False, True])
+def test_long_rows_match_the_formula_in_each_cards_blocks(name, width, fast_memory, monkeypatch):
+    monkeypatch.setattr(_softmax, "has_fast_memory", lambda device: fast_memory)
+    inputs = {"x": randn(1, width, scale=2)}
+    got = evaluate(getattr(fused, name), inputs)
+    for key, wanted in evaluate(getattr(reference, name), inputs, torch.float64).items():
+        assert_close(got[key], wanted)
 
 
 @given(st.data(), st.lists(st.integers(1, 5), min_size=2, max_size=4), st.booleans())

@@ -173,6 +173,17 @@ def test_ablation_of_a_classifier_passes(arguments, arms_in_this_process):
     assert "head.weight" in results["arms"][1]["gradients"]["trained"]["arm"]
 
 
+def test_each_regulariser_makes_training_harder_whatever_the_micro_batches(arguments, tuned):
+    keys = [f"finetune.{key}" for key in ("label_smoothing", "token_dropout", "adversarial")]
+    start = (*arguments, f"checkpoint={tuned}", "train.steps=2")
+    plain = (*start, *(f"{key}=0" for key in keys))
+    (first, _) = metric(train(*plain))
+    for key in keys:
+        assert metric(train(*plain, f"{key}=0.7"))[0] > 1.2 * first, key
+    whole, parts = train(*start), train(*start, "train.micro_batch_size=1")
+    assert metric(parts) == pytest.approx(metric(whole), abs=1e-4)
+
+
 def test_defaults_count_epochs_and_yield_to_what_is_typed():
     def chosen(*typed):
         train = settings_of("recipe=finetune", *typed).train

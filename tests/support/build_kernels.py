@@ -87,6 +87,8 @@ def run_decoding(half):
     cache = cache[0], cache[1][:, 0], *cache[2:]
     inputs = randn(1, 1, 3, 2, 64, dtype=half), randn(128), torch.zeros(1, 1).bool()
     fused.pooled_step(*inputs, cache, chunk_size=64, local=256, top=4, window=128)
+    with torch.no_grad():
+        fused.swiglu_mlp(randn(1, 64, dtype=half), *(randn(n, 64, dtype=half) for n in (128, 64)))
 
 
 def run_optimizers():

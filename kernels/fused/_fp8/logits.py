@@ -35,8 +35,8 @@ from .cast import empty_operand, store_both
 
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES = 128, 128, 128, 4, 3
-SUBTILE, TILES_PER_PROGRAM = 32, 3
-FLATTEN = False
+SUBTILE = 64
+TILES_PER_PROGRAM, MANY_CLASSES = (3, 12), 2**15  # below and above that many
 SETTLE_BLOCK_M = 32
 SAMPLED = 16  # one class in so many gives the bound
 # P is stored times SCALE, so a probability of 2^-24 is still there, and z·SCALE is within range.
@@ -63,7 +63,6 @@ def fp8_exp_matmul_kernel(
     BLOCK_K: tl.constexpr,
     SUBTILE: tl.constexpr,
     TILES: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:
     # Rows vary fastest: the chunk of x stays in the L2 cache while the weight streams past once.
     row_tiles = (rows + BLOCK_M - 1) // BLOCK_M
@@ -77,7 +76,7 @@ def fp8_exp_matmul_kernel(
     gain, first = tl.load(unit) * LOG2_E, group * TILES * BLOCK_N
     total, largest = tl.zeros((BLOCK_M,), tl.float32), tl.full((BLOCK_M,), -INF, tl.float32)
     for off_n in tl.range(
-        first, tl.minimum(first + TILES * BLOCK_N, classes), BLOCK_N, flatten=FLATTEN
+        first, tl.minimum(first + TILES * BLOCK_N, classes), BLOCK_N, flatten=True
     ):
         logits = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):
@@ -153,10 +152,10 @@ def logits_gradient(
     row_scale: Tensor,
 ) -> Operand:
     """Returns P, and fills `losses` and `row_scale`. The logits' gradient is P times the latter."""
-    rows, span = len(target), TILES_PER_PROGRAM * BLOCK_N
+    rows, tiles = len(target), TILES_PER_PROGRAM[classes > MANY_CLASSES]
     target_logits = target_logits_of(x, weight, target, classes) * unit
     shifts, stale = target_logits.clone(), torch.empty_like(target, dtype=torch.int32)
-    partials = shifts.new_empty(cdiv(classes, span), rows)
+    partials = shifts.new_empty(cdiv(classes, tiles * BLOCK_N), rows)
     p = empty_operand(x, rows, classes, E5M2)
     p.unit.fill_(1 / SCALE)
     shared = {"target": target, "shifts": shifts, "partials": partials, "rows": rows}
@@ -182,8 +181,7 @@ def logits_gradient(
             BLOCK_N=BLOCK_N,
             BLOCK_K=BLOCK_K,
             SUBTILE=SUBTILE,
-            FLATTEN=FLATTEN,
-            TILES=TILES_PER_PROGRAM,
+            TILES=tiles,
             num_warps=NUM_WARPS,
             num_stages=NUM_STAGES,
         )

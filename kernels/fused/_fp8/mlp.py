@@ -38,8 +38,7 @@ from .cast import empty_operand, fp8_cast, fp8_linear, store_both
 
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 128, 4, 3, 2
-FLATTEN = False
-SUBTILE = 32  # columns that an epilogue handles at once
+SUBTILE = 64  # columns that an epilogue handles at once
 
 
 @triton.jit
@@ -88,7 +87,6 @@ def fp8_mlp_up_kernel(
     BLOCK_N: tl.constexpr,  # of `gate` and `up` together
     BLOCK_K: tl.constexpr,
     SUBTILE: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:
     HALF_N: tl.constexpr = BLOCK_N // 2
     SUBTILES: tl.constexpr = HALF_N // SUBTILE
@@ -97,7 +95,7 @@ def fp8_mlp_up_kernel(
     h_peak, factor_peak = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     tiles_n = (hidden + HALF_N - 1) // HALF_N
     tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * HALF_N
         packed = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):
@@ -137,7 +135,6 @@ def fp8_mlp_down_backward_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SUBTILE: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:
     SUBTILES: tl.constexpr = BLOCK_N // SUBTILE
     scale = tl.load(site)
@@ -145,7 +142,7 @@ def fp8_mlp_down_backward_kernel(
     peak = tl.zeros((BLOCK_M,), tl.float32)
     tiles_n = (hidden + BLOCK_N - 1) // BLOCK_N
     tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLATTEN):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * BLOCK_N
         d_h = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):
@@ -189,7 +186,6 @@ def _run(
         BLOCK_N=BLOCK_N,
         BLOCK_K=BLOCK_K,
         SUBTILE=SUBTILE,
-        FLATTEN=FLATTEN,
         num_warps=NUM_WARPS,
         num_stages=NUM_STAGES,
     )

@@ -26,7 +26,7 @@ from .._device_functions import (
 from .._launch import INTERPRETED, as_rows, cdiv, launch, mutating_op, strided
 from .cast import empty_operand
 
-BLOCK_M, BLOCK_N, NUM_WARPS = 256 if INTERPRETED else 32, 128, 8
+BLOCK_M = 256 if INTERPRETED else 32
 MAX_ROW_BYTES = 4096  # of the stream; more would not fit in registers
 EPS = 1e-6
 
@@ -88,6 +88,7 @@ def _fp8_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, site: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     summed, by_rows, by_columns, unit = outputs = _outputs(x, residual)
+    block_n = 256 if 512 < x.shape[-1] <= 1024 else 128  # wider rows need the registers of 8 warps
     launch(
         fp8_norm_kernel,
         cdiv(len(by_rows), BLOCK_M),
@@ -106,8 +107,8 @@ def _fp8_norm(
         PADDED_WIDTH=len(by_columns),
         EPS=EPS,
         BLOCK_M=BLOCK_M,
-        BLOCK_N=BLOCK_N,
-        num_warps=NUM_WARPS,
+        BLOCK_N=block_n,
+        num_warps=block_n // 16,
     )
     return outputs
 

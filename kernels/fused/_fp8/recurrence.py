@@ -79,6 +79,7 @@ def _fp8_scan_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     d_bias, *d_packed = outputs = _gradients(packed, gate_bias)
     programs, shared = prepare([packed], gate_bias, resets, "logits", d_y)
+    shared["num_warps"] = max(shared["num_warps"], 4)  # with fewer, the casts spill registers
     partials = d_bias.new_empty(len(d_y) * shared["splits"], len(d_bias))
     d_gate, d_value, d_out_gate = _sequences(Operand(*d_packed), d_y, site)
     launch(

@@ -32,12 +32,12 @@ class Config(NamedTuple):
     backward_warps: int
 
 
-# The fastest on an H100 for each case of `_pick_config`. Wide tiles coalesce better, and tall or
+# The fastest on Hopper for each case of `_pick_config`. Wide tiles coalesce better, and tall or
 # narrow ones give more threads to the output gate's arithmetic.
 CONFIGS = {
     "split": Config(2, 128, 2, 2),
     "plain": Config(4, 32, 1, 1),
-    "few": Config(8, 16, 2, 2),
+    "few": Config(16, 16, 4, 4),
     "some": Config(8, 32, 4, 2),
     "many": Config(8, 32, 4, 4),
 }
@@ -47,7 +47,7 @@ def _pick_config(gate: Tensor, out_gate: Tensor | None) -> Config:
     if INTERPRETED:  # the interpreter's cost is per tile, whatever its size
         return CONFIGS["many"]
     programs, sms = gate.shape[0] * cdiv(gate.shape[2], 32), num_sms(gate.device)
-    if programs < sms:
+    if programs * (1 if out_gate is None else 2) < sms:
         return CONFIGS["split"]
     if out_gate is None:
         return CONFIGS["plain"]

@@ -34,7 +34,8 @@ def test_seconds_are_timed_once_and_the_trial_leaves_no_trace(unbudgeted, finish
     taken = itertools.count()
     trial = [3, 2, 1, 1]  # its steps between readings of the clock, at half a second each
 
-    def seconds_since(self, earlier):
+    def seconds_since(self, earlier, wait=Timestamp.seconds_since):
+        wait(self, earlier)  # for the GPU, whose losses are read after it
         return 0.5 * trial[index] if (index := next(taken)) < len(trial) else 0.1
 
     monkeypatch.setattr(Timestamp, "seconds_since", seconds_since)

@@ -1,10 +1,10 @@
-"""Decoding a token at a time gives what `qk_norm` and `pooled_attention` give on the whole text."""
+"""The kernels that decode a token at a time give what the others give on the whole text."""
 
 import pytest
 import torch
 
-from comparison import DEVICE, FLOOR, assert_close, randn
-from gatefuse.kernels import eager
+from comparison import DEVICE, FLOOR, assert_close, error, randn
+from gatefuse.kernels import eager, fused
 
 OPTIONS = {
     "usual": {"chunk_size": 4, "local": 5, "top": 2, "window": 3},
@@ -50,3 +50,15 @@ def test_a_tie_goes_to_the_later_chunk_in_bf16_with_chunks_wider_than_a_block(ba
     got = last_steps(backend, packed, shift, resets, 1, **options)
     assert got.dtype == torch.bfloat16
     assert_close(got, eager.pooled_attention(*heads, **options)[:, -1:], 2 * FLOOR[got.dtype])
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("rows", "width", "hidden"), [(1, 37, 2100), (2, 2100, 19), (0, 8, 8)])
+def test_mlp_on_few_rows_is_as_close_to_float64_as_eager(dtype, rows, width, hidden):
+    sizes = (rows, 1, width), (2 * hidden, width), (hidden, width)
+    x, up, down = (randn(*size, dtype=dtype, scale=0.3) for size in sizes)
+    with torch.no_grad():
+        exact = eager.swiglu_mlp(x.double(), up.double(), down.double().T)
+        got, baseline = (each.swiglu_mlp(x, up, down.T) for each in (fused, eager))
+    assert got.dtype == dtype
+    assert error(got, exact) <= max(2 * error(baseline, exact), FLOOR[dtype])

@@ -1,0 +1,6 @@
+# For a corpus of about a million characters; it generalises better than `char`.
+width: 256
+layers: 6
+mlp_width: 704
+pooled_every: 3
+dropout: 0.2

@@ -1,0 +1,55 @@
+"""What keeps a fine-tune from learning a small set by heart: changes to the tokens' embeddings.
+
+Some are dropped. The adversarial pass is the fast gradient method of Miyato et al. (2017): it
+trains again on embeddings that are moved the way in which the loss rises most.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models import LanguageModel
+from ..config.settings import FinetuneSettings, Settings
+
+
+class Perturbations:
+    def __init__(self, settings: Settings, model: LanguageModel, applies: bool) -> None:
+        own = settings.finetune if applies else FinetuneSettings()
+        self.model, self.seed, self.dropout = model, settings.seed, own.token_dropout
+        self.size = 0.0 if own.head_only else own.adversarial  # a frozen body has no backward pass
+        self.passes = 2 if self.size else 1
+        self.kept = torch.ones(settings.train.batch_size, settings.train.seq_len, 1)
+        self.kept = self.kept.to(model.embedding.weight.device)
+        self.probe: Tensor | None = None  # takes the first pass's gradient
+
+    def draw(self, step: int) -> None:
+        """For the whole batch, so that the ranks and the micro-batches change nothing."""
+        if self.dropout:
+            chances = np.random.default_rng([self.seed, step]).random(self.kept.shape)
+            self.kept.copy_(torch.from_numpy(chances >= self.dropout), non_blocking=True)
+
+    @contextlib.contextmanager
+    def applied(self, first_row: int, number: int) -> Iterator[None]:
+        """Around pass `number` over the micro-batch that starts at `first_row`."""
+
+        def perturbed(x: Tensor) -> Tensor:
+            size = self.size * _rms(x.detach())
+            x = x * self.kept[first_row : first_row + len(x)]
+            if number:
+                assert self.probe is not None and self.probe.grad is not None
+                return x + size * self.probe.grad / _rms(self.probe.grad).clamp(min=1e-18)
+            self.probe = torch.zeros_like(x, requires_grad=bool(self.size))
+            return x + self.probe
+
+        if not (self.dropout or self.size):
+            yield
+            return
+        with self.model.embedding_norm.register_forward_hook(lambda _, __, x: perturbed(x)):
+            yield
+
+
+def _rms(x: Tensor) -> Tensor:
+    return x.square().mean(-1, keepdim=True).sqrt()
