@@ -48,6 +48,6 @@ def orthogonalised(stack: Tensor) -> Tensor:
 
 def descend(weights: list[Tensor], directions: Tensor, rate: Tensor, kept: Tensor) -> None:
     """`weight = kept·weight - rate·direction`, where `directions` is stacked by rows."""
-    steps = (directions * rate[None]).split([len(weight) for weight in weights])
     torch._foreach_mul_(weights, kept)
-    torch._foreach_sub_(weights, steps)
+    for weight, direction in zip(weights, directions.split([*map(len, weights)]), strict=True):
+        weight.addcmul_(direction, rate, value=-1)  # rounds once, as torch's Muon does

@@ -36,7 +36,9 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         super().__init__(list(parts), options)
         self.parts, self.gain, self.ops = parts, gain, ops
-        self.lr, self.clip = (torch.zeros((), device=next(iter(parts)).device) for _ in range(2))
+        scalar = partial(torch.zeros, (), device=next(iter(parts)).device)  # which a graph can read
+        self.rates = {self._shape(weight): scalar() for weight in parts}
+        self.kept, self.clip = scalar(), scalar()
         self.is_compiled = ops.backends["optimizer"] != "fused"
         self.update = CudaGraph(self._update) if graphs else self._update
 
@@ -45,7 +47,10 @@ class Muon(torch.optim.Optimizer):
         if not self.is_compiled:
             self.ops.compile_ahead(self._update)
             self.is_compiled = True
-        self.lr.fill_(self.param_groups[0]["lr"])
+        (group,) = self.param_groups
+        for shape, rate in self.rates.items():
+            rate.fill_(group["lr"] * self.gain(*shape))
+        self.kept.fill_(1 - group["lr"] * group["weight_decay"])
         self.clip.copy_(clip)
         self.update()
 
@@ -58,10 +63,13 @@ class Muon(torch.optim.Optimizer):
     def _stacks(self) -> list[Stack]:
         """Of the weights that have a gradient."""
         by_shape = defaultdict(list)
-        for weight, count in self.parts.items():
+        for weight in self.parts:
             if weight.grad is not None:
-                by_shape[len(weight) // count, weight.shape[1]].append(weight)
+                by_shape[self._shape(weight)].append(weight)
         return [Stack(*each) for each in by_shape.items()]
+
+    def _shape(self, weight: Tensor) -> tuple[int, int]:
+        return len(weight) // self.parts[weight], weight.shape[1]
 
     def _updates(self, stack: Stack) -> Tensor:
         for weight in (weight for weight in stack.weights if not self.state[weight]):
@@ -72,9 +80,7 @@ class Muon(torch.optim.Optimizer):
 
     def _descend(self, stack: Stack, directions: Tensor) -> None:
         rows = own_rows(stack.weights, directions.flatten(0, 1)[: sum(map(len, stack.weights))])
-        rate = self.lr * self.gain(*stack.shape)
-        kept = 1 - self.lr * self.param_groups[0]["weight_decay"]
-        self.ops.descend([*map(local, stack.weights)], rows, rate, kept)
+        self.ops.descend([*map(local, stack.weights)], rows, self.rates[stack.shape], self.kept)
 
 
 class DistributedMuon(Muon):

@@ -20,11 +20,7 @@ COMMANDS, METRICS = read_json(STORED / "commands.json"), read_json(STORED / "met
 STOPPED = ["adamw", "muon", "finetune-adamw"]
 MOVED_DEFAULTS = ["architecture=means", "optimizer=adamw"]  # as docs/configuration.md lists them
 MOVED_DEFAULTS += ["train.final_model=last", "train.validations=null"]
-MOVED_DEFAULTS += [
-    "finetune.label_smoothing=0",
-    "finetune.token_dropout=0",
-    "finetune.adversarial=0",
-]
+MOVED_DEFAULTS += [f"finetune.{k}=0" for k in ("label_smoothing", "token_dropout", "adversarial")]
 CPU = "trainer.accelerator=cpu"
 OF_THE_MACHINE = {
     "versions",

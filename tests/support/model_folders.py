@@ -12,13 +12,19 @@ from running import ROOT
 ARCHITECTURES = ["gated", "means", "recurrent", "transformer"]
 END = 256  # of text
 SIZES = {"width": 16, "layers": 3, "mlp_width": 16, "pooled_every": 2, "pooled_head_dim": 8}
-REACH = {"pooled_chunk": 2, "pooled_window": 3, "pooled_local": 3, "pooled_top": 1}
+REACH = {
+    "pooled_chunk": 2,
+    "pooled_window": 3,
+    "pooled_local": 3,
+    "pooled_top": 1,
+    "attention_window": 4,
+}
 
 
 def random_folder(path, architecture="gated", labels=(), **keys):
     """Its heads reach so few tokens that a short text goes past them."""
     layers = yaml.safe_load((ROOT / f"configs/architecture/{architecture}.yaml").read_text())
-    config = ModelConfig(**SIZES | layers.get("model", {}) | REACH | keys, attention_window=4)
+    config = ModelConfig(**SIZES | layers.get("model", {}) | REACH | keys)
     torch.manual_seed(0)
     model = Classifier(config, 257, len(labels)) if labels else LanguageModel(config, 257)
     for weight in model.parameters():
