@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from . import _contract as contract
 from . import _eager_fp8, _flex, _fp8
@@ -297,7 +298,8 @@ def add_rms_norm(
     summed = x if residual is None else x + residual
     dtype = torch.promote_types(summed.dtype, contract.autocast_dtype(weight))
     with torch.autocast(x.device.type, enabled=False):  # autocast would upcast a 16-bit sum
-        normed = F.rms_norm(summed.to(dtype), weight.shape, weight.to(dtype), eps)
+        shape = [guard_scalar(n) for n in weight.shape]  # on CUDA, torch 2.11 garbles a dynamic one
+        normed = F.rms_norm(summed.to(dtype), shape, weight.to(dtype), eps)
     return normed.to(contract.autocast_dtype(x)), summed
 
 

@@ -68,6 +68,8 @@ def test_links_lead_somewhere(page):
 )
 def test_commands_are_accepted(page, trained):
     shell = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    if "evaluate.tasks" in shell:
+        pytest.importorskip("lm_eval")
     for folder in set(re.findall(r"(?:checkpoint|config)=(runs/\w+)", shell)):
         shutil.copytree(trained, folder, ignore=shutil.ignore_patterns(".run_id"))
     for line in re.findall(r"^(?:[^#\n]* train\.py|gatefuse) (.*)", shell, re.M):

@@ -57,6 +57,11 @@ TRANSFORMS = QUICK | {
     "vmap": lambda f, x, v: func.vmap(f)(torch.stack([x, x / 2])),
     "vmap of grad": lambda f, x, v: func.vmap(func.grad(f))(torch.stack([x, x / 2])),
 }
+# For the oracle, whose loops read their tensors' values.
+UNTRACED = {
+    "vmap": lambda f: lambda xs: torch.stack([f(x) for x in xs]),
+    "linearize": lambda f, x: (None, lambda v: func.jvp(f, (x,), (v,))[1]),
+}
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -81,7 +86,7 @@ def test_transform_is_right_or_raises(case, name):
             got = transformed(backend)
         except RuntimeError:
             continue
-        with patch.object(func, "vmap", lambda f: lambda xs: torch.stack([f(x) for x in xs])):
+        with patch.multiple(func, **UNTRACED):
             assert_close(got, transformed(oracle), 1e-6)
 
 

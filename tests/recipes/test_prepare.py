@@ -38,7 +38,9 @@ def counted(stop_at=None, **options):
 
     with patch.object(SplitWriter, "add", adding), patch.object(tokenising, "BATCH_PIECES", 32):
         corpus_of("a.jsonl", **options)
-    return {file.name: file.read_bytes() for file in Path("cache").glob("*/*")}, next(calls)
+    # `files` remembers digests, but only of files that are older than a tick of the clock.
+    cached = [file for file in Path("cache").glob("*/*") if file.parent.name != "files"]
+    return {file.name: file.read_bytes() for file in cached}, next(calls)
 
 
 @given(

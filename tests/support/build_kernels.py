@@ -129,13 +129,16 @@ def shared_memory(target, run):
 
 
 def undefined_reads(target):
-    """ptxas reads the stack pointer, R1, in place of a value that it has dropped."""
+    """ptxas reads the stack pointer, R1, in place of a value that it has dropped.
+
+    A conversion's own inputs do not count: Triton pads a pack of four with undefined values.
+    """
     found = collections.defaultdict(list)
 
     def build(kernel, arguments):
         compiled = kernel.warmup(**arguments, enable_fp_fusion=True, grid=(1,))
         if "satfinite" in compiled.asm["ptx"]:
-            code = compiled.asm["sass"]
+            code = re.sub(r"(F2FP\S* \S+), \S+, \S+,", r"\1,", compiled.asm["sass"])
             found[kernel.__name__] += re.findall(r"^.*(?<! R1), R1\b.*$", code, re.MULTILINE)
 
     replace_launches(target, build)

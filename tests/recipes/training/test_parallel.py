@@ -12,6 +12,9 @@ import torch
 from gatefuse.recipes.tasks.objective import Objective
 from running import ROOT, finish, metric, read_json, refusal, start, train, weights
 
+INTERPRETS = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="beside a GPU, Triton may not interpret"
+)
 # Several jobs in one pair of ranks, which spares them the imports. RANK becomes each one's number.
 JOBS = """
 import json, os, sys
@@ -124,6 +127,7 @@ def test_each_strategy_trains_and_resumes_as_one_device_does(cpu, optimizer):
     assert output.count("differ in the newest checkpoint: put run_dir on storage") == 2
 
 
+@INTERPRETS
 @pytest.mark.full
 def test_fsdp_serves_the_other_keys_of_a_run(cpu, trained):
     Path("a.csv").write_text("text,label\n" + "a gate,x\nscan,y\n" * 40)
@@ -145,6 +149,7 @@ def test_fsdp_serves_the_other_keys_of_a_run(cpu, trained):
         assert_same_run(name, train(*run), 1e-4)
 
 
+@INTERPRETS
 @pytest.mark.full
 def test_ranks_share_their_fp8_scales_and_take_the_fused_optimiser_step(cpu):
     run = (*cpu, "precision=fp8", "optimizer=tuned", "train.steps=3", "train.checkpoint_every=2")
