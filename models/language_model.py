@@ -15,13 +15,18 @@ from .block import Block, BlockState
 from .config import BUILT_IN_MIXERS, ModelConfig
 from .layers import INIT_STD, AddRMSNorm
 
+# A normed embedding reaches the head nearly unchanged at first, so a token's own logit starts at
+# width × std. So does the loss, and above 41 the fused loss takes its slow path for overflows.
+MAX_OWN_LOGIT = 16
+
 
 class LanguageModel(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, *, ops: Ops | None = None) -> None:
         super().__init__()
         self.config, self.ops = config, ops or select()
         self.embedding = nn.Embedding(vocab_size, config.width)
-        nn.init.normal_(self.embedding.weight, std=INIT_STD)
+        largest = MAX_OWN_LOGIT / config.width if config.embedding_norm else INIT_STD
+        nn.init.normal_(self.embedding.weight, std=min(INIT_STD, largest))
         self.embedding_norm = (
             nn.RMSNorm(config.width, 1e-6, False) if config.embedding_norm else nn.Identity()
         )

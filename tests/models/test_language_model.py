@@ -263,6 +263,13 @@ def test_zero_init_starts_every_block_as_the_identity():
         assert not block.mlp.down.weight.any()
 
 
+@pytest.mark.parametrize(("width", "own_logit"), [(384, 7.68), (768, 15.36), (2048, 16)])
+def test_first_loss_stays_far_from_overflow_at_any_width(width, own_logit):
+    model = LanguageModel(ModelConfig(width, 1, 8, 0, embedding_norm=True, zero_init=True), VOCAB)
+    logits = model.logits(model(torch.arange(VOCAB)[None])[0][0])
+    assert logits.diagonal().mean().item() == pytest.approx(own_logit, rel=0.02)
+
+
 def test_flops_count_the_keys_that_attention_sees():
     recurrent = dataclasses.replace(TRANSFORMER, mixers=["recurrence"])
     more = flops_per_token(build(config=TRANSFORMER), 10) - flops_per_token(
