@@ -298,7 +298,8 @@ def add_rms_norm(
     summed = x if residual is None else x + residual
     dtype = torch.promote_types(summed.dtype, contract.autocast_dtype(weight))
     with torch.autocast(x.device.type, enabled=False):  # autocast would upcast a 16-bit sum
-        shape = [guard_scalar(n) for n in weight.shape]  # on CUDA, torch 2.11 garbles a dynamic one
+        # On CUDA, torch 2.11 garbles a dynamic shape here.
+        shape = [int(guard_scalar(size)) for size in weight.shape]
         normed = F.rms_norm(summed.to(dtype), shape, weight.to(dtype), eps)
     return normed.to(contract.autocast_dtype(x)), summed
 
