@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch
 ARGS ?=
 BIN := .venv/bin
+# The pip that comes with Python 3.11 takes twice as long as a current one to resolve our needs.
+VENV := $(PYTHON) -m venv --upgrade-deps .venv
 # pip is told not to compile, which halves its time, so Python must keep the bytecode that it makes.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -23,11 +25,11 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy src/gatefuse benchmarks examples train.py
 
 .venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(VENV)
 	$(BIN)/pip install --no-compile '$(TORCH)' --editable .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(VENV)
 	$(BIN)/pip install --no-compile '$(TORCH)' --editable '.[dev]'
 	touch $@ .venv/.installed
