@@ -1,6 +1,7 @@
 """Kernels run compiled where there is a GPU, and in Triton's interpreter where there is none."""
 
 import dataclasses
+import gc
 import os
 import runpy
 from pathlib import Path
@@ -31,6 +32,14 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: an exhaustive sweep, left to `make test-full`")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a collection in the code under test then skips all that the suite imported
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their frozen objects as leaks
 
 
 def pytest_runtest_setup(item):

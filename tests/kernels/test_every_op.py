@@ -12,6 +12,7 @@ from cases import CASES, MAIN_CASES, SYNCS_WITH_HOST, function
 from comparison import DEVICE, as_tuple, assert_as_accurate, assert_close, evaluate, leaves
 from gatefuse.kernels import eager, fused
 
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # The per-token loss has an autograd function of its own.
 QUICK_CASES = [*MAIN_CASES, "linear_cross_entropy-per-token"]
 
@@ -44,13 +45,16 @@ def test_backends_offer_the_same_signatures():
         assert name in MAIN_CASES
 
 
+def quick_dtypes(case):
+    """Scans and heads are slow to interpret, and their own files try bf16 on long rows."""
+    if case in MAIN_CASES:
+        return DTYPES
+    return DTYPES[:1] if case.startswith(("packed_scan", "pooled_attention")) else DTYPES[:2]
+
+
 @pytest.mark.parametrize(
     ("case", "dtype"),
-    [
-        full_unless(case in MAIN_CASES or dtype in (torch.float32, torch.bfloat16), case, dtype)
-        for case in CASES
-        for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-    ],
+    [full_unless(dtype in quick_dtypes(case), case, dtype) for case in CASES for dtype in DTYPES],
     ids=str,
 )
 def test_is_as_close_to_float64_as_eager(case, dtype):

@@ -56,10 +56,13 @@ def test_cast_writes_both_layouts_padded_with_zeros_and_raises_the_peak(rows, wi
     assert own.tolist() == [2.0**power, x.abs().max()]
 
 
-@pytest.mark.parametrize("hopper", [True, False], ids=["this card's path", "portable"])
-@pytest.mark.parametrize("case", FP8_CASES)
-def test_is_as_close_to_float64_as_eager_fp8(case, hopper, monkeypatch):
-    for module in () if hopper else (loss, mlp):
+@pytest.mark.parametrize(
+    ("case", "path"),
+    [(case, "this card's") for case in FP8_CASES]
+    + [(case, "portable") for case in FP8_CASES if case.startswith(("fp8_loss", "fp8_mlp"))],
+)
+def test_is_as_close_to_float64_as_eager_fp8(case, path, monkeypatch):
+    for module in (loss, mlp) if path == "portable" else ():
         monkeypatch.setattr(module, "is_hopper", lambda device: False)
     name, arguments = case.partition("-")[0], FP8_CASES[case]()
 

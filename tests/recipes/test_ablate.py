@@ -129,13 +129,12 @@ def test_only_what_is_missing_runs_unless_the_workload_differs(
 )
 def test_planted_fault_fails_the_verdict(ablation, fault, monkeypatch, arms_in_this_process):
     monkeypatch.setattr(fused, "packed_scan", fault)
-    arguments = (*ablation, "train.steps=1", "run_dir=run")
-    results = gatefuse.run(*arguments)
+    assert command(*ablation, "train.steps=1", "run_dir=run") == 1
+    results = read_json(Path("run/results.json"))
     assert [arm["status"] for arm in results["arms"]] == ["ok", "ok"]
     assert results["parity"]["passed"] is False
     assert "first step: worst gradient" in results["parity"]["reason"]
     assert "the op at fault is scan (fused);" in results["parity"]["reason"]
-    assert command(*arguments) == 1
 
 
 def test_arms_that_fail_or_lack_memory_are_reported_and_the_others_finish(

@@ -65,6 +65,9 @@ def test_evaluates_fine_tunes_and_predicts(small, run_dir):
     assert [row["label"] for row in rows[:2]] == PROMPTS
 
 
+@pytest.mark.parametrize(  # tests/release1 has an ablation of `means`
+    "arguments", ["transformer", pytest.param("means", marks=pytest.mark.full)], indirect=True
+)
 def test_passes_the_verdict_with_no_gradient_hidden_by_a_zero(arguments, arms_in_this_process):
     sizes = ("train.steps=1", "train.batch_size=1", "train.validation_tokens=20", "model.layers=2")
     results = gatefuse.run(*arguments, "recipe=ablate", "ablate.arms=[eager,fused]", *sizes)

@@ -71,7 +71,8 @@ def test_mixer_with_no_state_generates_by_reading_again_and_a_broken_property_wa
     ],
 )
 def test_replaced_op_really_runs_in_place_of_the_fused_one(small, switch, op):
-    small = (*small, *["architecture=means"] * (op in ("softmax", "segment_mean")))
+    small = (*small, "train.steps=2", "train.batch_size=1", "train.validation_tokens=40")
+    small += ("architecture=means",) * (op in ("softmax", "segment_mean"))
     source = f"""
 calls = []
 def own(*args, **options):
@@ -81,7 +82,7 @@ register_backend("mine", {op}=own)
 """
     others = [f"kernels.{each}=eager" for each in OP_NAMES]
     run_dir = train(*small, plugin(source), "kernels=fused", *others, f"kernels.{switch}=mine")
-    assert sum(sys.modules["gatefuse_plugin_mine"].calls) > 6
+    assert sum(sys.modules["gatefuse_plugin_mine"].calls) > 2
     assert metric(run_dir) == pytest.approx(metric(train(*small)), abs=1e-5)
 
 

@@ -100,7 +100,9 @@ def test_killed_run_resumes_bit_for_bit_under_cuda_graphs(arguments):
     assert_same_run(train(*arguments, "run_dir=run"), unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(  # test_devices.py sends a SIGTERM
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.full)]
+)
 def test_signal_saves_then_exits_and_wandb_continues_the_run(
     arguments, unbroken, number, monkeypatch, capsys
 ):
