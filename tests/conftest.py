@@ -1,6 +1,5 @@
 """Kernels run compiled where there is a GPU, and in Triton's interpreter where there is none."""
 
-import dataclasses
 import gc
 import os
 import runpy
@@ -24,7 +23,7 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")])),
 )
 torch.set_num_threads(1)
-pytest_plugins = ["shared_runs"]
+pytest_plugins = ["quick_interpreter", "shared_runs"]
 
 settings.register_profile("quick", max_examples=12, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -52,33 +51,3 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def quicker_interpreter():
-    """Skip two things that take over half of the interpreter's time.
-
-    Triton patches its language at every device call, where once per launch and module is enough.
-    It also checks each integer operation for overflow, and outside debug mode drops the result.
-    """
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-        return None
-
-    def fresh_launch(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    builder = interpreter.interpreter_builder
-    options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(builder, "options", options)
-        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-        monkeypatch.setattr(interpreter.GridExecutor, "__call__", fresh_launch)
-        yield
