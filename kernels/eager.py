@@ -2,13 +2,13 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from . import _contract as contract
 from . import _eager_fp8, _flex, _fp8
@@ -298,8 +298,8 @@ def add_rms_norm(
     summed = x if residual is None else x + residual
     dtype = torch.promote_types(summed.dtype, contract.autocast_dtype(weight))
     with torch.autocast(x.device.type, enabled=False):  # autocast would upcast a 16-bit sum
-        # On CUDA, torch 2.11 garbles a dynamic shape here.
-        shape = [int(guard_scalar(size)) for size in weight.shape]
+        # On CUDA, torch 2.11 garbles a dynamic shape here; `index` makes it static.
+        shape = [operator.index(size) for size in weight.shape]
         normed = F.rms_norm(summed.to(dtype), shape, weight.to(dtype), eps)
     return normed.to(contract.autocast_dtype(x)), summed
 
