@@ -8,10 +8,9 @@ from pathlib import Path
 
 import hydra
 import pytest
-import torch
 
 import gatefuse
-from running import ROOT, finish, json_lines, read_json, refusal, start
+from running import INTERPRETS, ROOT, finish, json_lines, read_json, refusal, start
 
 UNGUARDED = """
 import os, sys
@@ -60,7 +59,7 @@ def test_it_runs_in_a_thread_and_inside_another_hydra_program(small):
         assert hydra.compose("theirs").colour == "red"
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="beside a GPU, Triton may not interpret")
+@INTERPRETS
 def test_script_with_no_guard_gets_the_interpreter_after_triton_was_imported(small):
     Path("script.py").write_text(UNGUARDED)
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

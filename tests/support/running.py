@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 import yaml
 from safetensors.torch import load_file
 
@@ -19,6 +20,9 @@ from gatefuse.recipes import cli, pretrain
 from gatefuse.recipes.base import processes
 
 ROOT = Path(__file__).parents[2]
+INTERPRETS = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="beside a GPU, Triton may not interpret"
+)
 
 
 def train(*arguments):

@@ -10,11 +10,8 @@ import pytest
 import torch
 
 from gatefuse.recipes.tasks.objective import Objective
-from running import ROOT, finish, metric, read_json, refusal, start, train, weights
+from running import INTERPRETS, ROOT, finish, metric, read_json, refusal, start, train, weights
 
-INTERPRETS = pytest.mark.skipif(
-    torch.cuda.is_available(), reason="beside a GPU, Triton may not interpret"
-)
 # Several jobs in one pair of ranks, which spares them the imports. RANK becomes each one's number.
 JOBS = """
 import json, os, sys
