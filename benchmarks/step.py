@@ -2,9 +2,12 @@
 
     python benchmarks/step.py experiment=gpt2
 
-Needs a GPU and `pip install -e '.[peers]'`. Every model trains on random tokens with fp32 weights
-under bf16 autocast, with the step of `kernels.optimizer`, and with `cuda_graphs` as a graph.
-`MODELS=a,b` in the environment picks rows.
+Needs a GPU and `pip install -e '.[peers]'`. Every model trains with fp32 weights under bf16
+autocast, with the step of `kernels.optimizer`, and with `cuda_graphs` as a graph. `MODELS=a,b` in
+the environment picks rows.
+
+The batches are those of `data`. On random tokens the fp8 loss finds no good bound for its rows, and
+computes most of them twice.
 """
 
 import itertools
@@ -30,13 +33,22 @@ from gatefuse.recipes.base.errors import UserError, reason
 from gatefuse.recipes.base.ownership import claim
 from gatefuse.recipes.base.terminal import say
 from gatefuse.recipes.config.settings import Settings
+from gatefuse.recipes.data.loading import load
 from gatefuse.recipes.reporting.tables import ABSENT, Table, number, show
+from gatefuse.recipes.tasks.mixing import batches_of
+from gatefuse.recipes.tasks.next_token import NextToken
 from gatefuse.recipes.training import hardware
 from gatefuse.recipes.training.devices import clear_memory
 from gatefuse.recipes.training.optimizer import build_optimizers, norm_and_clip
 from gatefuse.recipes.training.timing import Timestamp, after_warmup
 
-VOCAB_SIZE = 50304
+VOCAB_MULTIPLE = 64  # our loss pads its classes itself; the other models would be slow without it
+
+
+class Text(NamedTuple):
+    batches: list[Tensor]  # each [2, B, T]: tokens and targets
+    vocab_size: int
+    end_of_text: int
 
 
 class Built(NamedTuple):
@@ -45,8 +57,21 @@ class Built(NamedTuple):
     fp8: Fp8Scales | None = None
 
 
-def ours(config: ModelConfig, backend: str, compiled: bool = False, fp8: str = "") -> Built:
-    model = LanguageModel(config, VOCAB_SIZE, ops=select(backend))
+def read(settings: Settings) -> Text:
+    data = load(settings.data, settings.tokenizer, Path(str(settings.cache_dir)))
+    train, size = settings.train, data.tokenizer.vocab_size
+    rows = batches_of(NextToken(), data, train.seq_len, train.batch_size, settings.seed)
+    batches = [
+        torch.from_numpy(rows[step]).transpose(0, 1).contiguous().to(settings.device)
+        for step in range(settings.ablate.timing_steps)
+    ]
+    return Text(batches, size + -size % VOCAB_MULTIPLE, data.tokenizer.end_of_text)
+
+
+def ours(
+    config: ModelConfig, text: Text, backend: str, compiled: bool = False, fp8: str = ""
+) -> Built:
+    model = LanguageModel(config, text.vocab_size, ops=select(backend))
     scales = Fp8Scales(model, model.embedding.weight.device) if fp8 == "ours" else None
     if fp8 == "torchao":
         from torchao.float8 import convert_to_float8_training
@@ -56,17 +81,17 @@ def ours(config: ModelConfig, backend: str, compiled: bool = False, fp8: str = "
         model.compile_layers()
 
     def loss(tokens: Tensor, targets: Tensor) -> Tensor:
-        return model.loss(tokens, targets, tokens == 0, "sum") / targets.numel()
+        return model.loss(tokens, targets, tokens == text.end_of_text, "sum") / targets.numel()
 
     return Built(model, loss, scales)
 
 
-def transformer(config: ModelConfig) -> Built:
-    model = Transformer(config, VOCAB_SIZE)
+def transformer(config: ModelConfig, text: Text) -> Built:
+    model = Transformer(config, text.vocab_size)
     return Built(model, model.loss)
 
 
-def hgrn(config: ModelConfig) -> Built:
+def hgrn(config: ModelConfig, text: Text) -> Built:
     from fla.models import HGRNConfig, HGRNForCausalLM
 
     sizes = HGRNConfig(
@@ -74,7 +99,7 @@ def hgrn(config: ModelConfig) -> Built:
         hidden_size=config.width,
         num_hidden_layers=config.layers,
         intermediate_size=config.mlp_width,
-        vocab_size=VOCAB_SIZE,
+        vocab_size=text.vocab_size,
         use_cache=False,
     )
     model = HGRNForCausalLM(sizes)
@@ -82,7 +107,7 @@ def hgrn(config: ModelConfig) -> Built:
     return Built(model, lambda tokens, targets: model(input_ids=tokens, labels=tokens).loss)
 
 
-MODELS: dict[str, Callable[[ModelConfig], Built]] = {
+MODELS: dict[str, Callable[[ModelConfig, Text], Built]] = {
     "fused": partial(ours, backend="fused"),
     "fused+fp8": partial(ours, backend="fused", fp8="ours"),
     "eager+compile": partial(ours, backend="eager", compiled=True),
@@ -95,14 +120,14 @@ MODELS: dict[str, Callable[[ModelConfig], Built]] = {
 PEERS = ("Transformer", "HGRN")  # in which Muon would not find the matrices
 
 
-def measure(name: str, settings: Settings) -> dict[str, Any]:
-    device, train, graphs = torch.device(settings.device), settings.train, settings.cuda_graphs
+def measure(name: str, settings: Settings, text: Text) -> dict[str, Any]:
+    device, graphs, first = torch.device(settings.device), settings.cuda_graphs, text.batches[0]
     if name in PEERS and settings.optimizer.name != "adamw":
         return {"status": "needs optimizer=adamw"}
     torch.manual_seed(settings.seed)
     clear_memory(device)
     with device:
-        model, loss_of, fp8 = MODELS[name](settings.model)
+        model, loss_of, fp8 = MODELS[name](settings.model, text)
     ops = select(**settings.kernels.as_arguments())
     optimizers = build_optimizers(model, settings.optimizer, ops, graphs)
 
@@ -112,16 +137,13 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
         loss.backward()
         return loss.detach()
 
-    def draw() -> Tensor:
-        return torch.randint(VOCAB_SIZE, (2, train.batch_size, train.seq_len), device=device)
-
     if fp8:
-        fp8.calibrate(lambda: backward(draw()))
+        fp8.calibrate(lambda: backward(first))
         model.zero_grad()
-    passes = graphed_backward(backward, model, draw()) if graphs else backward
+    passes = graphed_backward(backward, model, first) if graphs else backward
     marks = [Timestamp(device)]
-    for _ in range(settings.ablate.timing_steps):
-        loss = passes(draw())
+    for batch in text.batches:
+        loss = passes(batch)
         marks.append(Timestamp(device))
         _, clip = norm_and_clip(model, settings.optimizer.clip)
         for optimizer in optimizers:
@@ -136,7 +158,7 @@ def measure(name: str, settings: Settings) -> dict[str, Any]:
     return {
         "status": "ok" if loss.isfinite() else "not finite",
         "parameters": sum(weight.numel() for weight in model.parameters()),
-        "tokens_per_second": train.batch_size * train.seq_len / (in_passes + in_update),
+        "tokens_per_second": first[0].numel() / (in_passes + in_update),
         "passes_seconds": in_passes,
         "optimizer_seconds": in_update,
         "peak_memory_bytes": hardware.peak_memory(device),
@@ -149,9 +171,10 @@ def run(settings: Settings) -> None:
     device, results = torch.cuda.get_device_name(), dict[str, Any]()
     facts = {"format_version": 1, "device": device, "versions": machine.versions()}
     folder = atomic.make_folder(Path(str(settings.run_dir)), "run_dir")
+    text = read(settings)
     for name in os.environ.get("MODELS", ",".join(MODELS)).split(","):
         try:
-            results[name] = measure(name, settings)
+            results[name] = measure(name, settings, text)
         except Exception as error:  # a peer's failure must not end the others' turn
             status = "missing" if isinstance(error, ModuleNotFoundError) else "failed"
             results[name] = {"status": f"{status}: {reason(error)[:80]}"}
