@@ -20,6 +20,11 @@ def speedup_text(arm: Record, key: str) -> str:
     return f"{text} unresolved" if arm.get(f"{key}_resolved") is False else text
 
 
+def _as_fast_as(arm: Record, key: str, baseline: str) -> str:
+    doubt = " (unresolved)" * (arm.get(f"{key}_resolved") is False)
+    return f"{number(arm[key], '{:.2f}×')} as fast as {baseline}{doubt}"
+
+
 def arms_table(results: Record) -> Table:
     header = ["Arm", "Tokens/s", "Spread", "× eager", "× compiled", "MFU", "Peak GiB"]
     header += ["First step s", "Steps", "Val loss"]
@@ -112,8 +117,8 @@ def ablation_tables(results: Record) -> list[Table]:
 def answer(results: Record) -> str:
     """The ablation in a sentence."""
     speeds = [
-        f"{arm['name']} is {speedup_text(arm, 'speedup')} as fast as eager"
-        + f" and {speedup_text(arm, 'speedup_over_compiled')} as fast as compiled eager"
+        f"{arm['name']} is {_as_fast_as(arm, 'speedup', 'eager')}"
+        + f" and {_as_fast_as(arm, 'speedup_over_compiled', 'compiled eager')}"
         * bool(arm["speedup_over_compiled"])
         for arm in results["arms"]
         if is_candidate(arm["name"]) and arm["speedup"]

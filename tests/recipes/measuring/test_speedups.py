@@ -9,7 +9,7 @@ import pytest
 from gatefuse.recipes.config.settings import WandbSettings
 from gatefuse.recipes.measuring.ablation import arms, gate, speed
 from gatefuse.recipes.measuring.ablation.publishing import publish
-from gatefuse.recipes.measuring.ablation.tables import arms_table
+from gatefuse.recipes.measuring.ablation.tables import answer, arms_table
 from gatefuse.recipes.measuring.ablation.workspace import build_workspace
 from running import settings_of, train, wandb_runs
 
@@ -42,7 +42,7 @@ def results():
         "arms": speed.with_speedups(records),
         "per_op": speed.per_op_savings(records, 1000),
         "repeats": speed.repeats(records),
-        "parity": {"passed": True},
+        "parity": {"passed": True, "reason": "passed"},
     }
 
 
@@ -59,8 +59,9 @@ def test_speedups_and_savings_leave_out_warm_up(results):
 
 def test_difference_inside_the_spread_is_unresolved_and_an_unsteady_repeat_is_flagged(results):
     records = {"eager": record("eager", 1.02), "fused": record("fused", 1)}
-    table = arms_table(results | {"arms": speed.with_speedups(records)})
+    table = arms_table(results := results | {"arms": speed.with_speedups(records), "gate": None})
     assert table.rows[1][3] == "1.02× unresolved"
+    assert "fused is 1.02× as fast as eager (unresolved)." in answer(results)
     assert "unsteady" in table.notes[0]
     assert table.title.endswith("abcdef0-dirty")
 
