@@ -39,12 +39,15 @@ def side_by_side(parts: list[Callable[[], Result]]) -> list[Result]:
         return [part() for part in parts]
     trunk, branches = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in parts]
     results = []
-    for branch, part in zip(branches, parts, strict=True):
-        branch.wait_stream(trunk)
-        with torch.cuda.stream(branch):
-            results.append(part())
     for branch in branches:
-        trunk.wait_stream(branch)
+        branch.wait_stream(trunk)
+    try:
+        for branch, part in zip(branches, parts, strict=True):
+            with torch.cuda.stream(branch):
+                results.append(part())
+    finally:  # a capture that ends with an open branch raises an error that hides the first
+        for branch in branches:
+            trunk.wait_stream(branch)
     return results
 
 

@@ -20,7 +20,7 @@ from ._device_functions import block_offsets, downcast, load, store, upcast
 from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, num_sms, strided
 
 # BLOCK_T, BLOCK_D, num_warps. A wide block needs no reduction across threads.
-WIDE_CONFIG, TALL_CONFIG = (16, 256, 1), (64, 64, 4)
+WIDE_CONFIG, TALL_CONFIG = (32, 128, 1), (64, 64, 4)
 
 
 @triton.jit(do_not_specialize=["length", "segments", "chunk_size"])

@@ -6,7 +6,7 @@ Backward   dx = p·(dy - Σ dy·p),  or for the logarithm dx = dy - p·Σ dy
 It moves 2 tensors forward and 3 backward. The backward pass recomputes `p` from `x` and two
 numbers per row, because the exponential of a rounded log-probability is off by percents. A row
 too long for one block is read twice, the second time from its end, which is still in the cache:
-large blocks keep few rows in flight, and data that is not read again is marked `evict_first`.
+large blocks keep few rows in flight, and each load tells the cache whether it is the last.
 """
 
 import math
@@ -46,7 +46,7 @@ MULTI_BLOCK_CONFIGS = {
     (False, False): ((16384, 32), (8192, 16)),
     (False, True): ((16384, 32), (16384, 32)),
     (True, False): ((8192, 16), (8192, 8)),
-    (True, True): ((16384, 32), (32768, 32)),
+    (True, True): ((32768, 32), (32768, 32)),
 }
 
 
@@ -137,8 +137,9 @@ def softmax_forward_kernel(
     last = (width - 1) // BLOCK_N if MULTI_BLOCK else 0
     if MULTI_BLOCK:
         for block in range(last):
-            earlier = _load_scores(source, row, block_offsets(block, BLOCK_N), ACC_DTYPE, "")[0]
-            row_max, row_sum = online_softmax_update(row_max, row_sum, earlier)
+            earlier = block_offsets(block, BLOCK_N)
+            seen = _load_scores(source, row, earlier, ACC_DTYPE, "evict_last")[0]
+            row_max, row_sum = online_softmax_update(row_max, row_sum, seen)
     column = block_offsets(last, BLOCK_N)
     scores, keep, in_bounds = _load_scores(source, row, column, ACC_DTYPE, EVICTION)
     row_max, row_sum = online_softmax_update(row_max, row_sum, scores)
@@ -214,7 +215,9 @@ def softmax_backward_kernel(
     if MULTI_BLOCK:
         for block in range(last):
             earlier = block_offsets(block, BLOCK_N)
-            p, grad_out, _ = _load_backward(source, d_y, row, earlier, row_max, log_sum, "")
+            p, grad_out, _ = _load_backward(
+                source, d_y, row, earlier, row_max, log_sum, "evict_last"
+            )
             row_sum += tl.sum(grad_out if LOG else grad_out * p, axis=1, keep_dims=True)
     column = block_offsets(last, BLOCK_N)
     p, grad_out, in_bounds = _load_backward(source, d_y, row, column, row_max, log_sum, EVICTION)

@@ -13,7 +13,7 @@ from .devices import clear_memory
 from .job import Job
 from .state import TrainState, initial_model
 
-HEADROOM = 0.08  # of a GPU's memory, for fragmentation and a CUDA graph's own pool
+HEADROOM = 0.08  # of a GPU's memory, for fragmentation and validation
 
 
 def with_largest_micro_batch(job: Job, fabric: Fabric) -> Job:
@@ -34,7 +34,7 @@ def with_largest_micro_batch(job: Job, fabric: Fabric) -> Job:
 
 def _fits(job: Job, size: int, share: int, device: torch.device) -> bool:
     trainer = job.settings.trainer
-    alone = replace(job.settings, trainer=TrainerSettings(trainer.accelerator), cuda_graphs=False)
+    alone = replace(job.settings, trainer=TrainerSettings(trainer.accelerator))
     trial = replace(job, settings=alone).with_train(micro_batch_size=size)
     devices = [device.index] if device.type == "cuda" else 1
     single = Fabric(accelerator=device.type, devices=devices, plugins=LightningEnvironment())
@@ -46,7 +46,7 @@ def _fits(job: Job, size: int, share: int, device: torch.device) -> bool:
         if device.type == "cuda":
             spare += int(HEADROOM * torch.cuda.mem_get_info(device)[1])
         _reserved = torch.empty(spare, dtype=torch.uint8, device=device)
-        for _ in range(2):  # the second has the optimiser's state
+        for _ in range(2):  # the second has the optimiser's state, and its CUDA graph
             state.backward(state.next_batch()[: min(2 * size, share)])
             state.update()
     except torch.OutOfMemoryError:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from gatefuse.recipes.tasks.objective import Objective
+from gatefuse.recipes.training import micro_batch
 from running import INTERPRETS, ROOT, finish, metric, read_json, refusal, start, train, weights
 
 # Several jobs in one pair of ranks, which spares them the imports. RANK becomes each one's number.
@@ -207,6 +208,22 @@ def test_lack_of_memory_suggests_auto_which_takes_the_most_rows_that_fit(
     assert_same_run(run_dir, finished, 1e-4)
     limit = 0
     assert "activation_checkpointing=true" in refusal(*small, "train.micro_batch_size=auto")
+
+
+@pytest.mark.gpu
+def test_auto_fits_a_run_with_cuda_graphs_into_the_memory_of_a_gpu(small, monkeypatch):
+    run = (*small, "model.width=256", "train.batch_size=4096", "train.steps=3")
+    run += ("optimizer=tuned", "cuda_graphs=true")
+    total = torch.cuda.mem_get_info()[1]
+    monkeypatch.setattr(micro_batch, "HEADROOM", 2**29 / total)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**31) / total)
+    try:
+        assert "set train.micro_batch_size=auto" in refusal(*run)
+        summary = read_json(train(*run, "train.micro_batch_size=auto") / "summary.json")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert 1 < summary["micro_batch_size"] < 4096
 
 
 @pytest.mark.full
