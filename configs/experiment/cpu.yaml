@@ -7,7 +7,7 @@ defaults:
 
 experiment: cpu
 train:
-  steps: 16
+  steps: 12
   seq_len: 128
   batch_size: 2
   log_every: 1

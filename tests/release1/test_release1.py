@@ -19,7 +19,7 @@ STORED = Path(__file__).with_name("stored")
 COMMANDS, METRICS = read_json(STORED / "commands.json"), read_json(STORED / "metrics.json")
 STOPPED = ["adamw", "muon", "finetune-adamw"]
 MOVED_DEFAULTS = ["architecture=means", "optimizer=adamw"]  # as docs/configuration.md lists them
-MOVED_DEFAULTS += ["train.final_model=last", "train.validations=null"]
+MOVED_DEFAULTS += ["train.steps=16", "train.final_model=last", "train.validations=null"]
 MOVED_DEFAULTS += [f"finetune.{k}=0" for k in ("label_smoothing", "token_dropout", "adversarial")]
 CPU = "trainer.accelerator=cpu"
 OF_THE_MACHINE = {
