@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._device_functions import load_rows
-from .._launch import acc_dtype_of, is_hopper, is_turing, next_power_of_2
+from .._launch import INTERPRETED, acc_dtype_of, is_hopper, is_turing, next_power_of_2
 
 MAX_HEAD_DIM = 256  # a program holds whole heads
 
@@ -52,6 +52,8 @@ def launch_arguments(name: str, q: Tensor) -> dict[str, Any]:
     _, length, heads, head_dim = q.shape
     block_d = next_power_of_2(head_dim, 16, MAX_HEAD_DIM)
     config = _pick_config(name, block_d, max(q.itemsize, 4) if is_turing(q.device) else q.itemsize)
+    if INTERPRETED and q.itemsize > 2 and length >= 128:  # its cost is per tile, whatever the size
+        config = config._replace(block_m=64, block_n=64)
     limit = {"maxnreg": config.maxnreg} if config.maxnreg and is_hopper(q.device) else {}
     return limit | {
         "length": length,
