@@ -8,6 +8,7 @@
 | NumPy | The `.npy` header |
 """
 
+import io
 import math
 import mmap
 import struct
@@ -26,6 +27,7 @@ LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic number: 
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+NPY_HEADER_BYTES = 10_000  # at most, which is NumPy's own limit
 RAW_TYPES = {"uint16": "<u2", "uint32": "<u4"}
 SAMPLE_BYTES, ENOUGH_IDS = 2**16, 16  # for telling a raw file's width
 DOCUMENTS_AT_ONCE = 2**12
@@ -150,19 +152,20 @@ def _described(path: Path) -> Shard | None:
 
 
 def _numpy(path: Path) -> Shard:
-    with path.open("rb") as file:
-        try:
-            is_first_version = npy.read_magic(file) == (1, 0)
-            read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-            shape, by_column, dtype = read(file)
-        except (ValueError, SyntaxError, TokenError) as error:  # the header is Python
-            raise UserError(f"{path} is cut short or damaged: {reason(error)}") from None
-        if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
-            raise UserError(
-                f"{path} holds {dtype} of shape {shape}: "
-                "save token ids as integers, flat or as rows in C order"
-            )
-        return Shard(FileArray(path, dtype, file.tell(), math.prod(shape)), "NumPy")
+    with path.open("rb") as file:  # NumPy would read as much as a damaged header claims to hold
+        head = io.BytesIO(file.read(NPY_HEADER_BYTES))
+    try:
+        is_first_version = npy.read_magic(head) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, by_column, dtype = read(head)
+    except (ValueError, SyntaxError, TokenError) as error:  # the header is Python
+        raise UserError(f"{path} is cut short or damaged: {reason(error)}") from None
+    if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
+        raise UserError(
+            f"{path} holds {dtype} of shape {shape}: "
+            "save token ids as integers, flat or as rows in C order"
+        )
+    return Shard(FileArray(path, dtype, head.tell(), math.prod(shape)), "NumPy")
 
 
 def _megatron(path: Path, idx: Path) -> Shard:

@@ -170,6 +170,25 @@ def test_a_faulty_shard_is_named_with_its_key(fault):
     assert fault in str(mistake.value)
 
 
+def test_a_damaged_npy_header_is_refused_without_the_memory_that_it_claims():
+    file = npy("a", IDS)
+    file.write_bytes(file.read_bytes().replace(b"NUMPY\x01", b"NUMPY\x02"))  # a length of 4 bytes
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match=r"a\.npy is cut short or damaged"):
+            opened(file)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)], ids=str)
+def test_every_version_of_npy_is_read(version):
+    with Path("a.npy").open("wb") as file:
+        np.lib.format.write_array(file, IDS, version)
+    assert all_ids(opened("a.npy")) == all_ids(opened(raw("b", IDS)))
+
+
 def test_a_width_comes_from_the_key_or_from_the_other_shards():
     assert len(all_ids(opened(raw("b", np.zeros(200)), dtype="uint32"))) == 100
     raw("a", IDS, "<u4")
