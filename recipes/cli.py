@@ -54,7 +54,8 @@ def _run_jobs(
     flags: list[str],
     failures: list[Exception],
 ) -> None:
-    added, folder = compose.default_choices(typed), arguments.by_key(typed).get("run_dir", "null")
+    added = [] if "--hydra-help" in flags else compose.default_choices(typed)  # it loads none
+    folder = arguments.by_key(typed).get("run_dir", "null")
     if "-m" in flags or "--multirun" in flags:
         folder = str(arguments.new_run_dir("sweep")) if folder == "null" else folder
         added.append(f"hydra.sweep.dir={folder}")

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Quote, QuotedString
 
-from .settings import Settings
+from ..base.errors import UserError
+from .settings import GROUPS, SECTIONS, Settings
 
 TEXT_KEYS = {
     *(
@@ -88,6 +89,24 @@ def for_hydra(argument: str) -> str:
     if name.startswith(OPEN_KEYS):
         key = f"++{name}"
     return f"{key}{equals}{value}"
+
+
+def check_groups(overrides: list[str]) -> None:
+    """Refuses what would end in a traceback: a group given no name, or a section deleted."""
+    groups = {*GROUPS, "recipe", "experiment", "architecture"}
+    for override in OverridesParser.create().parse_overrides(overrides):
+        key, value = override.key_or_group, override.value()
+        if override.is_delete() and key in SECTIONS.keys() - groups:
+            raise UserError(f"{key} cannot be deleted; to set its keys, write {key}.KEY=VALUE")
+        is_group = key in groups or (key.partition("/")[0] == "hydra" and type(value) is not dict)
+        if not is_group or (override.is_delete() and value is None):
+            continue
+        names = value.list if isinstance(value, ChoiceSweep) else value
+        if not isinstance(names, list) or override.is_delete():
+            names = [value]
+        if not all(isinstance(name, str | QuotedString | Glob) for name in names):
+            flag = "--help" if key in groups else "--hydra-help"
+            raise UserError(f"{key} must name one of its options, which {flag} lists")
 
 
 def listed(value: Any) -> list[str]:

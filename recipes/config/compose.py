@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import re
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any, get_args, get_origin
@@ -17,13 +16,12 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from ..base import machine
 from ..base.errors import UserError, reason
 from ..base.machine import user_path
-from .arguments import by_key, key_of, listed, new_run_dir
+from .arguments import by_key, check_groups, key_of, listed, new_run_dir
 from .checks import check
 from .hardware import for_this_machine
 from .mixtures import with_resolved_sources
 from .settings import (
     BUDGETS,
-    GROUPS,
     SECTIONS,
     KernelSettings,
     Settings,
@@ -69,10 +67,8 @@ def on_gpu(overrides: list[str]) -> bool:
 
 def default_choices(overrides: list[str]) -> list[str]:
     """The options that depend on the machine, or on another key."""
+    check_groups(overrides)
     given = by_key(overrides)
-    for group in given.keys() & {*GROUPS, "recipe", "experiment", "architecture"}:
-        if re.fullmatch(r"null|true|false|nan|inf|[-+.\de_]+|\{.*", given[group].strip(), re.I):
-            raise UserError(f"{group} must name one of its options, which --help lists")
     experiment = given.get("experiment", "quick" if on_gpu(overrides) else "cpu")
     choices = {"experiment": experiment}
     if experiment == "cpu" and given.get("checkpoint", "null") != "null":

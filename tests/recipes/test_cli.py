@@ -40,6 +40,12 @@ MISTAKES = {
     "prompt=Once": "a prompt is read only with recipe=generate",
     "data.valid_fraction=0": "data.valid_fraction must be more than 0 and at most 0.5",
     "model=null": "model must name one of its options",
+    "+kernels=+NaN": "kernels must name one of its options",
+    "model=[1]": "model must name one of its options",
+    "model=1,2": "model must name one of its options",
+    "~tokenizer=[a,b]": "tokenizer must name one of its options",
+    "hydra/job_logging=null": "which --hydra-help lists",
+    "~train": "train cannot be deleted",
     "data.encoding=hex": "data.encoding must name a text encoding",
     f"run_dir={'x' * 300}": "File name too long",
     "recipe=finetune": "line 1: no column 'label'",
@@ -76,6 +82,11 @@ def test_help_and_typos_are_answered_without_torch(argument, code):
     assert " hydra\n" in output
     assert " torch\n" not in output
     assert "Traceback" not in output
+
+
+def test_hydras_own_help_lists_its_groups(capsys):
+    assert command("--hydra-help") == 0
+    assert "hydra/job_logging: default" in capsys.readouterr().out
 
 
 def test_lack_of_memory_on_a_cpu_is_named(small):
