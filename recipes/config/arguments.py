@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Glob, Quote, QuotedString
 
 from ..base.errors import UserError
-from .settings import GROUPS, SECTIONS, Settings
+from .settings import GROUPS, Settings
 
 TEXT_KEYS = {
     *(
@@ -92,20 +92,20 @@ def for_hydra(argument: str) -> str:
 
 
 def check_groups(overrides: list[str]) -> None:
-    """Refuses what would end in a traceback: a group given no name, or a section deleted."""
+    """Hydra answers a group that is given no name with a traceback."""
     groups = {*GROUPS, "recipe", "experiment", "architecture"}
     for override in OverridesParser.create().parse_overrides(overrides):
         key, value = override.key_or_group, override.value()
-        if override.is_delete() and key in SECTIONS.keys() - groups:
-            raise UserError(f"{key} cannot be deleted; to set its keys, write {key}.KEY=VALUE")
-        is_group = key in groups or (key.partition("/")[0] == "hydra" and type(value) is not dict)
+        if not (folder := key.partition("/")[0]):
+            raise UserError(f"cannot read {override.input_line!r}: write KEY=VALUE, with no spaces")
+        is_group = folder in groups or (folder == "hydra" and not isinstance(value, dict))
         if not is_group or (override.is_delete() and value is None):
             continue
         names = value.list if isinstance(value, ChoiceSweep) else value
         if not isinstance(names, list) or override.is_delete():
             names = [value]
         if not all(isinstance(name, str | QuotedString | Glob) for name in names):
-            flag = "--help" if key in groups else "--hydra-help"
+            flag = "--hydra-help" if folder == "hydra" else "--help"
             raise UserError(f"{key} must name one of its options, which {flag} lists")
 
 

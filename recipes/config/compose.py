@@ -118,6 +118,9 @@ def _frozen(config: DictConfig) -> Settings:
         extras.update({prefix + key: given[key] for key in given if key not in known})
         return kind(**{key: given[key] for key in given if key in known})
 
+    for name in SECTIONS:
+        if name not in values or OmegaConf.is_interpolation(config, name):
+            raise UserError(f"{name} cannot be deleted or given a value: write {name}.KEY=VALUE")
     try:
         values |= {name: build(kind, values[name], f"{name}.") for name, kind in SECTIONS.items()}
     except ValueError as error:  # the model's sizes check themselves

@@ -45,7 +45,8 @@ MISTAKES = {
     "model=1,2": "model must name one of its options",
     "~tokenizer=[a,b]": "tokenizer must name one of its options",
     "hydra/job_logging=null": "which --hydra-help lists",
-    "~train": "train cannot be deleted",
+    "~evaluate": "evaluate cannot be deleted",
+    "=1": "cannot read '=1': write KEY=VALUE",
     "data.encoding=hex": "data.encoding must name a text encoding",
     f"run_dir={'x' * 300}": "File name too long",
     "recipe=finetune": "line 1: no column 'label'",
@@ -82,6 +83,10 @@ def test_help_and_typos_are_answered_without_torch(argument, code):
     assert " hydra\n" in output
     assert " torch\n" not in output
     assert "Traceback" not in output
+
+
+def test_section_that_points_at_another_is_refused():
+    assert "write train.KEY=VALUE" in refusal("train=${data}")
 
 
 def test_hydras_own_help_lists_its_groups(capsys):
