@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Glob, Quote, QuotedString
 
 from ..base.errors import UserError
-from .settings import GROUPS, Settings
+from .settings import GROUPS, PRESETS, Settings
 
 TEXT_KEYS = {
     *(
@@ -93,7 +93,7 @@ def for_hydra(argument: str) -> str:
 
 def check_groups(overrides: list[str]) -> None:
     """Hydra answers a group that is given no name with a traceback."""
-    groups = {*GROUPS, "recipe", "experiment", "architecture"}
+    groups = {*GROUPS, *PRESETS}
     for override in OverridesParser.create().parse_overrides(overrides):
         key, value = override.key_or_group, override.value()
         if not (folder := key.partition("/")[0]):

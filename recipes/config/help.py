@@ -9,8 +9,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from .arguments import within
 from .compose import options_of
-from .settings import GROUPS, SECTIONS, Settings
-from .stored import OTHER_RECIPES, PRESETS, flatten
+from .settings import GROUPS, PRESETS, SECTIONS, Settings
+from .stored import OTHER_RECIPES, flatten
 
 USAGE = """gatefuse trains small language models on fused Triton kernels, and measures the gain.
 

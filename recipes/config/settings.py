@@ -13,6 +13,14 @@ from ...models.config import ModelConfig
 
 BUDGETS = ("train.steps", "train.tokens", "train.epochs", "train.seconds")
 GROUPS = ("kernels", "model", "data", "tokenizer", "optimizer")  # each sets its own section
+ARCHITECTURE_KEYS = ["mixers", "attention_scale", "embedding_norm", "zero_init"]
+ARCHITECTURE_KEYS += ["pooled_every", "pooled_kind", "pooled_chunk", "pooled_window"]
+# Groups that are stored by name, with the keys that choosing another option replaces.
+PRESETS = {
+    "recipe": (),
+    "experiment": ("model", "tokenizer", "optimizer", "train"),
+    "architecture": tuple(f"model.{key}" for key in ARCHITECTURE_KEYS),
+}
 TRAINING_RECIPES = ("pretrain", "finetune")
 NOT_A_KEY = {"omegaconf_ignore": True}
 

@@ -15,16 +15,8 @@ from . import release1
 from .arguments import OPEN_KEYS, by_key, key_of, literal, within
 from .compose import options_of
 from .mixtures import with_source_keys
-from .settings import BUDGETS, GROUPS, SECTIONS, TRAINING_RECIPES, Settings
+from .settings import BUDGETS, GROUPS, PRESETS, SECTIONS, TRAINING_RECIPES, Settings
 
-ARCHITECTURE_KEYS = ["mixers", "attention_scale", "embedding_norm", "zero_init"]
-ARCHITECTURE_KEYS += ["pooled_every", "pooled_kind", "pooled_chunk", "pooled_window"]
-# Groups that are stored by name, with the keys that choosing another option replaces.
-PRESETS = {
-    "recipe": (),
-    "experiment": ("model", "tokenizer", "optimizer", "train"),
-    "architecture": tuple(f"model.{key}" for key in ARCHITECTURE_KEYS),
-}
 MACHINE = ("kernels", "trainer", "precision", "cuda_graphs", "train.micro_batch_size", "cache_dir")
 FIXED = ("recipe", "model", "optimizer", "finetune", "seed", "train.batch_size", "train.seq_len")
 TOKENS = ("data", "tokenizer")  # these may change, such as a path, while the tokens do not
