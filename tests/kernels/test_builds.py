@@ -74,7 +74,7 @@ def test_ptxas_drops_no_value_of_a_cast_to_fp8(target):
 
 def test_fifty_lengths_need_few_compilations():
     counts = build("sm_90", "lengths")
-    assert counts["scan_forward_kernel"] == counts["scan_backward_kernel"] == 1
+    assert counts["scan_forward_kernel"] == counts["scan_backward_kernel"] == 2  # masked, or not
     assert max(counts.values()) <= 4, counts
 
 

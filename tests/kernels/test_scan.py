@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import reference
-from cases import CASES, chance
+from cases import chance, model_scan
 from comparison import DEVICE, assert_as_accurate, assert_close, evaluate, randn
 from gatefuse.kernels import eager, fused
 from gatefuse.kernels.fused._scan import ops
@@ -30,13 +30,14 @@ def test_slow_gates_carry_the_last_gradient_through_every_tile(backend, shape):
         assert_close(got[name], wanted, 1e-4)
 
 
+@pytest.mark.parametrize("whole", [False, True], ids=["ragged", "whole"])
 @pytest.mark.parametrize("config", ops.CONFIGS)
-def test_every_tile_matches_the_loop(config, monkeypatch):
+def test_every_tile_matches_the_loop(config, whole, monkeypatch):
     monkeypatch.setattr(ops, "_pick_config", lambda *_: ops.CONFIGS[config])
     tile = ops.CONFIGS[config].segments * ops.STEPS
     monkeypatch.setattr(ops, "MIN_SPLIT", 2 * tile)
-    arguments = CASES["packed_scan-split-time"](torch.bfloat16)
-    arguments |= {name: arguments[name][:, : 2 * tile + 5] for name in ("packed", "resets")}
+    length, width = (4 * tile, ops.CONFIGS[config].block_d) if whole else (2 * tile + 5, 16)
+    arguments = model_scan(torch.bfloat16, 1, length, width)
     functions = (fused.packed_scan, eager.packed_scan, reference.packed_scan)
     assert_as_accurate(*functions, arguments, torch.bfloat16)
 

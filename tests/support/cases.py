@@ -32,7 +32,7 @@ def _linear_loss(dtype, rows, width, classes, **options):
     return {"x": x, "weight": weight, "target": targets(classes, 2, rows), **options}
 
 
-def _model_scan(dtype, batch, length, width):
+def model_scan(dtype, batch, length, width):
     return {
         "packed": randn(batch, length, 3 * width, dtype=dtype),
         "gate_bias": randn(width, dtype=dtype) - 4,
@@ -42,7 +42,7 @@ def _model_scan(dtype, batch, length, width):
 
 
 def _sliced_scan(dtype):
-    arguments = _model_scan(dtype, 1, 70, 19)
+    arguments = model_scan(dtype, 1, 70, 19)
     gate, value, out_gate = arguments.pop("packed").chunk(3, dim=-1)
     return {"gate": gate, "value": value, "out_gate": out_gate, "logits": True, **arguments}
 
@@ -102,8 +102,8 @@ CASES = {
         "gate": randn(1, 133, 37, dtype=d).sigmoid() / 16,
         "value": randn(1, 133, 37, dtype=d),
     },
-    "packed_scan": lambda d: _model_scan(d, 2, 21, 16),
-    "packed_scan-split-time": lambda d: _model_scan(d, 1, 530, 16),
+    "packed_scan": lambda d: model_scan(d, 2, 21, 16),
+    "packed_scan-split-time": lambda d: model_scan(d, 1, 530, 16),
     "swiglu": lambda d: {"packed": randn(3, 7, 2 * 1031, dtype=d, scale=3)},
     "swiglu-transposed": lambda d: {"packed": randn(10, 9, dtype=d).T},
     "swiglu_mlp": lambda d: {
@@ -244,6 +244,7 @@ FP8_CASES = {
     "fp8_loss": lambda: _linear_loss(torch.bfloat16, 75, 72, 301),
     "fp8_loss-long": lambda: _linear_loss(torch.bfloat16, 150, 24, 1001),
     "fp8_recurrence": lambda: _fp8_recurrence(2, 72, 48),
+    "fp8_recurrence-whole-tiles": lambda: _fp8_recurrence(4, 64, 32),
     "fp8_recurrence-odd": lambda: _fp8_recurrence(1, 21, 24),
 }
 

@@ -38,7 +38,7 @@ def _sequences(operand: Operand, like: Tensor, site: Tensor) -> list[tuple[Any, 
 
 
 def _outputs(packed: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    final_state, checkpoints = scan_outputs([packed])[1:]
+    final_state, checkpoints = scan_outputs([packed], fp8=True)[1:]
     y = empty_operand(packed, packed.shape[:2].numel(), packed.shape[2] // 3, E4M3)
     return final_state, checkpoints, *y
 
@@ -48,7 +48,7 @@ def _fp8_scan(
     packed: Tensor, gate_bias: Tensor, resets: Tensor | None, site: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     final_state, checkpoints, *y = outputs = _outputs(packed)
-    programs, shared = prepare([packed], gate_bias, resets, "logits")
+    programs, shared = prepare([packed], gate_bias, resets, "logits", fp8=True)
     launch(
         scan_forward_kernel,
         programs,
@@ -78,8 +78,7 @@ def _fp8_scan_backward(
     site: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     d_bias, *d_packed = outputs = _gradients(packed, gate_bias)
-    programs, shared = prepare([packed], gate_bias, resets, "logits", d_y)
-    shared["num_warps"] = max(shared["num_warps"], 4)  # with fewer, the casts spill registers
+    programs, shared = prepare([packed], gate_bias, resets, "logits", d_y, fp8=True)
     partials = d_bias.new_empty(len(d_y) * shared["splits"], len(d_bias))
     d_gate, d_value, d_out_gate = _sequences(Operand(*d_packed), d_y, site)
     launch(

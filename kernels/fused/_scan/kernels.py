@@ -1,14 +1,9 @@
-"""The device code of the scan; `ops.py` has the formulas.
+"""The device code of the scan; `ops.py` has the formulas, and `tiles.py` the layout.
 
-A program handles BLOCK_D channels of one row, and loops over its split of time in tiles. A tile
-is SEGMENTS segments of STEPS steps, held as a tuple of STEPS blocks `[SEGMENTS, BLOCK_D]`,
-so that consecutive steps lie in one thread's registers. Each segment is reduced to a single
-step, only those steps are scanned across threads, and each thread then scans its own segment.
-
-A `sequence` is `(pointer, row stride, time stride, channel stride)`. `coords` locates a
-tile: `(row, each segment's first step, channels, length, width)`. A `carry` is a block in
-which every segment holds the state that enters the next tile. An output in fp8 has three more
-entries: its transpose, the row stride of that, and its site.
+A program handles BLOCK_D channels of one row, and loops over its split of time in tiles. Each
+segment of a tile is reduced to a single step, only those steps are scanned across threads, and each
+thread then scans its own segment. A `carry` is a block in which every segment holds the state that
+enters the next tile.
 """
 
 # Tuples grow in loops that Triton unrolls, which mypy cannot type.
@@ -17,89 +12,8 @@ entries: its transpose, the row stride of that, and its site.
 import triton
 import triton.language as tl
 
-from .._device_functions import (
-    downcast,
-    fp8_for_two_stores,
-    record_peak,
-    sigmoid,
-    silu_and_grad,
-    upcast,
-)
-
-
-@triton.jit
-def _load_tile(
-    sequence: tl.tuple, coords: tl.tuple, STEPS: tl.constexpr, ACC_DTYPE: tl.constexpr
-) -> tl.tuple:
-    row, first, channel, length, width = coords
-    pointer = sequence[0] + row * sequence[1] + channel.to(tl.int64) * sequence[3]
-    pointer += first.to(tl.int64) * sequence[2]
-    remaining = tl.where(channel < width, length - first, 0)
-    tile = ()
-    for step in tl.static_range(STEPS):
-        tile += (upcast(tl.load(pointer, step < remaining, other=0.0), ACC_DTYPE),)
-        pointer += sequence[2]
-    return tile
-
-
-@triton.jit
-def _joined(tile: tl.tuple, FIRST: tl.constexpr = 0, STRIDE: tl.constexpr = 1) -> tl.tensor:
-    """The steps along new axes of size 2. No data moves between threads."""
-    if len(tile) == STRIDE:
-        return tile[FIRST]
-    else:
-        return tl.join(_joined(tile, FIRST, 2 * STRIDE), _joined(tile, FIRST + STRIDE, 2 * STRIDE))
-
-
-@triton.jit
-def _store_transposed(
-    sequence: tl.tuple, coords: tl.tuple, tile: tl.tuple, peak: tl.tensor
-) -> tuple[tl.tuple, tl.tensor]:
-    """Returns the tile in fp8, and the raised peak. STEPS must divide the length."""
-    STEPS: tl.constexpr = len(tile)
-    row, first, channel, length, width = coords
-    scale, mask = tl.load(sequence[6]), (first < length) & (channel < width)
-    cast, largest = (), peak
-    for step in tl.static_range(STEPS):
-        cast += (fp8_for_two_stores(tile[step] * scale, sequence[0].dtype.element_ty),)
-        largest = tl.maximum(largest, tl.abs(tile[step]))
-    offset = channel.to(tl.int64) * sequence[5] + row * (length // STEPS) * STEPS + first
-    block = _joined(cast).reshape(peak.shape[0], peak.shape[1], STEPS)
-    tl.store(sequence[4] + offset[:, :, None] + tl.arange(0, STEPS), block, mask[:, :, None])
-    return cast, tl.where(mask, largest, peak)
-
-
-@triton.jit
-def _store_tile(sequence: tl.tuple, coords: tl.tuple, tile: tl.tuple, peak: tl.tensor) -> tl.tensor:
-    if sequence is not None:
-        row, first, channel, length, width = coords
-        if len(sequence) > 4:
-            tile, peak = _store_transposed(sequence, coords, tile, peak)
-        pointer = sequence[0] + row * sequence[1] + channel.to(tl.int64) * sequence[3]
-        pointer += first.to(tl.int64) * sequence[2]
-        for step in tl.static_range(len(tile)):
-            block = (
-                tile[step] if len(sequence) > 4 else downcast(tile[step], pointer.dtype.element_ty)
-            )
-            tl.store(pointer, block, (step < length - first) & (channel < width))
-            pointer += sequence[2]
-    return peak
-
-
-@triton.jit
-def _load_resets(
-    resets: tl.tuple, row: tl.tensor, first: tl.tensor, length: tl.tensor, STEPS: tl.constexpr
-) -> tl.tuple:
-    """Callers prefetch these a tile ahead: Triton does not pipeline loads of single bytes."""
-    flags = ()
-    for step in tl.static_range(STEPS):
-        if resets is None:
-            flags += (tl.full(first.shape, 0, tl.int8),)
-        else:
-            time = first + step
-            pointer = resets[0] + row * resets[1] + time.to(tl.int64) * resets[2]
-            flags += (tl.load(pointer, (time >= 0) & (time < length), other=0),)
-    return flags
+from .._device_functions import record_peak, sigmoid, silu_and_grad, upcast
+from .tiles import load_resets, load_tile, step_mask, store_tile
 
 
 @triton.jit
@@ -107,10 +21,10 @@ def _load_gates(
     gate: tl.tuple, bias: tl.tensor, coords: tl.tuple, flags: tl.tuple, FORM: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
     """A tile's `g`, and its `a` with resets applied. Steps past the end leave the state alone."""
-    raw = _load_tile(gate, coords, len(flags), bias.dtype)
+    raw = load_tile(gate, coords, len(flags), bias.dtype)
     gates, decays = (), ()
     for step in tl.static_range(len(flags)):
-        mask = step < coords[3] - coords[1]
+        mask = step_mask(coords, step)
         if FORM == "linear":
             g, a = 1.0, tl.where(mask, raw[step], 1.0)
         else:
@@ -134,7 +48,7 @@ def _gate_output(tile: tl.tuple, out_gate: tl.tuple, coords: tl.tuple) -> tl.tup
     if out_gate is None:
         return tile
     else:
-        raw = _load_tile(out_gate, coords, len(tile), tile[0].dtype)
+        raw = load_tile(out_gate, coords, len(tile), tile[0].dtype)
         gated = ()
         for step in tl.static_range(len(tile)):
             gated += (tile[step] * (raw[step] * sigmoid(raw[step])),)
@@ -159,7 +73,7 @@ def _shuffle_xor(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
     its own layout on the whole tile, and `tl.associative_scan` is too slow to interpret.
     """
     bits = x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
-    pairs = bits.reshape(x.shape[0] // (2 * DISTANCE), 2, DISTANCE, x.shape[1])
+    pairs = bits.reshape(x.shape[0] // (2 * DISTANCE), 2, DISTANCE, x.shape[1], x.shape[2])
     partners = tl.sum(pairs, axis=1, keep_dims=True) - pairs
     return partners.reshape(x.shape).to(x.dtype, bitcast=True)
 
@@ -175,7 +89,7 @@ def _scan_segments(
     for level in tl.static_range(5):
         if (1 << level) < SEGMENTS:
             later = (segment >> level & 1) != REVERSE
-            other_a, other_b = _shuffle_xor(a, 1 << level), _shuffle_xor(b, 1 << level)
+            other_a, other_b = _shuffle_xor(tl.join(a, b), 1 << level).split()
             siblings = ((later, other_a, other_b),) + siblings
             a, b = a * other_a, tl.where(later, a * other_b + b, other_a * b + other_b)
     prefix = carry
@@ -265,6 +179,7 @@ def scan_reduce_kernel(
     SEGMENTS: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    WHOLE: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
     row, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
@@ -274,12 +189,12 @@ def scan_reduce_kernel(
     first = (first_tile * SEGMENTS + segment) * STEPS
     zeros = tl.full((SEGMENTS, BLOCK_D), 0, ACC_DTYPE)
     carry, decays = zeros, zeros + 1
-    next_flags = _load_resets(resets, row, first, length, STEPS)
+    next_flags = load_resets(resets, row, first, length, STEPS)
     for tile in tl.range(tiles_per_split, num_stages=NUM_STAGES):
-        coords = (row, first + tile * STRIDE, channel, length, width)
-        flags, next_flags = next_flags, _load_resets(resets, row, coords[1] + STRIDE, length, STEPS)
+        coords = (row, first + tile * STRIDE, channel, length, width)[: 5 - WHOLE]
+        flags, next_flags = next_flags, load_resets(resets, row, coords[1] + STRIDE, length, STEPS)
         g, a = _load_gates(gate, bias, coords, flags, FORM)
-        b = _load_tile(source, coords, STEPS, ACC_DTYPE)
+        b = load_tile(source, coords, STEPS, ACC_DTYPE)
         b = _gate_output(b, out_gate, coords) if REVERSE else _multiply(g, b)
         decay, acc = _reduce_steps(a, b, REVERSE)
         _, carry = _scan_segments(decay, acc, carry, REVERSE)
@@ -314,6 +229,7 @@ def scan_forward_kernel(
     SEGMENTS: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    WHOLE: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
     row, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
@@ -325,21 +241,21 @@ def scan_forward_kernel(
     tiles = (length + BLOCK_T - 1) // BLOCK_T
     begin = split * tiles_per_split
     writer, peak = (segment == 0) & (channel < width), tl.full(carry.shape, 0, ACC_DTYPE)
-    next_flags = _load_resets(resets, row, begin * BLOCK_T + segment * STEPS, length, STEPS)
+    next_flags = load_resets(resets, row, begin * BLOCK_T + segment * STEPS, length, STEPS)
     for tile in tl.range(begin, tl.minimum(begin + tiles_per_split, tiles), num_stages=NUM_STAGES):
-        coords = (row, tile * BLOCK_T + segment * STEPS, channel, length, width)
+        coords = (row, tile * BLOCK_T + segment * STEPS, channel, length, width)[: 5 - WHOLE]
         flags = next_flags
-        next_flags = _load_resets(resets, row, coords[1] + BLOCK_T, length, STEPS)
+        next_flags = load_resets(resets, row, coords[1] + BLOCK_T, length, STEPS)
         tl.store(_state_at(checkpoints, row * tiles + tile, segment, channel, width), carry, writer)
         g, a = _load_gates(gate, bias, coords, flags, FORM)
-        b = _multiply(g, _load_tile(value, coords, STEPS, ACC_DTYPE))
+        b = _multiply(g, load_tile(value, coords, STEPS, ACC_DTYPE))
         decay, acc = _reduce_steps(a, b, False)
         c, carry = _scan_segments(decay, acc, carry, False)
         states = ()
         for step in tl.static_range(STEPS):
             c = a[step] * c + b[step]
             states += (c,)
-        peak = _store_tile(y, coords, _gate_output(states, out_gate, coords), peak)
+        peak = store_tile(y, coords, _gate_output(states, out_gate, coords), peak)
 
     if unit is not None:
         record_peak(y[6], unit, tl.max(peak))
@@ -373,6 +289,7 @@ def scan_backward_kernel(
     SEGMENTS: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    WHOLE: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
     row, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
@@ -387,16 +304,16 @@ def scan_backward_kernel(
     tiles = (length + BLOCK_T - 1) // BLOCK_T
     last = tl.minimum((split + 1) * tiles_per_split, tiles) - 1
     d_bias_acc, peak = tl.full(carry.shape, 0, ACC_DTYPE), tl.full(carry.shape, 0, ACC_DTYPE)
-    next_flags = _load_resets(resets, row, last * BLOCK_T + segment * STEPS, length, STEPS)
+    next_flags = load_resets(resets, row, last * BLOCK_T + segment * STEPS, length, STEPS)
     for iteration in tl.range(last + 1 - split * tiles_per_split, num_stages=NUM_STAGES):
         tile = last - iteration
-        coords = (row, tile * BLOCK_T + segment * STEPS, channel, length, width)
+        coords = (row, tile * BLOCK_T + segment * STEPS, channel, length, width)[: 5 - WHOLE]
         flags = next_flags
-        next_flags = _load_resets(resets, row, coords[1] - BLOCK_T, length, STEPS)
+        next_flags = load_resets(resets, row, coords[1] - BLOCK_T, length, STEPS)
 
         # Recompute the tile's forward pass from its checkpoint.
         g, a = _load_gates(gate, bias, coords, flags, FORM)
-        v = _load_tile(value, coords, STEPS, ACC_DTYPE)
+        v = load_tile(value, coords, STEPS, ACC_DTYPE)
         decay, acc = _reduce_steps(a, _multiply(g, v), False)
         c = _load_state(checkpoints, row * tiles + tile, segment, channel, width, ACC_DTYPE)
         c, _ = _scan_segments(decay, acc, c, False)
@@ -408,15 +325,15 @@ def scan_backward_kernel(
             c = a[step] * c + g[step] * v[step]
             states += (c,)
 
-        d_c = _load_tile(d_y, coords, STEPS, ACC_DTYPE)
+        d_c = load_tile(d_y, coords, STEPS, ACC_DTYPE)
         if out_gate is not None:
-            raw = _load_tile(out_gate, coords, STEPS, ACC_DTYPE)
+            raw = load_tile(out_gate, coords, STEPS, ACC_DTYPE)
             silus, out_gate_grads = (), ()
             for step in tl.static_range(STEPS):
                 silu, grad = silu_and_grad(raw[step])
                 silus += (silu,)
                 out_gate_grads += (grad * states[step],)
-            peak = _store_tile(d_out_gate, coords, _multiply(d_c, out_gate_grads), peak)
+            peak = store_tile(d_out_gate, coords, _multiply(d_c, out_gate_grads), peak)
             d_c = _multiply(d_c, silus)
 
         # Scan the gradient in reverse.
@@ -427,8 +344,8 @@ def scan_backward_kernel(
             h = (d_c[step] + d_prev,) + h
             d_prev = a[step] * h[0]
             d_bias_acc += h[0] * gate_grads[step]
-        peak = _store_tile(d_gate, coords, _multiply(gate_grads, h), peak)
-        peak = _store_tile(d_value, coords, _multiply(g, h), peak)
+        peak = store_tile(d_gate, coords, _multiply(gate_grads, h), peak)
+        peak = store_tile(d_value, coords, _multiply(g, h), peak)
 
     if unit is not None:
         record_peak(d_gate[6], unit, tl.max(peak))

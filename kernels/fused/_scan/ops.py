@@ -17,7 +17,16 @@ from torch import Tensor
 
 from ... import _contract as contract
 from .._column_sum import column_sum
-from .._launch import INTERPRETED, acc_dtype_of, cdiv, custom_op, launch, num_sms, strided
+from .._launch import (
+    INTERPRETED,
+    acc_dtype_of,
+    cdiv,
+    custom_op,
+    is_hopper,
+    launch,
+    num_sms,
+    strided,
+)
 from .kernels import scan_backward_kernel, scan_forward_kernel, scan_reduce_kernel
 
 STEPS, NUM_STAGES = 8, 3
@@ -28,30 +37,33 @@ PROGRAMS_PER_SM = 3
 class Config(NamedTuple):
     segments: int
     block_d: int
-    forward_warps: int
-    backward_warps: int
+    num_warps: int
+    maxnreg: int | None = None  # 168 fits 12 warps on an SM
 
 
-# The fastest on Hopper for each case of `_pick_config`. Wide tiles coalesce better, and tall or
-# narrow ones give more threads to the output gate's arithmetic.
+# The fastest on Hopper for each case of `_pick_config`. Wide tiles coalesce better, and tall ones
+# give more threads to the output gate's arithmetic, as long as all programs fit on the GPU at once.
 CONFIGS = {
-    "split": Config(2, 128, 2, 2),
-    "plain": Config(4, 32, 1, 1),
-    "few": Config(16, 16, 4, 4),
-    "some": Config(8, 32, 4, 2),
-    "many": Config(8, 32, 4, 4),
+    "split": Config(2, 128, 2),
+    "plain": Config(4, 32, 1),
+    "few": Config(16, 16, 4, maxnreg=168),
+    "some": Config(8, 16, 2, maxnreg=168),
+    "many": Config(4, 32, 2),
 }
 
 
-def _pick_config(gate: Tensor, out_gate: Tensor | None) -> Config:
+def _pick_config(gate: Tensor, out_gate: Tensor | None, fp8: bool) -> Config:
     if INTERPRETED:  # the interpreter's cost is per tile, whatever its size
-        return CONFIGS["many"]
+        return Config(8, 32, 4)
     programs, sms = gate.shape[0] * cdiv(gate.shape[2], 32), num_sms(gate.device)
     if programs * (1 if out_gate is None else 2) < sms:
         return CONFIGS["split"]
     if out_gate is None:
         return CONFIGS["plain"]
-    return CONFIGS["few" if programs < 2 * sms else "some" if programs < 3 * sms else "many"]
+    if 2 * programs <= 3 * sms:
+        return CONFIGS["few"]
+    # The casts to fp8 need more registers than "some" allows.
+    return CONFIGS["some" if programs <= 3 * sms and not fp8 else "many"]
 
 
 def _launch_arguments(
@@ -67,7 +79,10 @@ def _launch_arguments(
     if 0 < programs < sms:
         tiles_per_split = max(cdiv(tiles, PROGRAMS_PER_SM * sms // programs), MIN_SPLIT // block_t)
     splits = cdiv(tiles, tiles_per_split)
+    limited = config.maxnreg and dtype.itemsize == 2 and is_hopper(gate.device)
     return programs * splits, {
+        **({"maxnreg": config.maxnreg} if limited else {}),
+        "num_warps": config.num_warps,
         "length": length,
         "width": width,
         "splits": splits,
@@ -77,6 +92,7 @@ def _launch_arguments(
         "SEGMENTS": config.segments,
         "STEPS": STEPS,
         "BLOCK_D": config.block_d,
+        "WHOLE": length % (tiles_per_split * block_t) == width % config.block_d == 0,
         "NUM_STAGES": NUM_STAGES if dtype.itemsize == 2 else 1,  # wider tiles outgrow shared memory
     }
 
@@ -106,12 +122,12 @@ def prepare(
     resets: Tensor | None,
     form: str,
     d_y: Tensor | None = None,
+    fp8: bool = False,
 ) -> tuple[int, dict[str, Any]]:
     """Run the reduce pass if needed. Returns the forward launch, or given `d_y` the backward."""
     gate, value, out_gate = _unpack(sequences)
-    dtype, config = contract.promoted(*sequences), _pick_config(gate, out_gate)
+    dtype, config = contract.promoted(*sequences), _pick_config(gate, out_gate, fp8)
     programs, shared = _launch_arguments(gate, config, dtype, form)
-    shared["num_warps"] = config.forward_warps if d_y is None else config.backward_warps
     shared["gate"], shared["out_gate"] = as_sequence(gate), as_sequence(out_gate)
     shared["gate_bias"] = _contiguous(gate_bias)
     shared["resets"] = None if resets is None else strided(resets.view(torch.int8))
@@ -125,12 +141,14 @@ def prepare(
     return programs, shared | {"value": as_sequence(value)}
 
 
-def scan_outputs(sequences: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def scan_outputs(
+    sequences: list[Tensor], *_: Any, fp8: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     gate, _value, out_gate = _unpack(sequences)
     batch, length, width = gate.shape
     dtype = contract.promoted(*sequences)
     acc_dtype = contract.accumulator(dtype)
-    block_t = _pick_config(gate, out_gate).segments * STEPS
+    block_t = _pick_config(gate, out_gate, fp8).segments * STEPS
     tiles = (length + block_t - 1) // block_t
     return (
         gate.new_empty(gate.shape, dtype=dtype),
