@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ._muon import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, norms
+from ._muon import MIN_NORM, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS
 
 
 def adamw_step(
@@ -38,7 +38,7 @@ def nesterov(grads: list[Tensor], momenta: list[Tensor], clip: Tensor, momentum:
 def orthogonalised(stack: Tensor) -> Tensor:
     """`[n, rows, columns]` in bf16, with every singular value moved to about 1."""
     (a, b, c), tall = NEWTON_SCHULZ, stack.shape[1] > stack.shape[2]
-    x = stack / norms(stack)
+    x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=MIN_NORM)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x.mT @ x if tall else x @ x.mT
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)

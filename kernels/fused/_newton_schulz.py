@@ -3,75 +3,117 @@
     G = X·Xᵀ,  F = a·I + b·G + c·G·G,  X = F·X        (transposed, for a tall X)
 
 G and F are symmetric, so only the tiles on and below the diagonal are computed, and each is stored
-twice. The sums, and the first division of X by its norm, are epilogues.
+twice. The sums, and the first division of X by its norm, are epilogues. That norm is the root of
+the first G's trace.
 
 An oblong X takes two steps at a time, since the next G is F·G·F and needs no X. In bf16 that is
-about as accurate; five steps at a time diverge.
+about as accurate. Three at a time have up to four times the error, and five diverge.
 """
 
 import functools
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .._muon import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, norms
-from ._device_functions import block_offsets, dot, load, store, upcast
-from ._launch import INTERPRETED, cdiv, is_hopper, launch, next_power_of_2, strided
+from .._muon import MIN_NORM, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS
+from ._device_functions import dot, downcast, upcast
+from ._launch import INTERPRETED, cdiv, is_hopper, launch, next_power_of_2
 
 BLOCK_K, NUM_WARPS, NUM_STAGES = 128 if INTERPRETED else 64, 4, 3
-MAX_BLOCK = 128
+MAX_BLOCK = 128  # without TMA, the addresses of so large a tile outgrow the registers
 
 
 @triton.jit
-def _matrix(stack: tl.tuple, index: tl.tensor) -> tl.tuple:
-    return stack[0] + index * stack[1], stack[2], stack[3]
+def _pointers(stack: tl.tuple, at: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """Of the block `at` a matrix, row and column, with their mask."""
+    pointer, rows, columns = stack
+    row, column = at[1] + tl.arange(0, SHAPE[0])[:, None], at[2] + tl.arange(0, SHAPE[1])[None, :]
+    offsets = (at[0].to(tl.int64) * rows + row) * columns + column
+    return pointer + offsets, (row < rows) & (column < columns)
+
+
+@triton.jit
+def _load(
+    stack: tl.core.base_value, at: tl.tuple, SHAPE: tl.constexpr, TRANSPOSED: tl.constexpr = False
+) -> tl.tensor:
+    if TRANSPOSED:
+        return _load(stack, [at[0], at[2], at[1]], (SHAPE[1], SHAPE[0])).T
+    elif isinstance(stack, tl.tensor_descriptor):
+        return stack.load([at[0], at[1], at[2]]).reshape(SHAPE[0], SHAPE[1])
+    else:
+        pointers, mask = _pointers(stack, at, SHAPE)
+        return tl.load(pointers, mask, other=0.0)
+
+
+@triton.jit
+def _store(stack: tl.core.base_value, at: tl.tuple, block: tl.tensor) -> None:
+    if isinstance(stack, tl.tensor_descriptor):
+        stack.store([at[0], at[1], at[2]], block.reshape(1, block.shape[0], block.shape[1]))
+    else:
+        pointers, mask = _pointers(stack, at, block.shape)
+        tl.store(pointers, block, mask)
 
 
 @triton.jit
 def stacked_matmul_kernel(
-    a: tl.tuple,  # [n, rows, depth]
-    b: tl.tuple,  # [n, depth, columns]
-    addend: tl.tuple,
-    norm: tl.tensor,  # [n]; if given, it divides the result, twice if that is SYMMETRIC
-    out: tl.tuple,  # a·b; or given addend, alpha·a·b + beta·addend + diagonal·I
-    rows: tl.tensor,
+    a: tl.core.base_value,  # [n, rows, depth]
+    b: tl.core.base_value,  # [n, depth, columns]
+    addend: tl.core.base_value,
+    out: tl.core.base_value,  # s·a·b; or given addend, alpha·s²·a·b + beta·s·addend + diagonal·I
+    trace: tl.tensor,  # [n]; s is its inverse, or the root of that unless SYMMETRIC, or else 1
     columns: tl.tensor,
     depth: tl.tensor,
     tiles: tl.tensor,  # of one matrix
     alpha: tl.tensor,
     beta: tl.tensor,
     diagonal: tl.tensor,
+    A_TRANSPOSED: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr,
     SYMMETRIC: tl.constexpr,
+    MIN_TRACE: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    index, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    index, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     if SYMMETRIC:  # tile = m·(m + 1)/2 + n; 2 in place of 1 keeps the root clear of whole numbers
         tile_m = ((tl.sqrt((8 * tile + 2).to(tl.float32)) - 1) / 2).to(tl.int32)
         tile_n = tile - tile_m * (tile_m + 1) // 2
     else:
         tile_m, tile_n = tile // tl.cdiv(columns, BLOCK), tile % tl.cdiv(columns, BLOCK)
-    row, column = block_offsets(tile_m, BLOCK), block_offsets(tile_n, BLOCK)
-    in_rows, in_columns = (row < rows)[:, None], (column < columns)[None, :]
+    off_m, off_n = tile_m * BLOCK, tile_n * BLOCK
     acc = tl.full((BLOCK, BLOCK), 0, tl.float32)
     for block in range(tl.cdiv(depth, BLOCK_K)):
-        k = block_offsets(block, BLOCK_K)
-        left = load(_matrix(a, index), row, k, in_rows & (k < depth)[None, :], tl.bfloat16)
-        right = load(_matrix(b, index), k, column, (k < depth)[:, None] & in_columns, tl.bfloat16)
+        left = _load(a, [index, off_m, block * BLOCK_K], (BLOCK, BLOCK_K), A_TRANSPOSED)
+        right = _load(b, [index, block * BLOCK_K, off_n], (BLOCK_K, BLOCK), B_TRANSPOSED)
         acc = dot(left, right, acc)
-    mask = in_rows & in_columns
+    scale = 1.0
+    if trace is not None:
+        inverse = 1 / tl.maximum(tl.load(trace + index), MIN_TRACE)
+        scale = inverse if SYMMETRIC else tl.sqrt(inverse)
+        acc *= scale
     if addend is not None:
-        acc = alpha * acc + beta * load(_matrix(addend, index), row, column, mask, tl.float32)
+        added = upcast(_load(addend, [index, off_m, off_n], (BLOCK, BLOCK)), tl.float32)
+        acc = alpha * scale * acc + beta * scale * added
         within = tl.arange(0, BLOCK)
         acc += tl.where(within[:, None] == within[None, :], (tile_m == tile_n) * diagonal, 0.0)
-    if norm is not None:
-        inverse = 1 / upcast(tl.load(norm + index), tl.float32)
-        acc *= inverse * inverse if SYMMETRIC else inverse
-    result = _matrix(out, index)
-    store(result, row, column, mask, acc)
+    result = downcast(acc, tl.bfloat16)
+    _store(out, [index, off_m, off_n], result)
     if SYMMETRIC and tile_m != tile_n:
-        store((result[0], result[2], result[1]), row, column, mask, acc)
+        _store(out, [index, off_n, off_m], result.T)
+
+
+def _operand(stack: Tensor, rows: int, columns: int) -> TensorDescriptor | tuple[Tensor, int, int]:
+    """`stack`, or the contiguous one that it transposes, for blocks of that size: by TMA or not."""
+    if not stack.is_contiguous():
+        stack, rows, columns = stack.mT, columns, rows
+    count, height, width = stack.shape
+    if not (is_hopper(stack.device) and stack.numel() and stack.data_ptr() % 16 == width % 8 == 0):
+        return stack, height, width
+    strides = [height * width, width, 1]
+    return TensorDescriptor(stack, [count, height, width], strides, [1, rows, columns])
 
 
 def _matmul(
@@ -83,10 +125,11 @@ def _matmul(
     beta: float = 0.0,
     diagonal: float = 0.0,
     symmetric: bool = False,
-    norm: Tensor | None = None,
+    trace: Tensor | None = None,
 ) -> Tensor:
     (count, rows, depth), columns = a.shape, b.shape[2]
-    block = next_power_of_2(min(rows, columns), 64, MAX_BLOCK if is_hopper(a.device) else 64)
+    by_tma = is_hopper(a.device) and rows % 8 == columns % 8 == depth % 8 == 0
+    block = next_power_of_2(min(rows, columns), 64, MAX_BLOCK if by_tma else 64)
     tiles_m = cdiv(rows, block)
     tiles = tiles_m * (tiles_m + 1) // 2 if symmetric else tiles_m * cdiv(columns, block)
     out = a.new_empty(count, rows, columns)
@@ -94,19 +137,21 @@ def _matmul(
         stacked_matmul_kernel,
         count * tiles,
         a.device,
-        a=strided(a),
-        b=strided(b),
-        addend=strided(addend),
-        norm=norm,
-        out=strided(out),
-        rows=rows,
+        a=_operand(a, block, BLOCK_K),
+        b=_operand(b, BLOCK_K, block),
+        addend=None if addend is None else _operand(addend, block, block),
+        out=_operand(out, block, block),
+        trace=trace,
         columns=columns,
         depth=depth,
         tiles=tiles,
         alpha=alpha,
         beta=beta,
         diagonal=diagonal,
+        A_TRANSPOSED=not a.is_contiguous(),
+        B_TRANSPOSED=not b.is_contiguous(),
         SYMMETRIC=symmetric,
+        MIN_TRACE=MIN_NORM**2,
         BLOCK=block,
         BLOCK_K=BLOCK_K,
         num_warps=NUM_WARPS,
@@ -115,20 +160,21 @@ def _matmul(
     return out
 
 
-def _factor(gram: Tensor) -> Tensor:
+def _factor(gram: Tensor, trace: Tensor | None = None) -> Tensor:
     a, b, c = NEWTON_SCHULZ
-    return _matmul(gram, gram.mT, gram, alpha=c, beta=b, diagonal=a, symmetric=True)
+    return _matmul(gram, gram.mT, gram, alpha=c, beta=b, diagonal=a, symmetric=True, trace=trace)
 
 
 def orthogonalised(stack: Tensor) -> Tensor:
     (_, rows, columns), product = stack.shape, functools.partial(_matmul, symmetric=True)
-    x, norm, tall = stack, norms(stack), rows > columns
+    x, tall = stack.contiguous(), rows > columns
     at_a_time = 2 if max(rows, columns) >= 2 * min(rows, columns) else 1
     for done in range(0, NEWTON_SCHULZ_STEPS, at_a_time):
-        wide, divisor = x.mT if tall else x, None if done else norm
-        factor = _factor(gram := product(wide, wide.mT, norm=divisor))
+        gram = product(x.mT, x) if tall else product(x, x.mT)
+        trace = None if done else gram.diagonal(0, 1, 2).sum(1, dtype=torch.float32)
+        factor = _factor(gram, trace)
         if min(at_a_time, NEWTON_SCHULZ_STEPS - done) == 2:
-            gram = product(product(factor, gram.mT), factor.mT)
+            gram = product(product(factor, gram.mT, trace=trace), factor.mT)
             factor = product(factor, _factor(gram).mT)
-        x = _matmul(x, factor, norm=divisor) if tall else _matmul(factor, x, norm=divisor)
+        x = _matmul(x, factor, trace=trace) if tall else _matmul(factor, x, trace=trace)
     return x

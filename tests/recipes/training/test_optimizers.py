@@ -76,7 +76,8 @@ def test_each_part_takes_the_steps_that_torchs_muon_gives_it_alone(backend, grap
 
 @pytest.mark.parametrize(
     "shape",
-    [(1, 150, 135), (0, 8, 8), (1, 1, 9), pytest.param((2, 270, 300), marks=pytest.mark.full)],
+    [(1, 150, 135), (2, 72, 24), (0, 8, 8), (1, 1, 9)]
+    + [pytest.param(each, marks=pytest.mark.full) for each in [(2, 270, 300), (2, 136, 328)]],
     ids=str,
 )
 def test_newton_schulz_on_ragged_tiles_is_as_close_to_float64_as_eager(shape):
@@ -84,6 +85,10 @@ def test_newton_schulz_on_ragged_tiles_is_as_close_to_float64_as_eager(shape):
     exact, got = eager.orthogonalised(stack.double()), fused.orthogonalised(stack)
     assert (got - exact).norm() <= 1.5 * (eager.orthogonalised(stack) - exact).norm() + 1e-2
     assert torch.equal(got, fused.orthogonalised(stack))
+
+
+def test_newton_schulz_leaves_a_matrix_of_zeros_alone():
+    assert not fused.orthogonalised(torch.zeros(1, 16, 48, device=DEVICE).bfloat16()).any()
 
 
 @pytest.mark.parametrize("shape", [(160, 48), (48, 160), (64, 64)], ids=str)
