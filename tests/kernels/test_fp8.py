@@ -124,6 +124,14 @@ def test_norm_writes_what_a_cast_would_and_has_the_norms_gradients(width, stream
         assert_close(got[key], wanted, 2e-2 if key in ("output 0", "d_weight") else 4e-3)
 
 
+def test_loss_adds_further_chunks_to_the_parts_of_the_weights_gradient(monkeypatch):
+    arguments, results = FP8_CASES["fp8_loss-long"](), []
+    for parts in (4, 2):  # for 3 chunks
+        monkeypatch.setattr(loss, "PARTS", parts)
+        results.append(evaluate(fused.fp8_loss, arguments | {"sites": fp8_sites("fp8_loss")}))
+    assert_close(results[1]["d_weight"], results[0]["d_weight"], 4e-3)
+
+
 def test_loss_redoes_the_rows_whose_likely_classes_come_late():
     x, weight = randn(200, 32).sign(), randn(1000, 32).sign() / 8  # exact in fp8
     weight[900] = x[150] / 2
