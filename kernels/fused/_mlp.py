@@ -19,7 +19,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import _contract as contract
-from ._device_functions import dot, downcast, silu_and_grad, split_columns, upcast
+from ._device_functions import dot, downcast, silu_and_grad, split_columns, tile_in_bands, upcast
 from ._few_rows import MAX_ROWS, few_rows
 from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, num_sms, refuse_second_derivative
 from ._matmul import tma_aligned
@@ -27,6 +27,7 @@ from ._swiglu import run_swiglu
 
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 64, 4, 3, 2
+BAND = 8  # of `tile_in_bands`
 SUBTILES = 2  # epilogue subtiling, which saves shared memory
 # Decoding has few rows, and needs narrow tiles to spread the weight's loads over the card.
 SMALL_TILE = 64, 64, 8  # BLOCK_M, BLOCK_N and stages
@@ -45,13 +46,14 @@ def mlp_up_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,  # of `gate` and `up` together
     BLOCK_K: tl.constexpr,
+    BAND: tl.constexpr,
     SUBTILES: tl.constexpr,
 ) -> None:
     HALF_N: tl.constexpr = BLOCK_N // 2
-    tiles_n = (hidden + HALF_N - 1) // HALF_N
-    tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * HALF_N
+    tiles_m, tiles_n = (rows + BLOCK_M - 1) // BLOCK_M, (hidden + HALF_N - 1) // HALF_N
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
+        tile_m, tile_n = tile_in_bands(tile, tiles_m, tiles_n, BAND)
+        off_m, off_n = tile_m * BLOCK_M, tile_n * HALF_N
         packed = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):
             w = weight.load([0, off_n, block * BLOCK_K]).reshape(BLOCK_N, BLOCK_K)
@@ -80,12 +82,13 @@ def mlp_down_backward_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    BAND: tl.constexpr,
     SUBTILES: tl.constexpr,
 ) -> None:
-    tiles_n = (hidden + BLOCK_N - 1) // BLOCK_N
-    tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * BLOCK_N
+    tiles_m, tiles_n = (rows + BLOCK_M - 1) // BLOCK_M, (hidden + BLOCK_N - 1) // BLOCK_N
+    for tile in range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0)):
+        tile_m, tile_n = tile_in_bands(tile, tiles_m, tiles_n, BAND)
+        off_m, off_n = tile_m * BLOCK_M, tile_n * BLOCK_N
         d_h = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):
             off_k = block * BLOCK_K
@@ -133,6 +136,7 @@ def _run(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=BLOCK_K,
+        BAND=BAND,
         SUBTILES=SUBTILES,
         num_warps=NUM_WARPS,
         num_stages=stages,
