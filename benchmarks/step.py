@@ -137,6 +137,9 @@ def measure(name: str, settings: Settings, text: Text) -> dict[str, Any]:
         loss.backward()
         return loss.detach()
 
+    if isinstance(model, LanguageModel):
+        model.ops.compile_ahead(lambda: backward(first))
+        model.zero_grad()
     if fp8:
         fp8.calibrate(lambda: backward(first))
         model.zero_grad()

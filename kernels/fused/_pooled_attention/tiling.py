@@ -38,7 +38,9 @@ CONFIGS = {
 }
 
 
-def _pick_config(name: str, block_d: int, itemsize: int) -> Config:
+def _pick_config(name: str, length: int, block_d: int, itemsize: int) -> Config:
+    if INTERPRETED and itemsize > 2 and length >= 128:  # its cost is per tile, whatever the size
+        return Config(64, 64, 4, 1)
     if itemsize == 2 and block_d <= 64:
         return CONFIGS[name]
     if itemsize == 2 and block_d == 128:  # dK and dV take twice the registers
@@ -51,9 +53,8 @@ def launch_arguments(name: str, q: Tensor) -> dict[str, Any]:
     """The sizes and launch options of the kernel that `name` stands for in CONFIGS."""
     _, length, heads, head_dim = q.shape
     block_d = next_power_of_2(head_dim, 16, MAX_HEAD_DIM)
-    config = _pick_config(name, block_d, max(q.itemsize, 4) if is_turing(q.device) else q.itemsize)
-    if INTERPRETED and q.itemsize > 2 and length >= 128:  # its cost is per tile, whatever the size
-        config = config._replace(block_m=64, block_n=64)
+    itemsize = max(q.itemsize, 4) if is_turing(q.device) else q.itemsize
+    config = _pick_config(name, length, block_d, itemsize)
     limit = {"maxnreg": config.maxnreg} if config.maxnreg and is_hopper(q.device) else {}
     return limit | {
         "length": length,
