@@ -7,6 +7,7 @@ layout, its name says whether making them is timed.
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -103,4 +104,5 @@ def run(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
+    sys.argv.insert(1, "recipe=bench")
     cli.main(run)
