@@ -68,6 +68,8 @@ def test_links_lead_somewhere(page):
 )
 def test_commands_are_accepted(page, trained):
     shell = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    if "$BOOKS" in shell:
+        shell = shell.replace("$BOOKS", " ".join(blocks(page, "text")[0].split()))
     if "evaluate.tasks" in shell:
         pytest.importorskip("lm_eval")
     for folder in set(re.findall(r"(?:checkpoint|config)=(runs/\w+)", shell)):
