@@ -112,6 +112,11 @@ def is_hopper(device: torch.device) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
 
 
+def register_limit(maxnreg: int | None, device: torch.device) -> dict[str, int]:
+    """The launch option for a limit that was tuned on Hopper. Other cards get none."""
+    return {"maxnreg": maxnreg} if maxnreg and is_hopper(device) else {}
+
+
 @functools.cache
 def is_turing(device: torch.device) -> bool:
     """Or older. Triton then multiplies in fp32, so 16-bit tiles take twice the shared memory."""

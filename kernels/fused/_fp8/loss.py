@@ -105,7 +105,7 @@ def _fp8_loss(
     """The losses; a scale per row, and dx still to be multiplied by it; dW's parts. Both padded."""
     losses, row_scale, d_x, d_weight = _outputs(x, weight)
     w8, target, classes = fp8_cast(weight, E4M3, weight_site), target.contiguous(), len(weight)
-    x8, x_unit = fp8_cast(x, E4M3, x_site)[::2]
+    x8, x_unit = fp8_cast(x, E4M3, x_site)[::2]  # frees the transposed copy at once
     unit, in_epilogue = x_unit * w8.unit, is_hopper(x.device)
     size = chunk_rows(len(x), len(w8.rows) * (2 if in_epilogue else 4))
     chunks = [slice(first, first + size) for first in range(0, len(x), size)]

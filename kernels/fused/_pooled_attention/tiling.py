@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._device_functions import load_rows
-from .._launch import INTERPRETED, acc_dtype_of, is_hopper, is_turing, next_power_of_2
+from .._launch import INTERPRETED, acc_dtype_of, is_turing, next_power_of_2, register_limit
 
 MAX_HEAD_DIM = 256  # a program holds whole heads
 
@@ -55,8 +55,7 @@ def launch_arguments(name: str, q: Tensor) -> dict[str, Any]:
     block_d = next_power_of_2(head_dim, 16, MAX_HEAD_DIM)
     itemsize = max(q.itemsize, 4) if is_turing(q.device) else q.itemsize
     config = _pick_config(name, length, block_d, itemsize)
-    limit = {"maxnreg": config.maxnreg} if config.maxnreg and is_hopper(q.device) else {}
-    return limit | {
+    return register_limit(config.maxnreg, q.device) | {
         "length": length,
         "heads": heads,
         "HEAD_DIM": head_dim,

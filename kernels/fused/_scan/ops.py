@@ -22,9 +22,9 @@ from .._launch import (
     acc_dtype_of,
     cdiv,
     custom_op,
-    is_hopper,
     launch,
     num_sms,
+    register_limit,
     strided,
 )
 from .kernels import scan_backward_kernel, scan_forward_kernel, scan_reduce_kernel
@@ -79,9 +79,8 @@ def _launch_arguments(
     if 0 < programs < sms:
         tiles_per_split = max(cdiv(tiles, PROGRAMS_PER_SM * sms // programs), MIN_SPLIT // block_t)
     splits = cdiv(tiles, tiles_per_split)
-    limited = config.maxnreg and dtype.itemsize == 2 and is_hopper(gate.device)
     return programs * splits, {
-        **({"maxnreg": config.maxnreg} if limited else {}),
+        **register_limit(config.maxnreg if dtype.itemsize == 2 else None, gate.device),
         "num_warps": config.num_warps,
         "length": length,
         "width": width,
