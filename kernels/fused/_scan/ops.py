@@ -29,25 +29,26 @@ from .._launch import (
 )
 from .kernels import scan_backward_kernel, scan_forward_kernel, scan_reduce_kernel
 
-STEPS, NUM_STAGES = 8, 3
+STEPS = 8
 MIN_SPLIT = 256  # time steps; a shorter split costs more to start than to run
-PROGRAMS_PER_SM = 3
+PROGRAMS_PER_SM = 4
 
 
 class Config(NamedTuple):
     segments: int
     block_d: int
     num_warps: int
+    stages: tuple[int, int] = (3, 3)  # forward and backward, in 16 bits
     maxnreg: int | None = None  # 168 fits 12 warps on an SM
 
 
-# The fastest on Hopper for each case of `_pick_config`. Wide tiles coalesce better, and tall ones
+# The fastest on an H100 for each case of `_pick_config`. Wide tiles coalesce better, and tall ones
 # give more threads to the output gate's arithmetic, as long as all programs fit on the GPU at once.
 CONFIGS = {
-    "split": Config(2, 128, 2),
-    "plain": Config(4, 32, 1),
+    "split": Config(2, 128, 4),
+    "plain": Config(2, 32, 1, stages=(6, 4)),
     "few": Config(16, 16, 4, maxnreg=168),
-    "some": Config(8, 16, 2, maxnreg=168),
+    "some": Config(8, 32, 4, maxnreg=168),
     "many": Config(4, 32, 2),
 }
 
@@ -57,7 +58,7 @@ def _pick_config(gate: Tensor, out_gate: Tensor | None, fp8: bool) -> Config:
         return Config(8, 32, 4)
     programs, sms = gate.shape[0] * cdiv(gate.shape[2], 32), num_sms(gate.device)
     if programs * (1 if out_gate is None else 2) < sms:
-        return CONFIGS["split"]
+        return CONFIGS["many" if fp8 else "split"]  # the transposed copy wants taller tiles
     if out_gate is None:
         return CONFIGS["plain"]
     if 2 * programs <= 3 * sms:
@@ -67,7 +68,7 @@ def _pick_config(gate: Tensor, out_gate: Tensor | None, fp8: bool) -> Config:
 
 
 def _launch_arguments(
-    gate: Tensor, config: Config, dtype: torch.dtype, form: str
+    gate: Tensor, config: Config, dtype: torch.dtype, form: str, backward: bool
 ) -> tuple[int, dict[str, Any]]:
     """The number of programs, and the arguments that the three kernels share."""
     batch, length, width = gate.shape
@@ -92,7 +93,8 @@ def _launch_arguments(
         "STEPS": STEPS,
         "BLOCK_D": config.block_d,
         "WHOLE": length % (tiles_per_split * block_t) == width % config.block_d == 0,
-        "NUM_STAGES": NUM_STAGES if dtype.itemsize == 2 else 1,  # wider tiles outgrow shared memory
+        # Stages of wider values outgrow shared memory.
+        "NUM_STAGES": config.stages[backward] if dtype.itemsize == 2 else 1,
     }
 
 
@@ -126,7 +128,8 @@ def prepare(
     """Run the reduce pass if needed. Returns the forward launch, or given `d_y` the backward."""
     gate, value, out_gate = _unpack(sequences)
     dtype, config = contract.promoted(*sequences), _pick_config(gate, out_gate, fp8)
-    programs, shared = _launch_arguments(gate, config, dtype, form)
+    reverse = d_y is not None
+    programs, shared = _launch_arguments(gate, config, dtype, form, reverse)
     shared["gate"], shared["out_gate"] = as_sequence(gate), as_sequence(out_gate)
     shared["gate_bias"] = _contiguous(gate_bias)
     shared["resets"] = None if resets is None else strided(resets.view(torch.int8))
@@ -135,7 +138,6 @@ def prepare(
         shape = (gate.shape[0], shared["splits"], 2, gate.shape[2])
         shared["aggregates"] = gate.new_empty(shape, dtype=contract.accumulator(dtype))
         source = as_sequence(value if d_y is None else d_y)
-        reverse = d_y is not None
         launch(scan_reduce_kernel, programs, gate.device, source=source, REVERSE=reverse, **shared)
     return programs, shared | {"value": as_sequence(value)}
 
