@@ -46,7 +46,7 @@ class Config(NamedTuple):
 # give more threads to the output gate's arithmetic, as long as all programs fit on the GPU at once.
 CONFIGS = {
     "split": Config(2, 128, 4),
-    "plain": Config(2, 32, 1, stages=(6, 4)),
+    "plain": Config(2, 32, 1, stages=(6, 5)),
     "few": Config(16, 16, 4, maxnreg=168),
     "some": Config(8, 32, 4, maxnreg=168),
     "many": Config(4, 32, 2),
