@@ -6,6 +6,7 @@ Prompts are random tokens, and every row takes `generate.max_new_tokens` greedy 
 """
 
 import statistics
+import sys
 import time
 
 import numpy as np
@@ -13,7 +14,6 @@ import torch
 
 from gatefuse.models.generation import Sampling
 from gatefuse.recipes import cli
-from gatefuse.recipes.base.errors import UserError
 from gatefuse.recipes.config.settings import Settings
 from gatefuse.recipes.folders.model import StoredModel
 from gatefuse.recipes.inference.loading import load_for
@@ -43,13 +43,12 @@ def measure(objective: Objective, batch: int, context: int, tokens: int) -> list
 
 
 def run(settings: Settings) -> None:
-    if not settings.checkpoint:
-        raise UserError("this benchmark needs checkpoint: a run or a model folder")
-    objective = load_for(settings, StoredModel.open(settings.checkpoint)).objective
+    objective = load_for(settings, StoredModel.open(str(settings.checkpoint))).objective
     rows = [measure(objective, *case, settings.generate.max_new_tokens) for case in CASES]
     header = ("Batch", "Context", "ms a step", "Tokens/s", "Peak MiB")
     show(Table(hardware.device_name(objective.device), header, rows))
 
 
 if __name__ == "__main__":
+    sys.argv.insert(1, "recipe=generate")
     cli.main(run)
