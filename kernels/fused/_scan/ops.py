@@ -42,7 +42,7 @@ class Config(NamedTuple):
     maxnreg: int | None = None  # 168 fits 12 warps on an SM
 
 
-# The fastest on an H100 for each case of `_pick_config`. Wide tiles coalesce better, and tall ones
+# Tuned on an H100, one for each case of `_pick_config`. Wide tiles coalesce better, and tall ones
 # give more threads to the output gate's arithmetic, as long as all programs fit on the GPU at once.
 CONFIGS = {
     "split": Config(2, 128, 4),
