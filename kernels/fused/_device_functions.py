@@ -17,19 +17,6 @@ def block_offsets(block: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tile_in_bands(
-    tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, BAND: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The row and column of a matmul's tile, going down bands of BAND rows from left to right.
-
-    The tiles in flight then share few enough columns of a large weight to keep them in L2.
-    """
-    first = tile // (BAND * tiles_n) * BAND
-    within, height = tile - first * tiles_n, tl.minimum(tiles_m - first, BAND)
-    return first + within % height, within // height
-
-
-@triton.jit
 def _fp8_bits(
     x: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr, MAX: tl.constexpr
 ) -> tl.tensor:

@@ -19,7 +19,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .. import _contract as contract
-from ._device_functions import dot, downcast, silu_and_grad, split_columns, tile_in_bands, upcast
+from ._device_functions import dot, downcast, silu_and_grad, split_columns, upcast
 from ._few_rows import MAX_ROWS, few_rows
 from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, num_sms, refuse_second_derivative
 from ._matmul import tma_aligned
@@ -27,7 +27,8 @@ from ._swiglu import run_swiglu
 
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 64, 4, 3, 2
-BAND = 8  # of `tile_in_bands`
+# Tiles go down bands of this many rows, so that those in flight find their weights in L2.
+BAND = 8
 SUBTILES = 2  # epilogue subtiling, which saves shared memory
 # Decoding has few rows, and needs narrow tiles to spread the weight's loads over the card.
 SMALL_TILE = 64, 64, 8  # BLOCK_M, BLOCK_N and stages
@@ -52,7 +53,7 @@ def mlp_up_kernel(
     HALF_N: tl.constexpr = BLOCK_N // 2
     tiles_m, tiles_n = (rows + BLOCK_M - 1) // BLOCK_M, (hidden + HALF_N - 1) // HALF_N
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
-        tile_m, tile_n = tile_in_bands(tile, tiles_m, tiles_n, BAND)
+        tile_m, tile_n = tl.swizzle2d(0, tile, tiles_m, tiles_n, BAND)
         off_m, off_n = tile_m * BLOCK_M, tile_n * HALF_N
         packed = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):
@@ -87,7 +88,7 @@ def mlp_down_backward_kernel(
 ) -> None:
     tiles_m, tiles_n = (rows + BLOCK_M - 1) // BLOCK_M, (hidden + BLOCK_N - 1) // BLOCK_N
     for tile in range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0)):
-        tile_m, tile_n = tile_in_bands(tile, tiles_m, tiles_n, BAND)
+        tile_m, tile_n = tl.swizzle2d(0, tile, tiles_m, tiles_n, BAND)
         off_m, off_n = tile_m * BLOCK_M, tile_n * BLOCK_N
         d_h = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
         for block in range((width + BLOCK_K - 1) // BLOCK_K):

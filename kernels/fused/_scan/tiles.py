@@ -28,6 +28,14 @@ def step_mask(coords: tl.tuple, step: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _first_step(sequence: tl.tuple, coords: tl.tuple) -> tl.tensor:
+    """Pointers to the first step of each segment."""
+    row, first, channel = coords[:3]
+    pointer = sequence[0] + row * sequence[1] + channel.to(tl.int64) * sequence[3]
+    return pointer + first.to(tl.int64) * sequence[2]
+
+
+@triton.jit
 def _parted(block: tl.tensor) -> tl.tuple:
     """`[SEGMENTS, BLOCK_D, STEPS]` as a tile."""
     if block.shape[2] == 2:
@@ -43,11 +51,9 @@ def load_tile(
     sequence: tl.tuple, coords: tl.tuple, STEPS: tl.constexpr, ACC_DTYPE: tl.constexpr
 ) -> tl.tuple:
     """One load for all the steps, so that a thread copies 16 bytes at a time."""
-    row, first, channel = coords[:3]
-    pointer = sequence[0] + row * sequence[1] + channel.to(tl.int64) * sequence[3]
-    pointer += first.to(tl.int64) * sequence[2]
+    first, channel = coords[1:3]
     steps = tl.arange(0, STEPS)[None, :, None]
-    pointer = pointer[:, None, :] + steps.to(tl.int64) * sequence[2]
+    pointer = _first_step(sequence, coords)[:, None, :] + steps.to(tl.int64) * sequence[2]
     if len(coords) == 4:
         block = tl.load(pointer)
     else:
@@ -89,11 +95,9 @@ def _store_transposed(
 @triton.jit
 def store_tile(sequence: tl.tuple, coords: tl.tuple, tile: tl.tuple, peak: tl.tensor) -> tl.tensor:
     if sequence is not None:
-        row, first, channel = coords[:3]
         if len(sequence) > 4:
             tile, peak = _store_transposed(sequence, coords, tile, peak)
-        pointer = sequence[0] + row * sequence[1] + channel.to(tl.int64) * sequence[3]
-        pointer += first.to(tl.int64) * sequence[2]
+        pointer = _first_step(sequence, coords)
         for step in tl.static_range(len(tile)):
             block = (
                 tile[step] if len(sequence) > 4 else downcast(tile[step], pointer.dtype.element_ty)
