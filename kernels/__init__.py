@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import eager
-from ._plugins import register_backend
 from ._selection import OP_NAMES, Ops, select
+from .plugins import register_backend
 
 if TYPE_CHECKING:
     from . import fused

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _fp8
+from . import fp8 as _fp8
 
 
 def fp8_cast(x: Tensor, dtype: torch.dtype, site: Tensor) -> _fp8.Operand:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from . import eager
-from ._plugins import BUILT_IN, PLUGINS, SWITCHES, Functions, built_around, offering
+from .plugins import BUILT_IN, PLUGINS, SWITCHES, Functions, built_around, offering
 
 OP_NAMES = tuple(SWITCHES)
 COMPOSITES = {
@@ -54,9 +54,16 @@ class Ops:
     orthogonalised: Callable[..., Tensor]
     descend: Callable[..., None]
 
+    @property
+    def are_built_in(self) -> bool:
+        return all(backend in BUILT_IN for backend in self.backends.values())
+
     def compile_ahead(self, passes: Callable[[], object]) -> None:
-        """Shorten the first real call of `passes`. See `fused.compile_ahead`."""
-        if "fused" in self.backends.values():
+        """Shorten the first real call of `passes`. See `fused.compile_ahead`.
+
+        It steps aside for a plugin's backend, which would run on values that nothing computed.
+        """
+        if "fused" in self.backends.values() and self.are_built_in:
             _module("fused").compile_ahead(passes)
 
 

@@ -10,14 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _contract as contract
-from . import _eager_fp8, _flex, _fp8
+from . import _eager_fp8, contract
+from . import flex as _flex
+from . import fp8 as _fp8
 from ._eager_fp8 import fp8_linear as fp8_linear
 from ._eager_optimizer import adamw_step as adamw_step
 from ._eager_optimizer import descend as descend
 from ._eager_optimizer import nesterov as nesterov
 from ._eager_optimizer import orthogonalised as orthogonalised
-from ._tokens import (
+from .tokens import (
     CLASS_MULTIPLE,
     QK_EPS,
     chunk_reach,

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..kernels._tokens import CLASS_MULTIPLE
+from ..kernels.tokens import CLASS_MULTIPLE
 from .block import BlockState
 from .cuda_graph import CudaGraph
 from .language_model import LanguageModel

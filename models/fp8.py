@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ..kernels import Ops
-from ..kernels._fp8 import E4M3, E5M2, Written
+from ..kernels.fp8 import E4M3, E5M2, Written
 from .classifier import Classifier
 from .language_model import LanguageModel
 from .layers import AddRMSNorm, SwiGLUMLP

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..kernels import Ops, select
-from ..kernels._contract import autocast_dtype
-from ..kernels._plugins import BUILT_IN
+from ..kernels.contract import autocast_dtype
+from ..kernels.plugins import BUILT_IN
 from .block import Block, BlockState
 from .config import BUILT_IN_MIXERS, ModelConfig
 from .layers import INIT_STD, AddRMSNorm

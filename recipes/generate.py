@@ -11,7 +11,7 @@ from .base.errors import UserError
 from .base.formats import VERSIONS, Record
 from .base.terminal import counter, note, say, write
 from .config.settings import Settings
-from .data.files import Files, note_reading
+from .data.reading.files import Files, note_reading
 from .folders.model import StoredModel
 from .folders.run import RunFolder
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _contract as contract
+from .. import contract
 from ._device_functions import INF, dot, downcast, exp, head_dims, load_rows, store_rows
 from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, strided
 

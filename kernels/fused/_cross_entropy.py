@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _contract as contract
-from .._tokens import reduce_losses
+from .. import contract
+from ..tokens import reduce_losses
 from ._device_functions import INF, block_offsets, exp, load, online_softmax_update, store, upcast
 from ._launch import (
     acc_dtype_of,

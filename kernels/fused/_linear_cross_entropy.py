@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _contract as contract
-from .._tokens import CLASS_MULTIPLE, count_valid
+from .. import contract
+from ..tokens import CLASS_MULTIPLE, count_valid
 from ._cross_entropy import CrossEntropyLauncher
 from ._device_functions import block_offsets, load, store
 from ._launch import (

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _contract as contract
-from .._tokens import sequence_segments
+from .. import contract
+from ..tokens import sequence_segments
 from ._device_functions import block_offsets, downcast, load, store, upcast
 from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, num_sms, strided
 

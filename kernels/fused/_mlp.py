@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .. import _contract as contract
+from .. import contract
 from ._device_functions import dot, downcast, silu_and_grad, split_columns, upcast
 from ._few_rows import MAX_ROWS, few_rows
 from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, num_sms, refuse_second_derivative

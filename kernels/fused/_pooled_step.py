@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._tokens import QK_EPS, min_chunk_age
+from ..tokens import QK_EPS, min_chunk_age
 from ._device_functions import (
     INF,
     downcast,

@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _contract as contract
-from .._tokens import QK_EPS, rope_table
+from .. import contract
+from ..tokens import QK_EPS, rope_table
 from ._column_sum import column_sum
 from ._device_functions import block_offsets, load_rows, locate, store_rows, upcast
 from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, rows_per_block, strided

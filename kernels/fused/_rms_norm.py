@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _contract as contract
+from .. import contract
 from ._column_sum import column_sum
 from ._device_functions import block_offsets, downcast, load, store, upcast
 from ._launch import (

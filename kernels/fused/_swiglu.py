@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _contract as contract
+from .. import contract
 from ._device_functions import block_offsets, load, silu_and_grad, store
 from ._launch import acc_dtype_of, as_rows, cdiv, custom_op, launch, next_power_of_2, strided
 

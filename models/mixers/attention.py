@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels import Ops, _flex
+from ...kernels import Ops, flex
 from ..config import ModelConfig
 from .heads import Heads, document_starts
 from .registry import register_mixer
@@ -25,12 +25,12 @@ class Attention(Heads):
         self.window, self.scale = window, config.attention_scale / self.head_dim**0.5
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, resets: Tensor) -> Tensor:
-        if not _flex.suits(q):
+        if not flex.suits(q):
             return self.attend_in_blocks(q, k, v, document_starts(resets))
         # The window is a tensor, so that one compilation serves every layer.
         window = resets.new_full((), self.window or q.shape[1], dtype=torch.int32)
-        flex = _attend if torch.compiler.is_compiling() else _compiled_attend()
-        return flex(q, k, v, resets, window, self.scale)
+        attend = _attend if torch.compiler.is_compiling() else _compiled_attend()
+        return attend(q, k, v, resets, window, self.scale)
 
     def attend_last(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
         key, queries = torch.arange(k.shape[1], device=q.device), slice(-q.shape[1], None)
@@ -48,7 +48,7 @@ def _attend(
 ) -> Tensor:
     time = torch.arange(q.shape[1], device=q.device)
     first = document_starts(resets).maximum(time - window + 1).int()
-    return _flex.attend(q, k, v, _flex.block_mask(first, first), _flex.HOPPER_TILES, scale)
+    return flex.attend(q, k, v, flex.block_mask(first, first), flex.HOPPER_TILES, scale)
 
 
 @functools.cache

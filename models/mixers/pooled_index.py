@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import Ops, eager
-from ...kernels._tokens import chunk_reach
+from ...kernels.tokens import chunk_reach
 from ..config import ModelConfig
 from .heads import Heads, KVCache
 

@@ -9,9 +9,11 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
+from ...kernels.plugins import PLUGINS, offering
+from ...kernels.registry import Registry
 from ...models.config import BUILT_IN_MIXERS, ModelConfig
+from ...models.mixers.registry import MIXERS
 from ..base import machine
 from ..base.errors import UserError, reason
 from ..base.machine import user_path
@@ -22,25 +24,26 @@ CAPTURE_REMEDY = (
     "A CUDA graph cannot hold code that waits for the GPU, such as .item() or a shape that "
     "depends on data: avoid that, or set cuda_graphs=false"
 )
-_from_files: list[tuple[dict[str, Any], str]] = []  # each registry and name that a file has filled
+REGISTRIES: list[Registry[Any]] = [PLUGINS, MIXERS]
+_from_files: list[tuple[Registry[Any], str]] = []  # each registry and name that a file has filled
 
 
 def load(settings: Settings) -> None:
     """Every process of a job calls this. What an earlier job's files registered is forgotten."""
     while _from_files:
         registry, name = _from_files.pop()
-        registry.pop(name, None)
+        registry.remove(name)
     for entry in dict.fromkeys(settings.plugins):
         path = user_path(entry)
         if path.suffix == ".py" and not path.is_file():
             raise UserError(
                 f"plugins: there is no file {entry}; give a .py file or a module's name"
             )
-        # Last on the path, so that the user's folder shadows no installed package.
-        folder = str(path.absolute().parent)
-        with blaming(f"plugin {entry}"), patch.object(sys, "path", [*sys.path, folder]):
-            importlib.invalidate_caches()
-            _run_file(path) if path.suffix == ".py" else importlib.import_module(entry)
+        with blaming(f"plugin {entry}"), _importing_from(path.absolute().parent):
+            if path.suffix == ".py":
+                _run_file(path)
+            else:
+                importlib.import_module(entry)
     for switch, backend in settings.kernels.per_op().items():
         if backend not in ("fused", "eager") and backend not in (known := backends_of(switch)):
             raise UserError(
@@ -50,26 +53,33 @@ def load(settings: Settings) -> None:
             )
 
 
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    before = sys.path
+    sys.path = [*before, str(folder)]  # last, so that it shadows no installed package
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path = before
+
+
 def _run_file(path: Path) -> None:
     """Anew for every job, and from its source, so that an edit between two jobs counts."""
-    from ...kernels import _plugins as backends
-    from ...models.mixers import registry as mixers
-
-    tables: list[Any] = [
-        (backends.PLUGINS, backends.REGISTRARS),
-        (mixers.MIXERS, mixers.REGISTRARS),
-    ]
-    before = [set(registry) for registry, _ in tables]
-    spec: Any = importlib.util.spec_from_file_location(
-        f"gatefuse_plugin_{path.stem}", path.resolve()
-    )
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    name = f"gatefuse_plugin_{path.stem}"
+    spec: Any = importlib.util.spec_from_file_location(name, path.resolve())
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    imported = set(sys.modules)
+    known = {registry.kind: set(registry) for registry in REGISTRIES}
     try:
         exec(compile(path.read_bytes(), spec.origin, "exec"), vars(module))
     finally:
-        for (registry, registrars), names in zip(tables, before, strict=True):
-            own = [name for name in registry.keys() - names if registrars[name] is vars(module)]
-            _from_files.extend((registry, name) for name in own)
+        for registry in REGISTRIES:
+            for entry in set(registry) - known[registry.kind]:
+                # A module that the file was the first to import will not run a second time.
+                definer = registry.origins[entry].module
+                if definer is None or definer.__name__ in imported:
+                    _from_files.append((registry, entry))
 
 
 @contextlib.contextmanager
@@ -94,8 +104,6 @@ def blaming(culprit: str, remedy: str = "Mend it, or leave it out") -> Iterator[
 
 def backends_of(switch: str) -> list[str]:
     """The plugins' backends that have a function for `switch`."""
-    from ...kernels._plugins import offering
-
     return offering(switch)
 
 

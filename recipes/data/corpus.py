@@ -16,10 +16,10 @@ from ..base.terminal import warn
 from ..config.mixtures import about_source
 from ..config.settings import DataSettings, TokenizerSettings
 from .cache import cache_folder, remembered
-from .sources import Source, open_sources
-from .token_files import KINDS, CannotResume, Split
-from .tokenising import BPE_SAMPLE, PROGRESS, Text, tokenise, trained_once
-from .tokenizer import Tokenizer
+from .reading.sources import Source, open_sources
+from .tokens.token_files import KINDS, CannotResume, Split
+from .tokens.tokenising import BPE_SAMPLE, PROGRESS, Text, tokenise, trained_once
+from .tokens.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from ..base.errors import UserError
 from ..config.mixtures import about_source, for_source, shares_of, sources_of
 from ..config.settings import DataSettings, TokenizerSettings
 from .corpus import Corpus, prepare, shared_bpe, tokenizer_or_size
-from .files import note_reading
 from .mixture import Data, Mixture, corpora_of
-from .shard_corpus import open_tokens
-from .tokenising import markers_of
-from .tokenizer import Tokenizer
+from .reading.files import note_reading
+from .shards.corpus import open_tokens
+from .tokens.tokenising import markers_of
+from .tokens.tokenizer import Tokenizer
 
 SAMPLE = 80  # tokens are decoded, and as many characters shown
 

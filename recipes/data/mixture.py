@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from ..base.formats import digest
 from .corpus import Corpus
-from .tokenizer import Tokenizer
+from .tokens.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

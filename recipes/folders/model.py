@@ -23,8 +23,8 @@ from ..config.release1 import without_later_defaults
 from ..config.settings import DataSettings, Settings, TokenizerSettings
 from ..config.task import TaskSpec
 from ..data.corpus import prepare
-from ..data.markers import CHAT
-from ..data.tokenizer import Tokenizer
+from ..data.tokens.markers import CHAT
+from ..data.tokens.tokenizer import Tokenizer
 from .run import RunFolder
 
 if TYPE_CHECKING:  # reading a model folder's sizes and tokenizer needs no torch

@@ -19,8 +19,8 @@ from ..base.formats import Record
 from ..config.hardware import auto_kernels
 from ..config.plugins import require_mixers
 from ..config.settings import GenerateSettings, Settings
-from ..data.conversations import turns_of
-from ..data.markers import CHAT, PAIR, ROLES, chat_parts
+from ..data.reading.conversations import turns_of
+from ..data.tokens.markers import CHAT, PAIR, ROLES, chat_parts
 from ..folders.model import StoredModel
 from ..tasks.labelled import Labelled, cut_to
 from ..tasks.objective import Objective

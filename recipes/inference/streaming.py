@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..data.tokenizer import Tokenizer
+from ..data.tokens.tokenizer import Tokenizer
 
 BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")  # of a byte-fallback tokenizer
 PARTIAL = "\ufffd"  # what a decoder writes for a part of a character

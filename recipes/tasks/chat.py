@@ -12,8 +12,8 @@ from ..base.errors import UserError
 from ..base.formats import Record
 from ..base.terminal import say
 from ..data.corpus import Corpus
-from ..data.markers import CHAT, ROLES
-from ..data.token_files import Split
+from ..data.tokens.markers import CHAT, ROLES
+from ..data.tokens.token_files import Split
 from .packing import Documents, PackedBatches, PackedRows
 from .task import IGNORED, Task
 

@@ -14,7 +14,7 @@ from ..base.formats import Record
 from ..base.ownership import claim
 from ..config.task import TaskSpec
 from ..data.mixture import Data
-from ..data.token_files import Split
+from ..data.tokens.token_files import Split
 from ..reporting.scores import write_confusion
 from .labelled import Labelled, training_splits
 from .packing import PackedRows

@@ -18,10 +18,10 @@ from ..base.terminal import say, warn
 from ..config.mixtures import for_task
 from ..config.settings import DataSettings, Settings
 from ..data.corpus import Corpus
-from ..data.markers import PAIR
 from ..data.mixture import Data, corpora_of
-from ..data.token_files import Split
-from ..data.tokenizer import Tokenizer
+from ..data.tokens.markers import PAIR
+from ..data.tokens.token_files import Split
+from ..data.tokens.tokenizer import Tokenizer
 from .packing import Documents, PackedBatches, PackedRows
 from .task import IGNORED, Task
 

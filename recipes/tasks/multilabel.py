@@ -16,7 +16,7 @@ from ..base.errors import UserError
 from ..base.formats import Record
 from ..config.task import TaskSpec
 from ..data.mixture import Data
-from ..data.token_files import Split
+from ..data.tokens.token_files import Split
 from .labelled import Labelled, training_splits
 from .packing import PackedRows
 from .task import IGNORED

@@ -16,7 +16,7 @@ from ..base.errors import UserError
 from ..base.formats import Record
 from ..config.settings import EvaluateSettings
 from ..data.corpus import Corpus
-from ..data.token_stream import TokenStream
+from ..data.shards.stream import TokenStream
 from ..reporting.scores import report_positions, report_recall
 from .loss_breakdown import loss_by_position, recall_by_distance
 from .shuffle import LazyPermutation

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..data.token_files import Split
+from ..data.tokens.token_files import Split
 from .task import IGNORED
 
 # From a document's number and its tokens to what a row holds of it: `[planes, at most seq_len]`.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...kernels import eager, select
-from ...kernels._plugins import PLUGINS, SWITCHES
+from ...kernels.plugins import PLUGINS, SWITCHES
 from ...models import check_mixer
 from ...models.config import BUILT_IN_MIXERS
 from ...models.mixers.registry import build_mixer
@@ -75,7 +75,7 @@ def _check_backends(chosen: dict[str, str], job: Job, device: torch.device) -> N
         backend: {op: checked(backend, op, function) for op, function in PLUGINS[backend].items()}
         for backend in chosen.values()
     }
-    with patch.dict(PLUGINS, spies):
+    with patch.dict(PLUGINS.plugins, spies):
         model = initial_model(job, **chosen).to(device)  # eager otherwise, which compiles nothing
     dtype = DTYPES[job.settings.autocast]
     objective = Objective(job.task, model, job.corpus.tokenizer.end_of_text, dtype)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cases import FP8_CASES, fp8_sites
 from comparison import DEVICE, assert_close, error, evaluate, randn
 from gatefuse.kernels import eager, fused
-from gatefuse.kernels._fp8 import E4M3, E5M2
+from gatefuse.kernels.fp8 import E4M3, E5M2
 from gatefuse.kernels.fused._fp8 import loss, mlp, recurrence
 from gatefuse.kernels.fused._fp8.cast import fp8_cast
 from gatefuse.recipes.base import machine

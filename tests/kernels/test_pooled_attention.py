@@ -10,8 +10,8 @@ import reference
 from cases import chance, packed_heads
 from comparison import DEVICE, FLOOR, assert_close, error, evaluate, randn
 from gatefuse.kernels import eager, fused
-from gatefuse.kernels._tokens import document_bounds
 from gatefuse.kernels.fused._pooled_attention import buckets, chunks, ops, top_k
+from gatefuse.kernels.tokens import document_bounds
 
 SMALL = {"chunk_size": 4, "local": 6, "top": 2, "window": 5}
 

@@ -14,8 +14,10 @@ from hypothesis import strategies as st
 
 import gatefuse
 from gatefuse.recipes.base import terminal
-from gatefuse.recipes.data import corpus, sources, tokenising
-from gatefuse.recipes.data.token_files import SplitWriter
+from gatefuse.recipes.data import corpus
+from gatefuse.recipes.data.reading import sources
+from gatefuse.recipes.data.tokens import tokenising
+from gatefuse.recipes.data.tokens.token_files import SplitWriter
 from preparing import corpus_of
 from running import ROOT, finish, killed, read_json, start
 
@@ -102,7 +104,11 @@ def test_it_takes_the_command_of_a_gpu_run_and_imports_no_torch():
 @pytest.mark.full
 def test_it_goes_on_after_a_kill(capsys):
     command = ("recipe=prepare", "data=files", f"data.train={written(rows=ROWS * 100)}")
-    killed(("gatefuse.recipes.data.token_files:SplitWriter.add", 18_000), *command, "cache_dir=a")
+    killed(
+        ("gatefuse.recipes.data.tokens.token_files:SplitWriter.add", 18_000),
+        *command,
+        "cache_dir=a",
+    )
     resumed = gatefuse.run(*command, "cache_dir=a")
     assert "Resuming after" in capsys.readouterr().out
     assert resumed["data_fingerprint"] == gatefuse.run(*command, "cache_dir=b")["data_fingerprint"]

@@ -23,8 +23,8 @@ from gatefuse.recipes.config.arguments import for_hydra, undashed
 from gatefuse.recipes.config.compose import own_hydra
 from gatefuse.recipes.config.settings import DataSettings, TokenizerSettings
 from gatefuse.recipes.config.stored import DEFAULTS, GROUPS
-from gatefuse.recipes.data.files import Files
 from gatefuse.recipes.data.loading import load
+from gatefuse.recipes.data.reading.files import Files
 from sharding import LAYOUTS, some_ids
 
 MEMORY, SECONDS_AN_INPUT = 3 * 2**30, 20

@@ -5,7 +5,7 @@ import yaml
 
 from gatefuse.models import Classifier, LanguageModel, ModelConfig
 from gatefuse.recipes.config.task import TaskSpec
-from gatefuse.recipes.data.tokenizer import Tokenizer
+from gatefuse.recipes.data.tokens.tokenizer import Tokenizer
 from gatefuse.recipes.folders.model import StoredModel
 from running import ROOT
 

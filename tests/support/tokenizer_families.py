@@ -3,7 +3,7 @@
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from gatefuse.recipes.data.tokenizer import Tokenizer
+from gatefuse.recipes.data.tokens.tokenizer import Tokenizer
 
 LETTERS = [*"abcdehst.,'</>", "é"]
 

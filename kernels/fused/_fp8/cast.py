@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ... import _fp8
+from ... import fp8 as _fp8
 from .._device_functions import block_offsets, downcast, fp8_for_two_stores, load, record_peak
 from .._launch import INTERPRETED, cdiv, launch, mutating_op, strided
 

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..._fp8 import E5M2, Operand
+from ...fp8 import E5M2, Operand
 from .._cross_entropy import has_gradient, mask_losses
 from .._device_functions import (
     INF,

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._fp8 import E4M3, E5M2, Operand, cropped, matmul, padded
+from ...fp8 import E4M3, E5M2, Operand, cropped, matmul, padded
 from .._cross_entropy import CrossEntropyLauncher
 from .._device_functions import block_offsets, downcast, upcast
 from .._launch import (

@@ -18,8 +18,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ... import _eager_fp8
-from ..._contract import autocast_dtype
-from ..._fp8 import (
+from ...contract import autocast_dtype
+from ...fp8 import (
     E4M3,
     E5M2,
     MULTIPLE,

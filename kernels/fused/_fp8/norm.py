@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ... import _contract as contract
-from ..._fp8 import E4M3, Operand, Written
+from ... import contract
+from ...fp8 import E4M3, Operand, Written
 from .. import _rms_norm
 from .._device_functions import (
     block_offsets,

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ... import _eager_fp8
-from ..._contract import autocast_dtype
-from ..._fp8 import (
+from ...contract import autocast_dtype
+from ...fp8 import (
     E4M3,
     E5M2,
     MULTIPLE,

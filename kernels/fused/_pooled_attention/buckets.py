@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._tokens import min_chunk_age
+from ...tokens import min_chunk_age
 from .._device_functions import block_offsets
 from .._launch import cdiv, launch, next_power_of_2, rows_per_block
 

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ... import _contract as contract
+from ... import contract
 from .._device_functions import (
     INF,
     LOG2_E,

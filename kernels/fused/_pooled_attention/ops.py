@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _contract as contract
-from ..._tokens import document_bounds, max_choices
+from ... import contract
+from ...tokens import document_bounds, max_choices
 from .._launch import cdiv, custom_op, launch, strided
 from .buckets import sort_pairs
 from .chunks import Buckets, chunk_backward, chunk_forward

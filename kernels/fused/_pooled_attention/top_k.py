@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._tokens import min_chunk_age
+from ...tokens import min_chunk_age
 from .._device_functions import INF, dot, head_dims, load_rows, locate, store_rows, upcast
 from .._launch import cdiv, launch, next_power_of_2, strided
 from .tiling import chunk_start, head_offset, launch_arguments

@@ -15,7 +15,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ... import _contract as contract
+from ... import contract
 from .._column_sum import column_sum
 from .._launch import (
     INTERPRETED,

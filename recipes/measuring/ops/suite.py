@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from .... import kernels
-from ....kernels._plugins import PLUGINS
+from ....kernels.plugins import PLUGINS
 from ....models.precision import DTYPES
 from ...base import machine
 from ...base.formats import VERSIONS, Record

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ..kernels import select
-from ..kernels._contract import autocast_dtype
+from ..kernels.contract import autocast_dtype
 from ..models import mixers  # noqa: F401  (registers the built-in ones in an export)
 from ..models.block import BlockState
 from ..models.config import BUILT_IN_MIXERS, ModelConfig

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from tokenizers.processors import TemplateProcessing
 
-from ..recipes.data.markers import PAIR, end_token
+from ..recipes.data.tokens.markers import PAIR, end_token
 
 CALLERS = 5  # frames that `encode` looks through
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from comparison import DEVICE, assert_close, randn
 from gatefuse.kernels import select
-from gatefuse.kernels._flex import BLOCK, block_mask
+from gatefuse.kernels.flex import BLOCK, block_mask
 from gatefuse.models import ModelConfig
 from gatefuse.models.mixers.attention import Attention
 

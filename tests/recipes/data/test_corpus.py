@@ -14,9 +14,9 @@ import yaml
 from gatefuse.recipes.base.errors import UserError
 from gatefuse.recipes.config.settings import DataSettings, TokenizerSettings
 from gatefuse.recipes.data import corpus as corpus_module
-from gatefuse.recipes.data import pieces
 from gatefuse.recipes.data.corpus import prepare
-from gatefuse.recipes.data.tokenizer import Tokenizer
+from gatefuse.recipes.data.reading import pieces
+from gatefuse.recipes.data.tokens.tokenizer import Tokenizer
 from preparing import BYTES, corpus_of, documents
 from running import ROOT, finish, json_lines, start
 

@@ -16,8 +16,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gatefuse.recipes.base.errors import UserError
-from gatefuse.recipes.data import records
-from gatefuse.recipes.data.encodings import SAMPLE
+from gatefuse.recipes.data.reading import records
+from gatefuse.recipes.data.reading.encodings import SAMPLE
 from preparing import corpus_of, documents
 from running import train
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import gatefuse
-from gatefuse.recipes.data import cache, sources
+from gatefuse.recipes.data import cache
+from gatefuse.recipes.data.reading import sources
 from preparing import corpus_of, documents
 
 

@@ -15,9 +15,11 @@ from hypothesis import strategies as st
 import gatefuse
 from gatefuse.recipes.base.errors import UserError
 from gatefuse.recipes.config.settings import DataSettings
-from gatefuse.recipes.data import shard_corpus, shard_index, shards
 from gatefuse.recipes.data.loading import load
-from gatefuse.recipes.data.tokenizer import Tokenizer
+from gatefuse.recipes.data.shards import corpus as shard_corpus
+from gatefuse.recipes.data.shards import index as shard_index
+from gatefuse.recipes.data.shards import layout as shards
+from gatefuse.recipes.data.tokens.tokenizer import Tokenizer
 from gatefuse.recipes.tasks.next_token import TrainingBatches
 from preparing import corpus_of
 from running import metric, refusal, train

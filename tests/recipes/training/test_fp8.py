@@ -8,7 +8,8 @@ import torch
 
 import gatefuse
 from comparison import DEVICE
-from gatefuse.kernels import _fp8, fused, select
+from gatefuse.kernels import fp8 as _fp8
+from gatefuse.kernels import fused, select
 from gatefuse.models import LanguageModel, ModelConfig
 from gatefuse.models.fp8 import Fp8Scales
 from gatefuse.recipes.base import machine

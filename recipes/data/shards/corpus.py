@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ..base.errors import UserError
-from ..base.formats import digest
-from ..base.terminal import counter
-from ..config.settings import DataSettings
-from .cache import cache_folder
-from .corpus import Corpus
-from .shard_index import IndexedShard, indexed
-from .shard_names import assign_shards
-from .shards import Shard, open_shards
-from .token_files import Split
-from .token_stream import TokenStream
-from .tokenizer import Tokenizer
+from ...base.errors import UserError
+from ...base.formats import digest
+from ...base.terminal import counter
+from ...config.settings import DataSettings
+from ..cache import cache_folder
+from ..corpus import Corpus
+from ..tokens.token_files import Split
+from ..tokens.tokenizer import Tokenizer
+from .index import IndexedShard, indexed
+from .layout import Shard, open_shards
+from .names import assign_shards
+from .stream import TokenStream
 
 MANY_TOKENS = 10**6  # so many use most of their tokenizer's range of ids
 

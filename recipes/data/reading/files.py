@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import UserError
-from ..base.terminal import say, warn
-from ..config.settings import DataSettings
+from ...base.errors import UserError
+from ...base.terminal import say, warn
+from ...config.settings import DataSettings
 from . import records, tables
 from .cells import Document, named_columns
 from .encodings import BLOCK, LEGACY, SAMPLE, encoding_of, open_bytes, open_text, unix_line_ends

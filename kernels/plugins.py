@@ -1,7 +1,6 @@
 """Other people's kernels: their registry, and the composites that are rebuilt around them."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _contract as contract
-from . import _eager_fp8, eager
+from . import _eager_fp8, contract, eager
+from .registry import Registry
 
 BUILT_IN = ("fused", "eager")
 SWITCHES: dict[str, tuple[str, ...]] = {
@@ -24,8 +23,7 @@ SWITCHES: dict[str, tuple[str, ...]] = {
 }
 
 Functions = dict[str, Callable[..., Any]]
-PLUGINS: dict[str, Functions] = {}
-REGISTRARS: dict[str, dict[str, Any]] = {}  # the globals of the module behind each name
+PLUGINS = Registry[Functions]("backend", {})
 
 
 def register_backend(name: str, **functions: Callable[..., Any]) -> None:
@@ -36,8 +34,7 @@ def register_backend(name: str, **functions: Callable[..., Any]) -> None:
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise ValueError(f"a backend's name must be of letters, digits and _, got {name!r}")
-    caller = inspect.stack(0)[1].frame.f_globals
-    if name in (*BUILT_IN, "auto") or (name in PLUGINS and not is_rerun(REGISTRARS[name], caller)):
+    if name in (*BUILT_IN, "auto"):
         raise ValueError(f"the backend name {name!r} is taken: choose another")
     if not functions:
         raise ValueError(f"backend {name!r} has no function: give one, as in swiglu=my_swiglu")
@@ -46,13 +43,7 @@ def register_backend(name: str, **functions: Callable[..., Any]) -> None:
             raise ValueError(f"backend {name!r}: {op!r} is none of {', '.join(eager.__all__)}")
         if not callable(function):
             raise TypeError(f"backend {name!r}: {op} must be a function, got {function!r}")
-    PLUGINS[name], REGISTRARS[name] = functions, caller
-
-
-def is_rerun(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Whether two modules' globals are of one file imported twice, or of one notebook."""
-    same_file = first.get("__file__") == second.get("__file__")
-    return same_file and (first is second) == ("__file__" not in first)
+    PLUGINS.add(name, functions, next(iter(functions.values())))
 
 
 def offering(switch: str) -> list[str]:

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..base.errors import UserError
-from ..config.settings import DataSettings
+from ...base.errors import UserError
+from ...config.settings import DataSettings
+from ..tokens.markers import PAIR, Part, chat_parts
 from .conversations import LAYOUTS, conversation_of, layout_of
 from .labels import label_of
-from .markers import PAIR, Part, chat_parts
 
 MAX_NESTING = 100
 CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}

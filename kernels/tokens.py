@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._contract import accumulator
+from .contract import accumulator
 
 QK_EPS, ROPE_BASE = 1e-6, 1e4
 CLASS_MULTIPLE = 64  # matmuls are several times slower at a size such as 50,257

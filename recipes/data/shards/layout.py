@@ -20,7 +20,7 @@ from tokenize import TokenError
 import numpy as np
 from numpy.lib import format as npy
 
-from ..base.errors import UserError, reason
+from ...base.errors import UserError, reason
 
 LLMC_HEADER_BYTES = 1024
 LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic number: version and type

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .shard_index import IndexedShard, Tally
+from .index import IndexedShard, Tally
 
 
 class TokenStream:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import UserError
-from ..config.settings import DataSettings
+from ...base.errors import UserError
+from ...config.settings import DataSettings
 from .cells import Document, document_from, find_columns, has_text_column, named_columns
 from .encodings import open_bytes, open_text
 from .records import MAX_RECORD, lines_of

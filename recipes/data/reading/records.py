@@ -12,15 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from ..base.errors import UserError, reason
-from ..config.settings import DataSettings
-from .cells import (
-    Document,
-    document_of,
-    find_columns,
-    has_text_column,
-    parse_json,
-)
+from ...base.errors import UserError, reason
+from ...config.settings import DataSettings
+from .cells import Document, document_of, find_columns, has_text_column, parse_json
 from .encodings import open_bytes, open_text
 
 MAX_RECORD = 2**26  # characters in one line or cell

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._contract import autocast_dtype
+from .contract import autocast_dtype
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 MULTIPLE = 16  # to which both axes are padded with zeros, as cuBLAS and TMA need

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..base import atomic
-from ..base.errors import UserError
-from ..base.formats import VERSIONS, Record, read_json
-from ..base.terminal import counter, say
-from ..config.mixtures import reads_pairs
-from ..config.settings import DataSettings
-from .cache import cache_folder
+from ...base import atomic
+from ...base.errors import UserError
+from ...base.formats import VERSIONS, Record, read_json
+from ...base.terminal import counter, say
+from ...config.mixtures import reads_pairs
+from ...config.settings import DataSettings
+from ..cache import cache_folder
+from ..reading.pieces import Piece, whole, with_holdout
+from ..reading.sources import Source
 from .markers import CHAT, PAIR
-from .pieces import Piece, whole, with_holdout
-from .sources import Source
 from .token_files import CannotResume, SplitWriter
 from .tokenizer import Tokenizer
 

@@ -6,8 +6,8 @@ import re
 from typing import Any
 from unicodedata import normalize
 
-from ..base.errors import UserError
-from ..config.settings import DataSettings
+from ...base.errors import UserError
+from ...config.settings import DataSettings
 
 SEPARATORS = ",;|"
 # An item of a list as JSON, Python or NumPy prints it.

@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from ..base import atomic
-from ..base.errors import UserError
-from ..base.formats import VERSIONS, digest, read_json
-from .cache import stamp
-from .shards import FileArray, Shard
-from .tokenizer import Tokenizer
+from ...base import atomic
+from ...base.errors import UserError
+from ...base.formats import VERSIONS, digest, read_json
+from ..cache import stamp
+from ..tokens.tokenizer import Tokenizer
+from .layout import FileArray, Shard
 
 BLOCK = 2**20  # tokens
 MAX_THREADS = 16  # more would only wait for the disk

@@ -7,8 +7,8 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from ..base.errors import UserError, reason
-from ..base.machine import user_path
+from ...base.errors import UserError, reason
+from ...base.machine import user_path
 from .markers import BREAK, END_OF_TEXT, END_OF_TURN, Part, chat_template, end_token, special_tokens
 
 MAX_WORD = 1024  # bytes, in training a BPE: each merge reads a whole word again

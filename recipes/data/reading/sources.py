@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import UserError, reason
-from ..config.settings import DataSettings
+from ...base.errors import UserError, reason
+from ...config.settings import DataSettings
+from ..cache import remembered
 from .archives import archive_of
-from .cache import remembered
 from .cells import Document, document_of, named_columns
 from .encodings import file_digest
 from .files import Files, folder_name

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from unicodedata import normalize
 
-from ..base.errors import UserError
+from ...base.errors import UserError
 from .cells import Document
 from .encodings import unix_line_ends
 from .sources import Source

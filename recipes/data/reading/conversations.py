@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..base.errors import UserError
+from ...base.errors import UserError
 
 LAYOUTS = {  # by the first column: those that it needs too, and those that it may have
     "messages": ((), ("system",)),

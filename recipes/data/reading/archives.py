@@ -5,8 +5,8 @@ import zipfile
 from pathlib import Path
 from typing import IO
 
-from ..base.errors import UserError, reason
-from .cache import stamp
+from ...base.errors import UserError, reason
+from ..cache import stamp
 
 
 def is_archive(path: Path) -> bool:

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..base import ownership
-from ..base.errors import UserError
-from ..base.machine import user_path
-from ..config.arguments import listed
+from ...base import ownership
+from ...base.errors import UserError
+from ...base.machine import user_path
+from ...config.arguments import listed
+from ..cache import is_cache
 from .archives import is_archive, members
-from .cache import is_cache
 
 TEXT_SUFFIXES = (".txt", ".md")
 SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")

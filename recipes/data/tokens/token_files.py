@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .pieces import Piece
-from .token_stream import TokenStream
+from ..reading.pieces import Piece
+from ..shards.stream import TokenStream
 from .tokenizer import Tokenizer
 
 KINDS = ("tokens", "offsets", "labels")

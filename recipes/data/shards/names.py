@@ -7,11 +7,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import UserError
-from ..base.machine import user_path
-from ..config.arguments import listed
-from ..config.settings import DataSettings
-from .finding import SHARD_SUFFIXES, files_of, matches_of
+from ...base.errors import UserError
+from ...base.machine import user_path
+from ...config.arguments import listed
+from ...config.settings import DataSettings
+from ..reading.finding import SHARD_SUFFIXES, files_of, matches_of
 
 ROLES = {"train": "train", "val": "valid", "valid": "valid", "validation": "valid", "test": "test"}
 NAMED, PLAIN = "named", "plain"  # the user gave the file itself; its name has no word of `ROLES`

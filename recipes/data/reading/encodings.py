@@ -14,7 +14,7 @@ from typing import IO, Any
 from charset_normalizer import from_bytes
 from xopen import xopen
 
-from ..base.errors import UserError, reason
+from ...base.errors import UserError, reason
 from .archives import archive_of, open_member
 
 BLOCK, SAMPLE = 2**20, 2**16

@@ -1,0 +1,1 @@
+"""`data=tokens`: files of token ids that another program wrote."""
