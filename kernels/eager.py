@@ -45,7 +45,6 @@ __all__ = [
 ]
 
 _SCAN_CHUNK = 8
-_QUERY_BLOCK = 256  # tokens that share a slice of the attention band
 
 
 def linear_scan(
@@ -524,52 +523,3 @@ def attend_last(q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor, **options: A
     choices = choose_chunks(q, k, doc_start, **options)
     sizes = (options[name] for name in ("chunk_size", "local", "window"))
     return attend_chunks(q, k, v, choices, (doc_start, doc_start), *sizes)
-
-
-def banded_attention(
-    queries: Tensor,
-    memory: Tensor,
-    first: Tensor,
-    stop: Tensor,
-    chunk: int,
-    window: int,
-    recency: float,
-    softmax: Callable[..., Tensor] = torch.softmax,
-) -> Tensor:
-    """Token `t` attends to an empty slot, and to the slots from `first[t]` up to `stop[t]`.
-
-    `queries` is `[B, T, heads, d]`, and `memory` `[B, window + ⌈T/chunk⌉, 2, heads, d]` holds keys
-    and values. Token `t` may only see slots `t // chunk` to `t // chunk + window`: a fixed band,
-    which a block of queries reads as one slice. In head `h`, a score falls by
-    `recency / 256^(h/heads)` for each visible slot after its own.
-    """
-    _, length, heads, head_dim = queries.shape
-    step = min(max(_QUERY_BLOCK // chunk, 1), memory.shape[1] - window)
-    block, band = step * chunk, window + step
-    if padding := -length % block:
-        queries = F.pad(queries, (0, 0, 0, 0, 0, padding))
-        memory = F.pad(memory, (0, 0, 0, 0, 0, 0, 0, padding // chunk))
-        first, stop = F.pad(first, (0, padding)), F.pad(stop, (0, padding))
-
-    # Zero slots round the band up for the matmuls. The first of them is the empty slot.
-    extra = 16 - band % 16
-    offset = torch.arange(band + extra, device=queries.device)
-    slot = (
-        offset + step * torch.arange(first.shape[1] // block, device=offset.device)[:, None, None]
-    )
-    first, stop = first.unflatten(1, (-1, block, 1)), stop.unflatten(1, (-1, block, 1))
-    visible = (slot >= first) & (slot < stop) | (offset == band)
-
-    def bands(slots: Tensor) -> Tensor:  # to [B, blocks, heads, band + extra, d]
-        return F.pad(slots.unfold(1, band, step).mT, (0, 0, 0, extra))
-
-    keys, values = memory.unbind(2)
-    scores = queries.unflatten(1, (-1, block)).transpose(2, 3) @ bands(keys * head_dim**-0.5).mT
-    if recency:
-        head = torch.arange(heads, device=offset.device, dtype=contract.accumulator(scores.dtype))
-        slopes = (recency * 256 ** (-head / heads)).to(scores.dtype)[:, None, None]
-        ages = ((stop - 1 - slot) * (offset < band)).to(scores.dtype)
-        scores = torch.addcmul(scores, slopes, ages[:, :, None], value=-1)
-    weights = softmax(torch.where(visible[:, :, None], scores, -math.inf), -1, dtype=scores.dtype)
-    y = (weights @ bands(values)).transpose(2, 3).flatten(1, 2)
-    return y[:, :length] if padding else y

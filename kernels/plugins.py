@@ -65,10 +65,6 @@ def built_around(own: Functions) -> Functions:
     if "swiglu" in built:
         built["swiglu_mlp"] = functools.partial(eager.swiglu_mlp, activation=own["swiglu"])
         built["fp8_mlp"] = functools.partial(_eager_fp8.fp8_mlp, activation=own["swiglu"])
-    if "softmax" in built:
-        built["banded_attention"] = functools.partial(
-            eager.banded_attention, softmax=own["softmax"]
-        )
     if "linear_cross_entropy" in built:
         built["fp8_loss"] = functools.partial(_without_sites, own["linear_cross_entropy"])
     if "cross_entropy" in built:

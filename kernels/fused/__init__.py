@@ -1,6 +1,5 @@
 """Every op as Triton kernels, forward and backward. `eager.py` says what each computes."""
 
-from ._banded_attention import banded_attention as banded_attention
 from ._cross_entropy import cross_entropy
 from ._fp8 import fp8_linear as fp8_linear
 from ._fp8 import fp8_loss as fp8_loss

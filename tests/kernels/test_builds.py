@@ -54,12 +54,7 @@ def test_every_kernel_builds_and_fits_in_shared_memory(target):
 @pytest.mark.parametrize("target", SHARED_MEMORY)
 def test_attention_fits_in_shared_memory_at_every_head_size(target):
     builds = build(target, "heads")
-    assert (
-        len(builds["banded_attention_dkdv_kernel"])
-        == 5
-        >= len(builds["chunk_backward_kernel"])
-        >= 4
-    )
+    assert 4 <= len(builds["chunk_backward_kernel"]) <= 5
     for name, shared in builds.items():
         assert max(shared, default=0) <= SHARED_MEMORY[target], name
 

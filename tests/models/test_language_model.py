@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 from comparison import DEVICE, assert_close, randn
-from gatefuse.kernels import OP_NAMES, eager, select
+from gatefuse.kernels import OP_NAMES, select
 from gatefuse.models import LanguageModel, ModelConfig, PooledHeads, generation
 from gatefuse.models.flops import flops_per_token
 
@@ -68,7 +68,8 @@ def gradients(model):
 
 @pytest.fixture(params=["fused", "eager", "transformer", "gated"])
 def model(request, monkeypatch):
-    monkeypatch.setattr(eager, "_QUERY_BLOCK", 8)  # so that short rows have several blocks
+    # So that short sequences have several blocks.
+    monkeypatch.setattr("gatefuse.models.mixers.pooled_means.QUERY_BLOCK", 8)
     monkeypatch.setattr("gatefuse.models.mixers.heads.QUERY_BLOCK", 8)
     config = {"transformer": TRANSFORMER, "gated": GATED}.get(request.param)
     return build(config=config) if config else build(request.param)
@@ -115,7 +116,7 @@ def test_any_pieces_give_what_the_whole_gives(cuts, starts):
 
 
 def test_pooled_heads_match_a_loop_over_tokens(monkeypatch):
-    monkeypatch.setattr(eager, "_QUERY_BLOCK", 8)
+    monkeypatch.setattr("gatefuse.models.mixers.pooled_means.QUERY_BLOCK", 8)
     heads = PooledHeads(6, head_dim=3, chunk=4, window=2, recency=2.0).to(DEVICE)
     x = randn(1, 41, 6, scale=50)
     wanted = []
@@ -198,9 +199,10 @@ def test_a_step_uses_an_op_of_every_switch():
     spied = dataclasses.replace(ops, **{name: spy(name) for name in names})
     for config in (CONFIG, GATED):
         gradients(LanguageModel(config, VOCAB, ops=spied).to(DEVICE))
-    composites = {"packed_scan", "swiglu_mlp", "banded_attention", "qk_norm"}
+    composites = {"packed_scan", "swiglu_mlp", "qk_norm"}
     assert used == {
         *composites,
+        "softmax",
         "pooled_attention",
         "linear_cross_entropy",
         "segment_mean",

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cases import CASES, FP8_CASES, banded_heads, fp8_sites, function, packed_heads, targets
+from cases import CASES, FP8_CASES, fp8_sites, function, packed_heads, targets
 from comparison import evaluate, randn
 from gatefuse.kernels import fused
 
@@ -109,11 +109,9 @@ def run_everything(target, half):
 def run_head_sizes(half):
     for bits, head_dim in HEAD_SIZES:
         dtype = half if bits == 16 else torch.float32
-        # The limits of sm_75 that docs/kernels.md states.
+        # The limit of sm_75 that docs/kernels.md states.
         narrow = min(head_dim, 128) if half == torch.float16 else head_dim
         evaluate(fused.pooled_attention, packed_heads(dtype, 1, 600, 2, narrow))
-        head_dim = head_dim if bits == 16 else narrow
-        evaluate(fused.banded_attention, banded_heads(dtype, 600, 2, head_dim, 16, 32, 0.1))
 
 
 def shared_memory(target, run):

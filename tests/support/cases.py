@@ -47,22 +47,6 @@ def _sliced_scan(dtype):
     return {"gate": gate, "value": value, "out_gate": out_gate, "logits": True, **arguments}
 
 
-def banded_heads(dtype, length, heads, head_dim, chunk, window, recency):
-    """Any range within each token's band, empty ones too."""
-    shape = (2, window + math.ceil(length / chunk), 2, heads, head_dim)
-    bounds = torch.randint(window + 2, (2, 2, length)).sort(0).values
-    first, stop = (bounds + torch.arange(length) // chunk).to(DEVICE)
-    return {
-        "queries": randn(2, length, heads, head_dim, dtype=dtype),
-        "memory": randn(*shape, dtype=dtype),
-        "first": first,
-        "stop": stop,
-        "chunk": chunk,
-        "window": window,
-        "recency": recency,
-    }
-
-
 def packed_heads(dtype, batch, length, heads, head_dim, documents=()):
     """`q`, `k` and `v` as slices of one projection, and `resets` at the `(row, token)` given.
 
@@ -131,10 +115,6 @@ CASES = {
     },
     "log_softmax-causal": lambda d: {"x": randn(2, 9, 6, dtype=d), "causal": True},
     "log_softmax-long": lambda d: {"x": randn(2, 40003, dtype=d, scale=3)},
-    "banded_attention": lambda d: banded_heads(d, 29, 2, 5, chunk=3, window=2, recency=0.0),
-    "banded_attention-blocks": lambda d: banded_heads(
-        d, 141, 2, 16, chunk=4, window=37, recency=0.3
-    ),
     "pooled_attention": lambda d: {
         **packed_heads(d, 1, 31, 2, 24, documents=[(0, 3)]),
         "chunk_size": 8,

@@ -60,18 +60,6 @@ def log_softmax(x, dim=-1, mask=None, causal=False, dtype=None):
     return torch.where(keep, (p + ~keep).log(), -math.inf)
 
 
-def banded_attention(queries, memory, first, stop, chunk, window, recency):
-    keys, values = memory.unbind(2)
-    slot = torch.arange(memory.shape[1], device=memory.device)
-    visible = (first[..., None] <= slot) & (slot < stop[..., None])
-    scores = torch.einsum("bthd,bshd->bths", queries, keys) / math.sqrt(queries.shape[3])
-    for head in range(heads := queries.shape[2]):
-        ages = (stop[..., None] - 1 - slot).clamp(min=0).to(scores.dtype)
-        scores[:, :, head] -= recency / 256 ** (head / heads) * ages
-    weights = scores.exp() * visible[:, :, None]
-    return torch.einsum("bths,bshd->bthd", weights / (1 + weights.sum(3, keepdim=True)), values)
-
-
 def qk_norm(packed, key_shift, resets, rope):
     q, k, v = packed.unbind(2)
     dim, shift = q.shape[3], key_shift.view(q.shape[2:])
