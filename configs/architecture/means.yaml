@@ -1,3 +1,9 @@
 # @package _global_
 # Recurrence, with heads that attend to the means of chunks.
 architecture: means
+model:
+  pooled_kind: means
+  pooled_chunk: 16
+  pooled_window: 64
+  embedding_norm: false
+  zero_init: false

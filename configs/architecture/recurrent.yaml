@@ -3,5 +3,3 @@
 architecture: recurrent
 model:
   pooled_every: 0
-  embedding_norm: true
-  zero_init: true

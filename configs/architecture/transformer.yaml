@@ -6,5 +6,3 @@ model:
   attention_window: 128
   attention_scale: 1.5
   pooled_every: 0
-  embedding_norm: true
-  zero_init: true

@@ -1,4 +1,4 @@
-# For a corpus of about a million characters; it generalises better than `char`.
+# For a corpus of about a million characters.
 width: 256
 layers: 6
 mlp_width: 704

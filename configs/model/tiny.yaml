@@ -3,4 +3,3 @@ layers: 2
 mlp_width: 64
 pooled_every: 2
 pooled_head_dim: 16
-pooled_window: 4

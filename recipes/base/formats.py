@@ -5,13 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from . import migrate
 from .errors import UserError, reason
 
 Record = dict[str, Any]  # the content of a stored file, or a part of it
 
 VERSIONS = {
-    "model": 2,
-    "checkpoint": 2,
+    "model": 3,
+    "checkpoint": 3,
     "command": 1,
     "files": 1,
     "summary": 1,
@@ -28,7 +29,8 @@ VERSIONS = {
 }
 
 
-def check_version(stored: Any, kind: str, path: Path | str) -> dict[str, Any]:
+def current(stored: Any, kind: str, path: Path | str) -> Record:
+    """`stored` in the current format. Raises if it is of a later one, or is not ours."""
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if not isinstance(version, int):
         raise UserError(f"{path} is not a gatefuse {kind} file: it has no format_version")
@@ -37,15 +39,15 @@ def check_version(stored: Any, kind: str, path: Path | str) -> dict[str, Any]:
             f"{path} has format_version {version}, and this gatefuse reads up to "
             f"{VERSIONS[kind]}: upgrade gatefuse"
         )
-    return stored
+    return migrate.upgraded(kind, stored)
 
 
-def read_json(path: Path, kind: str) -> dict[str, Any]:
+def read_json(path: Path, kind: str) -> Record:
     try:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"cannot read {path}: {reason(error)}") from None
-    return check_version(stored, kind, path)
+    return current(stored, kind, path)
 
 
 def digest(value: Any) -> str:

@@ -32,7 +32,8 @@ TEXT_KEYS = {
 }
 PATH_LIST_KEYS = {"data.train", "data.valid", "predict.input", "compare.runs", "plugins"}
 PATH_LIST_KEYS |= {"evaluate.tasks"}
-OPEN_KEYS = ("model.mixer_options", "data.sources")  # under which the user chooses the names
+# The keys under which the user chooses the names.
+OPEN_KEYS = ("model.mixer_options", "model.mlp_options", "optimizer.options", "data.sources")
 
 
 def key_of(override: str) -> str:

@@ -19,7 +19,6 @@ CHOICES = {
     "data.source": (*KINDS, "mixture"),
     "data.dtype": ("uint16", "uint32"),
     "tokenizer.kind": ("bytes", "bpe", "pretrained"),
-    "optimizer.name": ("adamw", "muon", "tuned"),
     "ablate.recipe": TRAINING_RECIPES,
     "prepare.recipe": TRAINING_RECIPES,
     "predict.output": ("labels", "values", "embeddings"),

@@ -1,8 +1,4 @@
-"""Every key of the command line, with its type and its line of help.
-
-A default here is release 1's behaviour, and stands in for a key that a stored run lacks. So it
-never changes: a new default goes into `configs/`.
-"""
+"""Every key of the command line, with its type, its default and its line of help."""
 
 from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any, get_type_hints
@@ -80,7 +76,8 @@ class TokenizerSettings:
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: str = MISSING  # adamw, muon or tuned; set by `optimizer=`
+    name: str = MISSING  # adamw, muon, tuned or a plugin's; set by `optimizer=`
+    options: dict[str, Any] = field(default_factory=dict)  # keywords for a plugin's optimiser
     lr: float = 1e-3  # the peak learning rate
     matrix_lr_scale: float = 3.33  # tuned: Muon's rate, as a multiple of lr
     vector_lr_scale: float = 1.67  # tuned: that of gains and biases
@@ -220,7 +217,7 @@ class DashboardSettings:
 class Settings:
     recipe: str = MISSING  # what to do
     experiment: str = MISSING  # a model, a tokenizer, an optimiser and a batch that go together
-    architecture: str = "means"  # the kinds of layer; sets model.* keys
+    architecture: str = "gated"  # the kinds of layer; sets model.* keys
     plugins: Any = None  # files or modules that register mixers or backends; never read from a file
     kernels: KernelSettings = field(default_factory=KernelSettings)
     compile: bool = False  # torch.compile on each layer and on the loss

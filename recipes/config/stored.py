@@ -7,11 +7,10 @@ from typing import Any
 import yaml
 from omegaconf import MISSING, OmegaConf
 
-from ..base import ownership
+from ..base import migrate, ownership
 from ..base.errors import UserError, reason
 from ..base.machine import user_path
 from ..base.terminal import warn
-from . import release1
 from .arguments import OPEN_KEYS, by_key, key_of, literal, within
 from .compose import options_of
 from .mixtures import with_source_keys
@@ -39,7 +38,7 @@ Values = dict[str, Any]  # by dotted key
 @dataclass(frozen=True)
 class StoredRun:
     values: Values
-    typed: list[str] | None  # release 1 kept no record
+    typed: list[str]
     has_checkpoint: bool
 
 
@@ -55,11 +54,17 @@ def _schema(kind: Any) -> Any:
     return OmegaConf.to_container(OmegaConf.structured(kind))
 
 
-DEFAULTS = flatten(_schema(Settings) | {"model": _schema(SECTIONS["model"])})  # release 1's
-UNSTORED = DEFAULTS | {"kernels.optimizer": "eager"}  # how a run went that lacks a key
+DEFAULTS = flatten(_schema(Settings) | {"model": _schema(SECTIONS["model"])})
 
 
 def read_values(path: Path) -> Values:
+    """Those of a run are upgraded to the current keys."""
+    content = read_yaml(path)
+    is_a_runs = path.name in ownership.written(path.parent)
+    return flatten(migrate.settings(content) if is_a_runs else content)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         content = yaml.safe_load(path.read_bytes()) or {}
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
@@ -68,7 +73,7 @@ def read_values(path: Path) -> Values:
         raise UserError(f"cannot read {path}{line}: {reason(error)}") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold keys and values, as a run's config.yaml does")
-    return flatten({str(name): value for name, value in content.items()})
+    return {str(name): value for name, value in content.items()}
 
 
 def _overrides(values: Values, typed: dict[str, str], kept: set[str]) -> list[str]:
@@ -106,11 +111,11 @@ def from_file(file: str, typed: list[str]) -> list[str]:
 
 def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
     """The overrides that `run` hands on, and all that counts as typed for it from now on."""
-    now, stored = by_key(typed), UNSTORED | run.values
+    now, stored = by_key(typed), DEFAULTS | run.values
     restates = any(within(key, *FIXED, *TOKENS, *PRESETS, "checkpoint", "config") for key in now)
     if restates and not (run.has_checkpoint and now.get("recipe") in (None, *TRAINING_RECIPES)):
         return [], typed
-    earlier = release1.typed_for_the_machine(stored) if run.typed is None else run.typed
+    earlier = run.typed
     then = by_key(earlier)
 
     def is_repeated(key: str) -> bool:
@@ -120,14 +125,11 @@ def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
 
     def is_what_its_group_meant(key: str) -> bool:
         """Whether the stored value is the one that the typed option gave when the run began."""
-        group, _, name = key.partition(".")
+        group, _, _ = key.partition(".")
         if group not in now:
             return False
-        in_release_1 = release1.OPTIONS.get(f"{group}={now[group]}", {}).get(
-            name, DEFAULTS.get(key)
-        )
         was_typed = any(within(each, key) for each in then)
-        return (then.get(group) == now[group] and not was_typed) or stored[key] == in_release_1
+        return then.get(group) == now[group] and not was_typed
 
     values = {key: stored[key] for key in stored if not within(key, *MACHINE, *NEVER_TAKEN)}
     for preset in PRESETS:
@@ -147,7 +149,7 @@ def _is_one_model(earlier: str | None, now: str | None) -> bool:
 
 def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool) -> Values:
     """Each changed key with its old and new value. Raises if the run would not be the same run."""
-    before = with_source_keys(UNSTORED | flatten(stored))
+    before = with_source_keys(DEFAULTS | flatten(stored))
     now = with_source_keys(flatten(settings.as_dict()))
     unremarkable = (*NEVER_TAKEN, "experiment", "architecture", "wandb", *OTHER_RECIPES)
     changes = {
@@ -155,7 +157,7 @@ def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool)
         for key in now | {key: None for key in before if within(key, "data.sources")}
         if before.get(key) != now.get(key)
         and not within(key, *unremarkable)
-        and not (settings.checkpoint and within(key, "tokenizer"))  # release 1 stored the typed one
+        and not (settings.checkpoint and within(key, "tokenizer"))  # it comes with that
     }
     fixed = FIXED if same_tokens else FIXED + TOKENS
     refused = [

@@ -17,21 +17,15 @@ class TaskSpec:
 
     @classmethod
     def from_stored(cls, stored: Record) -> "TaskSpec":
-        labels = list(map(str, stored["labels"]))
-        name = stored.get("task") or ("classify" if labels else cls.name)
-        if name not in (cls.name, *FINETUNING_TASKS):
-            raise ValueError(f"there is no task {name!r}")
-        mean, deviation = map(float, stored.get("scale") or cls.scale)
-        return cls(name, labels, bool(stored.get("pairs")), (mean, deviation))
+        if stored["task"] not in (cls.name, *FINETUNING_TASKS):
+            raise ValueError(f"there is no task {stored['task']!r}")
+        labels = [str(label) for label in stored["labels"]]
+        mean, deviation = map(float, stored["scale"])
+        return cls(stored["task"], labels, bool(stored["pairs"]), (mean, deviation))
 
-    def later_keys(self) -> Record:
-        """What must be stored beside `labels`, which was all that release 1 needed."""
-        keys: Record = {"pairs": True} if self.pairs else {}
-        if self.name not in ("pretrain", "classify"):
-            keys["task"] = self.name
-        if self.name == "regress":
-            keys["scale"] = list(self.scale)
-        return keys
+    def to_stored(self) -> Record:
+        scale = list(self.scale)
+        return {"task": self.name, "labels": self.labels, "pairs": self.pairs, "scale": scale}
 
     @property
     def has_head(self) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from ..base import atomic, ownership
 from ..base.errors import UserError
-from ..base.formats import VERSIONS, Record, check_version
+from ..base.formats import VERSIONS, Record, current
 from ..base.terminal import warn
 from .run import RunFolder, step_of
 
@@ -41,7 +41,7 @@ def read(path: Path) -> Record | None:
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except DAMAGE:
         return None
-    return check_version(content, "checkpoint", path)
+    return current(content, "checkpoint", path)
 
 
 def newest(folder: RunFolder, quiet: bool = False) -> Record | None:

@@ -6,23 +6,22 @@ model's also holds `chat_template.jinja`, for transformers.
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...models.config import ModelConfig
-from ..base import atomic, machine
+from ..base import atomic, machine, migrate
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, Record, read_json, sha256_of
 from ..base.machine import user_path
 from ..base.terminal import note, warn
 from ..config.arguments import by_key
 from ..config.mixtures import reads_pairs
-from ..config.release1 import without_later_defaults
 from ..config.settings import DataSettings, Settings, TokenizerSettings
 from ..config.task import TaskSpec
-from ..data.corpus import prepare
+from ..data.corpus import Corpus, prepare
 from ..data.tokens.markers import CHAT
 from ..data.tokens.tokenizer import Tokenizer
 from .run import RunFolder
@@ -56,11 +55,13 @@ class StoredModel:
     def _of_folder(cls, path: Path) -> "StoredModel":
         stored = read_json(path / "config.json", "model")
         try:
-            model = ModelConfig(**stored["model"]), str(stored.get("architecture", "means"))
-            rows = int(stored["seq_len"]), TaskSpec.from_stored(stored)
+            config = ModelConfig(**stored["model"])
+            architecture, seq_len = str(stored["architecture"]), int(stored["seq_len"])
+            task = TaskSpec.from_stored(stored)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged: {reason(error)}") from None
-        return cls(path, *model, Tokenizer.from_file(path / "tokenizer.json"), *rows)
+        tokenizer = Tokenizer.from_file(path / "tokenizer.json")
+        return cls(path, config, architecture, tokenizer, seq_len, task)
 
     @classmethod
     def _of_checkpoint(cls, path: Path) -> "StoredModel":
@@ -71,14 +72,17 @@ class StoredModel:
             raise UserError(
                 f"{path} is damaged, or is not a checkpoint: give a run or a model folder"
             )
+        stored = migrate.with_vocabulary(stored, path, cls.open, _corpus_of, Tokenizer.of_bytes)
         settings = stored["settings"]
-        if "tokenizer" in stored:
-            tokenizer, labels = Tokenizer.from_json(stored["tokenizer"]), stored["labels"]
-        else:
-            tokenizer, labels = _vocabularies_of_release_1(stored, path)
-        model = ModelConfig(**settings["model"]), settings.get("architecture", "means")
-        task = TaskSpec.from_stored(stored | {"labels": labels})
-        return cls(path, *model, tokenizer, settings["train"]["seq_len"], task, stored)
+        return cls(
+            path,
+            ModelConfig(**settings["model"]),
+            settings["architecture"],
+            Tokenizer.from_json(stored["tokenizer"]),
+            settings["train"]["seq_len"],
+            TaskSpec.from_stored(stored),
+            stored,
+        )
 
     def check_pairs(self, data: DataSettings) -> None:
         """Raises unless `data` gives as many texts a record as the model was trained on."""
@@ -126,19 +130,16 @@ class StoredModel:
     def save(self, weights: Record) -> None:
         from safetensors.torch import save
 
-        sizes = without_later_defaults(self.config)
-        is_release_1s = sizes.keys() == without_later_defaults(ModelConfig(64, 1, 1, 0)).keys()
-        task_keys = self.task.later_keys() | self._keys_for_transformers()
         config = {
-            "format_version": 1 if is_release_1s and not task_keys else VERSIONS["model"],
+            "format_version": VERSIONS["model"],
             "model_type": "gatefuse",
             "architecture": self.architecture,
             "vocab_size": self.tokenizer.vocab_size,
             "eos_token_id": self.tokenizer.end_of_text,
             "seq_len": self.seq_len,
-            "labels": self.task.labels,
-            "model": sizes,
-            **task_keys,
+            "model": asdict(self.config),
+            **self.task.to_stored(),
+            **self._keys_for_transformers(),
         }
         # Copies, since safetensors refuses the tied or strided weights that a plugin may have.
         weights = {name: w.to("cpu", copy=True).contiguous() for name, w in weights.items()}
@@ -164,30 +165,17 @@ class StoredModel:
         return by_task.get(self.task.name, {})
 
 
-def _vocabularies_of_release_1(stored: dict[str, Any], path: Path) -> tuple[Tokenizer, list[str]]:
-    """Its checkpoints have no tokenizer or labels, so they come from the run's model or data."""
-    settings, run = stored["settings"], path.absolute().parents[1] if path.is_file() else path
-    if (run / "model/config.json").exists() and (run / "checkpoints").exists():
-        finished = StoredModel.open(run / "model")
-        return finished.tokenizer, finished.task.labels
-    try:
-        start = settings["checkpoint"] and StoredModel.open(settings["checkpoint"]).tokenizer
-        labelled = settings["recipe"] == "finetune"
-        if not labelled and (start or settings["tokenizer"]["kind"] == "bytes"):
-            return start or Tokenizer.of_bytes(), []
-        column = (settings["data"]["label_column"] or "label") if labelled else None
-        data = DataSettings(**settings["data"] | {"label_column": column})
-        cache = Path(settings["cache_dir"])
-        cache = cache if cache.exists() else machine.default_cache_dir()
-        corpus = prepare(data, start or TokenizerSettings(**settings["tokenizer"]), cache)
-        if corpus.fingerprint != stored["data_fingerprint"]:
-            raise UserError(f"{corpus.name} has changed")
-    except UserError as error:
-        raise UserError(
-            f"{path} is from gatefuse 0.1, and its tokenizer and labels must be rebuilt from the "
-            f"data that it was trained on, but {error}. Put that back, or give a model folder"
-        ) from None
-    return corpus.tokenizer, sorted(corpus.train.label_names)
+def _corpus_of(settings: Record) -> Corpus:
+    """The data of a stored run, read again."""
+    data = DataSettings(**settings["data"])
+    is_labelled = settings["recipe"] == "finetune"
+    data = replace(data, label_column=(data.label_column or "label") if is_labelled else None)
+    cache = Path(settings["cache_dir"])
+    if not cache.exists():
+        cache = machine.default_cache_dir()
+    if settings["checkpoint"]:
+        return prepare(data, StoredModel.open(settings["checkpoint"]).tokenizer, cache)
+    return prepare(data, TokenizerSettings(**settings["tokenizer"]), cache)
 
 
 def starting_model(settings: Settings) -> StoredModel | None:

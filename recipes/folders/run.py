@@ -10,13 +10,13 @@ from pathlib import Path
 
 import yaml
 
-from ..base import atomic, locks, ownership
+from ..base import atomic, locks, machine, migrate, ownership
 from ..base.errors import UserError
 from ..base.formats import VERSIONS, read_json
 from ..base.machine import user_path
 from ..base.terminal import warn
 from ..config.settings import Settings
-from ..config.stored import StoredRun, read_values
+from ..config.stored import StoredRun, flatten, read_yaml
 
 SETTINGS_FILES = (".run_id", "command.json", "config.yaml")
 
@@ -91,9 +91,12 @@ class RunFolder:
     def stored_run(self) -> StoredRun | None:
         if not self.holds("config.yaml"):
             return None
-        is_later = self.holds("command.json")  # than release 1
-        typed = read_json(self / "command.json", "command")["overrides"] if is_later else None
-        return StoredRun(read_values(self / "config.yaml"), typed, bool(self.checkpoints()))
+        stored = migrate.settings(read_yaml(self / "config.yaml"))
+        if self.holds("command.json"):
+            typed = read_json(self / "command.json", "command")["overrides"]
+        else:
+            typed = migrate.overrides(stored, str(machine.default_cache_dir()))
+        return StoredRun(flatten(stored), typed, bool(self.checkpoints()))
 
     def rewind_metrics(self, step: int) -> None:
         """Drop the rows of steps that will be run again, and any line that a kill cut short."""

@@ -174,8 +174,4 @@ class Metrics:
         return self.latest | {"figures": self.figures()}
 
     def load_state_dict(self, stored: Record) -> None:
-        figures = stored["figures"]
-        rate = figures["tokens_per_second"]  # from which follows the clock that release 1 lacks
-        steady = figures["steps"] * self.job.step_tokens / rate if rate else 0.0
-        self.latest = {"perf/steady_seconds": steady, **stored}
-        self.latest["figures"] = figures | {"steady_seconds": self.latest["perf/steady_seconds"]}
+        self.latest = stored

@@ -154,8 +154,7 @@ class TrainState:
             "fp8": self.fp8 and self.fp8.state_dict(),
             "settings": self.settings.as_dict(),
             "tokenizer": self.job.corpus.tokenizer.to_json(),
-            "labels": self.job.task.labels,
-            **self.job.task.spec.later_keys(),
+            **self.job.task.spec.to_stored(),
             "best": self.best.kept,
             "data_fingerprint": self.job.corpus.fingerprint,
         }

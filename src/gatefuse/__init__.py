@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .recipes.inference.loading import load
 
 __all__ = ["UserError", "__version__", "load", "run"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Without symbolic links, as on Windows, git checks each one out as a file that names its target.
 if Path(__path__[0], "kernels").is_file():

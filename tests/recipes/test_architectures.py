@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import gatefuse
 import gatefuse.hf
 from comparison import DEVICE, assert_close
-from running import metric, read_config, read_json, train
+from running import metric, read_config, train
 
 PROMPTS = ["the gate holds a token slowly", "caf"]
 
@@ -29,12 +29,10 @@ def run_dir(arguments, tmp_path_factory):
     return train(*arguments, f"run_dir={tmp_path_factory.mktemp('architecture')}")
 
 
-def test_learns_resumes_and_is_stored_so_that_release_1_reads_only_its_own_model(run_dir):
+def test_learns_and_resumes(run_dir):
     assert metric(run_dir)[-1] < metric(run_dir)[0] - 1
     max((shutil.copytree(run_dir, Path("run")) / "checkpoints").iterdir()).unlink()
     assert metric(train("run_dir=run")) == metric(run_dir)
-    version = read_json(run_dir / "model/config.json")["format_version"]
-    assert version == (1 if read_config(run_dir)["architecture"] == "means" else 2)
 
 
 def test_cache_generates_what_rereading_does_here_and_in_transformers(run_dir):

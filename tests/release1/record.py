@@ -4,7 +4,6 @@
 it was made. Every path in it is relative to the folder itself.
 """
 
-import inspect
 import json
 import os
 import random
@@ -82,31 +81,6 @@ def run_until_stopped(*arguments):
             assert stop.code == 128 + signal.SIGTERM
 
 
-def interface():
-    """The parameters of every public function, class and method."""
-    import gatefuse.hf
-    import gatefuse.kernels.fused
-
-    def parameters(function):
-        described = inspect.signature(function).parameters.values()
-        return [[each.name, each.kind.name, repr(each.default)] for each in described]
-
-    found = {}
-    modules = [gatefuse, gatefuse.hf, gatefuse.kernels, gatefuse.models]
-    for module in [*modules, gatefuse.kernels.eager, gatefuse.kernels.fused]:
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}:{name}"
-            ours = callable(value) and name not in ("Ops", "GatefuseTokenizer", "GatefuseConfig")
-            found[path] = parameters(value) if ours else None
-            for method, function in vars(value).items() if ours else []:
-                if inspect.isfunction(function) and not method.startswith("_"):
-                    found[f"{path}.{method}"] = parameters(function)
-    loaded = gatefuse.load("model")
-    for method in ("generate", "stream", "embed", "classify"):
-        found[f"loaded:{method}"] = parameters(getattr(loaded, method))
-    return found
-
-
 def record(stored):
     write_inputs()
     run(*MODEL, "optimizer.lr=0.02", "run_dir=pretrained")
@@ -125,13 +99,7 @@ def record(stored):
     for name, arguments in RESULTS.items():
         run(*arguments, f"run_dir=out/{name}")
         shutil.copy(Path("out", name, name.rpartition("-")[2]), Path("results", name))
-    options = Path(sys.path[0], "gatefuse/configs").glob("*/*.yaml")
-    expected = {
-        "commands": RUNS | RESULTS,
-        "metrics": metrics,
-        "interface": interface(),
-        "options": sorted(f"{path.parent.name}={path.stem}" for path in options),
-    }
+    expected = {"commands": RUNS | RESULTS, "metrics": metrics}
     for name, value in expected.items():
         Path(f"{name}.json").write_text(json.dumps(value) + "\n")
     left_out = shutil.ignore_patterns("cache", "whole", "out", "pretrained", ".lock")

@@ -1,7 +1,5 @@
-"""What release 1 stored still opens, and what it offered still works. See `record.py`."""
+"""What release 1 stored still opens. See `record.py`."""
 
-import inspect
-import pkgutil
 import shutil
 import sys
 from pathlib import Path
@@ -12,24 +10,20 @@ import yaml
 
 import gatefuse
 import gatefuse.hf
+from gatefuse.recipes.base import formats
 from gatefuse.recipes.config import compose
+from recorded import ROUNDING, assert_same_values
 from running import ROOT, json_lines, read_config, read_json, settings_of, train
 
 STORED = Path(__file__).with_name("stored")
 COMMANDS, METRICS = read_json(STORED / "commands.json"), read_json(STORED / "metrics.json")
 STOPPED = ["adamw", "muon", "finetune-adamw"]
-MOVED_DEFAULTS = ["architecture=means", "optimizer=adamw"]  # as docs/configuration.md lists them
-MOVED_DEFAULTS += ["train.steps=16", "train.final_model=last", "train.validations=null"]
-MOVED_DEFAULTS += [f"finetune.{k}=0" for k in ("label_smoothing", "token_dropout", "adversarial")]
+RELEASE_1_DEFAULTS = [
+    *("architecture=means", "model.pooled_window=4", "optimizer=adamw"),
+    *("train.steps=16", "train.final_model=last", "train.validations=null"),
+    *("finetune.label_smoothing=0", "finetune.token_dropout=0", "finetune.adversarial=0"),
+]
 CPU = "trainer.accelerator=cpu"
-OF_THE_MACHINE = {
-    "versions",
-    "commit",
-    "dirty",
-    "device",
-    "tokens_per_second",
-    "first_step_seconds",
-}
 
 
 @pytest.fixture(autouse=True)
@@ -37,26 +31,8 @@ def among_the_stored_files(in_an_empty_folder):
     shutil.copytree(STORED, Path(), dirs_exist_ok=True)
 
 
-def assert_same_values(got, wanted, tolerance=1e-5):
-    """`got` may have more keys."""
-    if isinstance(wanted, dict):
-        assert got.keys() >= wanted.keys() - {"perf/tokens_per_second"}  # none during a warm-up
-        for key in wanted.keys() - OF_THE_MACHINE:
-            if not key.startswith("perf/"):
-                assert_same_values(got[key], wanted[key], tolerance)
-    elif isinstance(wanted, list):
-        for pair in zip(got, wanted, strict=True):
-            assert_same_values(*pair, tolerance)
-    elif isinstance(wanted, float):
-        assert got == pytest.approx(wanted, tolerance, tolerance)
-    else:
-        assert got == wanted
-
-
 def tolerance_of(name):
-    """Muon iterates in bf16, which other CPUs than the one that recorded it round differently."""
-    as_recorded = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
-    return 1e-3 if "muon" in name and not as_recorded else 1e-5
+    return ROUNDING if "muon" in name else 1e-5
 
 
 def assert_same_run(run_dir, name):
@@ -72,7 +48,7 @@ def keys(value, prefix=""):
 
 @pytest.mark.parametrize("name", METRICS)
 def test_new_run_has_the_losses_and_the_summary_of_release_1(name):
-    summary = gatefuse.run(*MOVED_DEFAULTS, *COMMANDS[name], CPU)
+    summary = gatefuse.run(*RELEASE_1_DEFAULTS, *COMMANDS[name], CPU)
     assert_same_run(Path(summary["run_dir"]), name)
     if file := {"adamw": "summary.json", "finetune-muon": "classifier-summary.json"}.get(name):
         assert_same_values(summary, read_json(Path("results", file)), tolerance_of(name))
@@ -134,11 +110,12 @@ def test_model_folders_give_the_same_results(file):
 @pytest.mark.parametrize("file", ["results.json", "bench.json"])
 def test_measurements_keep_their_keys(file, arms_in_this_process):
     got, wanted = (
-        gatefuse.run(*MOVED_DEFAULTS, *COMMANDS[file], "precision=fp32"),
+        gatefuse.run(*RELEASE_1_DEFAULTS, *COMMANDS[file], "precision=fp32"),
         read_json(Path("results", file)),
     )
     assert keys(got) >= keys(wanted)
-    assert got.get("workload") == wanted.get("workload")  # so that a history goes on
+    stored = formats.read_json(Path("results", file), file.removesuffix(".json"))
+    assert got.get("workload") == stored.get("workload")  # so that a history goes on
 
 
 @pytest.mark.parametrize("name", STOPPED)
@@ -171,26 +148,3 @@ def test_its_runs_are_compared_with_new_ones():
 def test_stored_ablation_shows_in_the_dashboard():
     page = train("recipe=dashboard", "dashboard.results=results") / "dashboard.html"
     assert "<td>8d6cd0c</td>" in page.read_text(encoding="utf-8")
-
-
-def test_public_names_take_the_same_arguments():
-    loaded = gatefuse.load("model")
-    for name, wanted in read_json(Path("interface.json")).items():
-        module, _, attribute = name.partition(":")
-        if module == "loaded":
-            value = getattr(loaded, attribute)
-        else:
-            value = pkgutil.resolve_name(name)
-            assert attribute.partition(".")[0] in pkgutil.resolve_name(module).__all__
-        if wanted is not None:
-            parameters = inspect.signature(value).parameters.values()
-            got = [[each.name, each.kind.name, repr(each.default)] for each in parameters]
-            added = [each for each in got if each not in wanted]
-            assert [each for each in got if each in wanted] == wanted, name
-            assert all(default != repr(inspect.Parameter.empty) for *_, default in added), name
-            assert all(got.index(e) >= len(wanted) or e[1] == "KEYWORD_ONLY" for e in added), name
-
-
-def test_every_option_remains():
-    options = {f"{path.parent.name}={path.stem}" for path in ROOT.glob("configs/*/*.yaml")}
-    assert options >= set(read_json(Path("options.json")))

@@ -1,9 +1,10 @@
 """`ablate.baseline`: fails an ablation whose speedups have fallen since a stored one."""
 
 from ...base.errors import UserError
-from ...base.formats import Record, read_json
+from ...base.formats import Record
 from ...base.machine import user_path
 from .arms import COMPILED_REFERENCE, REFERENCE, Arm
+from .results import read_results
 from .speed import AGREEMENT
 
 RATIOS = {"speedup": REFERENCE, "speedup_over_compiled": COMPILED_REFERENCE}
@@ -13,7 +14,7 @@ def read_baseline(given: str, conditions: Record, arms: list[Arm]) -> Record:
     """Before any arm runs, so that a gate which could not judge is refused at once."""
     path = user_path(given)
     path = path / "results.json" if path.is_dir() else path
-    baseline = read_json(path, "results")
+    baseline = read_results(path)
     if not {"workload_key", "workload", "device", "arms"} <= baseline.keys():
         raise UserError(f"ablate.baseline: {path} does not hold the results of an ablation")
     differing = [

@@ -6,14 +6,14 @@ from pathlib import Path
 from matplotlib.axes import Axes
 
 from ...base.errors import UserError
-from ...base.formats import Record, read_json
+from ...base.formats import Record
 from ...base.terminal import warn
 from ...reporting import plots
 from ...reporting.page import write_page
 from ...reporting.tables import Table, number
 from .arms import CANDIDATE, OPS
 from .publishing import summary_metrics
-from .results import find_record
+from .results import find_record, read_results
 from .tables import revision
 
 CHARTS = {  # the prefix of the metrics, their title and the names after the prefix
@@ -35,7 +35,7 @@ def past_results(folder: Path) -> list[Record]:
     found = []
     for path in sorted([*folder.rglob("results.json"), *folder.rglob("results-*.json")]):
         try:
-            results = read_json(path, "results")
+            results = read_results(path)
             _row(results)
             found.append(results)
         except UserError as error:

@@ -5,12 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ...base import machine
+from ...base.errors import UserError
 from ...base.formats import VERSIONS, Record, digest, read_json
 from ...base.ownership import claim
 from ...base.terminal import say
 from ...config.arguments import shell_command
 from ...config.plugins import source_digests
-from ...config.release1 import without_later_defaults
+from ...config.settings import SECTIONS
 from ...training import hardware
 from ...training.job import Job
 from . import parity, speed
@@ -24,13 +25,10 @@ def conditions_of(job: Job) -> Record:
     """What arms must share to be compared. The workload key leaves out the code and the card."""
     settings = job.settings
     train = {key: getattr(settings.train, key) for key in TRAIN_KEYS}
-    tuned = settings.optimizer.name == "tuned"
-    finetune = {k: v for k, v in asdict(settings.finetune).items() if v != "classify"}
-    workload = {  # a key that release 1 lacked is left out at its default, so a history goes on
-        "model": without_later_defaults(settings.model),
-        "optimizer": {
-            k: v for k, v in asdict(settings.optimizer).items() if tuned or "_scale" not in k
-        },
+    finetune = asdict(settings.finetune)
+    workload = {
+        "model": asdict(settings.model),
+        "optimizer": asdict(settings.optimizer),
         "train": train,
         "timing_steps": settings.ablate.timing_steps,
         "precision": settings.precision,
@@ -48,16 +46,34 @@ def conditions_of(job: Job) -> Record:
         "plugins": source_digests(settings),
         "device": hardware.device_name(settings.device),
         "versions": machine.versions(),
-        "workload_key": f"{settings.experiment}-{digest(workload)[:8]}",
+        "workload_key": _workload_key(settings.experiment, workload),
         "workload": workload,
     }
+
+
+def _workload_key(experiment: str, workload: Record) -> str:
+    return f"{experiment}-{digest(workload)[:8]}"
+
+
+def read_results(path: Path) -> Record:
+    """A key that the workload lacks takes its default, so a history outlasts a new setting."""
+    results = read_json(path, "results")
+    try:
+        workload = dict(results["workload"])
+        for name in ("model", "optimizer", "finetune"):
+            if workload[name] is not None:
+                workload[name] = asdict(SECTIONS[name](**workload[name]))
+        experiment = results["workload_key"].rpartition("-")[0]
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{path} does not hold the results of an ablation") from None
+    return results | {"workload": workload, "workload_key": _workload_key(experiment, workload)}
 
 
 def earlier_records(path: Path, conditions: Record) -> dict[str, Record]:
     """The finished arms of an earlier ablation under the same conditions. Others are set aside."""
     if not path.exists():
         return {}
-    earlier = read_json(path, "results")
+    earlier = read_results(path)
     if differing := [key for key, value in conditions.items() if earlier.get(key) != value]:
         kept = path.replace(claim(path.parent, f"results-{digest(earlier)[:8]}.json"))
         say(f"Running every arm anew ({', '.join(differing)} changed); the old results are {kept}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...base import migrate
 from ...base.atomic import JsonLines
 from ...base.errors import UserError, reason
 from ...base.formats import Record, digest, read_json
@@ -46,7 +47,8 @@ class Run:
         stored, summary = folder.stored_run(), read_json(folder / "summary.json", "summary")
         try:
             assert stored is not None
-            values, metrics = DEFAULTS | stored.values, list(JsonLines(folder / "metrics.jsonl"))
+            values = DEFAULTS | stored.values
+            metrics = [migrate.metrics_row(row) for row in JsonLines(folder / "metrics.jsonl")]
             float(summary["val_loss"] or 0), summary["data_fingerprint"], summary["parameters"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"cannot read the run in {folder}: {reason(error)}") from None
@@ -58,7 +60,7 @@ class Run:
             "data_fingerprint": summary["data_fingerprint"][:8],
             "device": summary["device"],
         }
-        typed = set(by_key(stored.typed or []))
+        typed = set(by_key(stored.typed))
         return cls(folder.path, settings, typed, values["seed"], summary, metrics)
 
 

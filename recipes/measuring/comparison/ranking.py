@@ -9,7 +9,7 @@ UNITS = {"val_loss": "nats", "val_bits_per_byte": "bits per byte"}
 
 
 def _scored_on(run: Run, runs: list[Run]) -> Record:
-    """A summary of release 1 does not say, but one with the same tokens and the same cap may."""
+    """A summary may not say, but one with the same tokens and the same cap may."""
     tokens, cap = run.summary["data_fingerprint"], run.settings["train.validation_tokens"]
     for other in (run, *runs):
         same = (other.summary["data_fingerprint"], other.settings["train.validation_tokens"])

@@ -16,7 +16,6 @@ from ...reporting.tracking import Tracker
 from .groups import Run
 from .ranking import UNITS
 
-RELEASE_1_CLOCK = "perf/train_seconds"  # its runs have no other
 COLUMNS: dict[str, tuple[str, str, float]] = {  # by key: the heading, the format and the unit
     "val_bits_per_byte": ("Bits/byte", "{:.4f}", 1),
     "val_accuracy": ("Accuracy", "{:.2%}", 1),
@@ -67,7 +66,7 @@ def _curve(runs: list[Run], axis: str, metric: str) -> tuple[list[float], list[f
         if rows := [row for row in run.metrics if row.get(metric) is not None]:
             own = np.array([row["step"] / rows[-1]["step"] for row in rows])
             shares = own if shares is None else shares
-            x = [row[axis if axis in row else RELEASE_1_CLOCK] for row in rows]
+            x = [row[axis] for row in rows]
             points.append([np.interp(shares, own, each) for each in (x, [r[metric] for r in rows])])
     mean = np.mean(points, axis=0) if points else np.empty((2, 0))
     return mean[0].tolist(), mean[1].tolist()

@@ -4,8 +4,7 @@ from typing import Any
 
 import transformers
 
-from ..models.config import ModelConfig
-from ..recipes.base.formats import check_version
+from ..recipes.base.formats import current
 
 DERIVED = ("hidden_size", "num_hidden_layers", "num_attention_heads")  # from `model`
 
@@ -18,7 +17,7 @@ class GatefuseConfig(transformers.PretrainedConfig):
 
     def __init__(self, kernels: str = "eager", **stored: Any) -> None:
         if "model" in stored:  # transformers also makes an empty one, to find the defaults
-            check_version(stored, "model", "config.json")
+            stored = current(stored, "model", "config.json")
         # `Trainer` and users move `eos_token_id`, but documents still start at the trained token.
         end = stored.get("end_of_text_id", stored.get("eos_token_id"))
         defaults: dict[str, Any] = {"tie_word_embeddings": True, "labels": []}
@@ -40,14 +39,11 @@ class GatefuseConfig(transformers.PretrainedConfig):
 
     @property
     def num_attention_heads(self) -> int:
-        head_dim = self.model.get("pooled_head_dim", ModelConfig.pooled_head_dim)
-        return max(self.hidden_size // head_dim, 1)
+        return max(self.hidden_size // self.model["pooled_head_dim"], 1)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:
-        """Release 1 stored the kernels, which tied its folders to a GPU."""
-        stored = {key: value for key, value in config_dict.items() if key != "kernels"}
-        return super().from_dict(stored, **options)
+        return super().from_dict(current(config_dict, "model", "config.json"), **options)
 
     def to_dict(self) -> dict[str, Any]:
         """With the usual names of the sizes, since peft looks for them here."""

@@ -81,8 +81,9 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel):
 
     def save_pretrained(self, *args: Any, **options: Any) -> Any:
         self.config.labels = self._labels()
-        if getattr(self.config, "task", None) in ("multilabel", "regress"):
-            self.config.task = self._dense_task()
+        if self.config.labels or self.config.task != "chat":
+            plain = "classify" if self.config.labels else "pretrain"
+            self.config.task = self._dense_task() or plain
         return super().save_pretrained(*args, **options)
 
     def _labels(self) -> list[str]:

@@ -1,0 +1,88 @@
+"""What release 2 stored still opens. See `record.py`."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import gatefuse
+import gatefuse.hf
+from recorded import ROUNDING, assert_same_values
+from running import INTERPRETS, json_lines, read_config, read_json, train
+
+STORED = Path(__file__).with_name("stored")
+COMMANDS = read_json(STORED / "commands.json")
+METRICS = read_json(STORED / "metrics.json")
+OUTPUTS = read_json(STORED / "outputs.json")
+CPU = "trainer.accelerator=cpu"
+STOPPED = [pytest.param(name, marks=INTERPRETS) if "fp8" in name else name for name in METRICS]
+
+
+@pytest.fixture(autouse=True)
+def among_the_stored_files(in_an_empty_folder):
+    shutil.copytree(STORED, Path(), dirs_exist_ok=True)
+    with tarfile.open("export.tar.xz") as archive:
+        archive.extractall(filter="data")
+
+
+def resume(name, *arguments):
+    plugins = [each for each in COMMANDS[name] if each.startswith("plugins=")]
+    return train(f"run_dir={name}", *plugins, CPU, *arguments)
+
+
+def assert_same_run(run_dir, name):
+    rows = json_lines(run_dir / "metrics.jsonl")
+    if ROUNDING > 1e-5 and "fp8" in name:  # a cast that rounds the other way moves a gradient
+        losses = [[row["train/loss"] for row in each] for each in (rows, METRICS[name])]
+        assert losses[0] == pytest.approx(losses[1], abs=1e-2)
+    else:
+        assert_same_values(rows, METRICS[name], ROUNDING)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_stopped_run_resumes_to_its_losses(name):
+    assert_same_run(resume(name), name)
+    assert json_lines(Path(name, "resumes.jsonl")) == [{"step": 4, "changes": {}}]
+    assert_same_values(read_config(Path(name)), read_config(STORED / name))
+
+
+@pytest.mark.parametrize("name", ["gated", "transformer", "mixture"])
+def test_stopped_run_resumes_by_its_command(name):
+    assert_same_run(resume(name, *COMMANDS[name]), name)
+
+
+@pytest.mark.parametrize("name", ["gated", "transformer"])
+def test_its_command_gives_the_same_losses_in_a_new_run(name):
+    assert_same_run(train(*COMMANDS[name], CPU), name)
+
+
+@pytest.mark.parametrize("name", ["chat", "regression", "export", "evaluation"])
+def test_its_models_answer_alike(name):
+    assert_same_values(gatefuse.run(*COMMANDS[name], CPU, f"run_dir=out/{name}"), OUTPUTS[name])
+
+
+def test_its_export_gives_the_same_logits_in_transformers_and_can_be_replaced():
+    inputs = AutoTokenizer.from_pretrained("export")("the gate holds", return_tensors="pt")
+    logits = AutoModelForCausalLM.from_pretrained("export")(**inputs).logits[0, -1]
+    torch.testing.assert_close(logits, torch.tensor(OUTPUTS["logits"]))
+    gatefuse.run("recipe=export", "checkpoint=chat", "run_dir=export")
+    assert read_json(Path("export/config.json"))["task"] == "chat"
+
+
+def test_its_runs_compare_as_they_did():
+    got = gatefuse.run(*COMMANDS["comparison"])["groups"]
+    wanted = read_json(Path("results/comparison.json"))["groups"]
+    for key in ("name", "runs", "rank", "val_loss"):
+        assert [group[key] for group in got] == [group[key] for group in wanted]
+
+
+def test_its_ablation_and_a_new_one_form_one_history(arms_in_this_process):
+    train(*COMMANDS["ablation"], CPU, "run_dir=results/new")
+    page = train("recipe=dashboard", "dashboard.results=results") / "dashboard.html"
+    key = read_json(Path("results/new/results.json"))["workload_key"]
+    old_key = read_json(Path("results/results.json"))["workload_key"]
+    assert key in page.read_text(encoding="utf-8")
+    assert old_key not in page.read_text(encoding="utf-8")
