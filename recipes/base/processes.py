@@ -32,6 +32,18 @@ def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def restored_environment() -> Iterator[None]:
+    """Undoes every change that the block makes to `os.environ`."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
 def call(
     function: Callable[..., Any],
     *arguments: Any,
