@@ -12,14 +12,15 @@ from pathlib import Path
 from gatefuse.recipes import cli
 from gatefuse.recipes.base.terminal import say
 from gatefuse.recipes.config.settings import Settings
-from gatefuse.recipes.data.corpus import prepare
+from gatefuse.recipes.data.loading import load
+from gatefuse.recipes.data.mixture import corpora_of
 
 
 def run(settings: Settings) -> None:
     start, busy = time.perf_counter(), time.process_time()
     with tempfile.TemporaryDirectory() as cache:
-        corpus = prepare(settings.data, settings.tokenizer, Path(cache))
-        tokens = len(corpus.train.tokens) + len(corpus.valid.tokens)
+        corpora = corpora_of(load(settings.data, settings.tokenizer, Path(cache)))
+        tokens = sum(len(each.train.tokens) + len(each.valid.tokens) for each in corpora)
     seconds, busy = time.perf_counter() - start, time.process_time() - busy
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20

@@ -21,7 +21,8 @@ RUN = ("experiment=cpu", "tokenizer=gpt2", "train.steps=100", "train.validate_ev
 
 
 def write_shard(path: Path) -> None:
-    random, header = np.random.default_rng(0), np.zeros(256, "<i4")
+    random = np.random.default_rng(0)
+    header = np.zeros(256, "<i4")
     header[:3] = 20240520, 1, SHARD_TOKENS
     with path.open("wb") as file:
         header.tofile(file)
@@ -33,7 +34,8 @@ def write_shard(path: Path) -> None:
 
 def measure(awaited: str, *arguments: str) -> str:
     """The seconds until a line that starts with `awaited`, and the whole job's peak memory."""
-    start, command = time.perf_counter(), [sys.executable, "-u", "-m", "gatefuse", *arguments]
+    command = [sys.executable, "-u", "-m", "gatefuse", *arguments]
+    start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         times = [time.perf_counter() for line in job.stdout or () if line.startswith(awaited)]
         _, status, usage = os.wait4(job.pid, 0)
@@ -46,7 +48,8 @@ def measure(awaited: str, *arguments: str) -> str:
 def main() -> None:
     for count in (10, 100):
         with tempfile.TemporaryDirectory() as folder:
-            write_shard(first := Path(folder, "web_val_000.bin"))
+            first = Path(folder, "web_val_000.bin")
+            write_shard(first)
             for number in range(count):
                 Path(folder, f"web_train_{number:03}.bin").hardlink_to(first)
             data = ("data=tokens", f"data.train={folder}/*.bin", f"cache_dir={folder}/cache")

@@ -13,18 +13,21 @@ from .data.loading import load, note_doubts
 from .data.mixture import corpora_of
 from .folders.model import StoredModel
 from .folders.run import RunFolder
+from .inference.loading import load_for
 from .reporting.scores import report_benchmarks, scores_table
 from .reporting.tables import show
 from .tasks.mixing import by_source, held_out_of
 
 
 def run(settings: Settings) -> Record:
-    model, options = StoredModel.open(str(settings.checkpoint)), settings.evaluate
+    model = StoredModel.open(str(settings.checkpoint))
+    options = settings.evaluate
     folder = RunFolder.at(settings.run_dir).expecting("evaluation.json")
     model.check_pairs(settings.data)
     if options.tasks and model.task.has_head:
         raise UserError(f"evaluate.tasks are for language models, and {model.path} has a head")
-    task, cache = tasks.stored_task(model.task), Path(str(settings.cache_dir))
+    task = tasks.stored_task(model.task)
+    cache = Path(str(settings.cache_dir))
     data = load(task.columns(settings.data), model.tokenizer, cache, only_valid=True)
     rows = held_out_of(task, data, model.seq_len, options.max_tokens)
     for corpus in corpora_of(data):
@@ -33,10 +36,8 @@ def run(settings: Settings) -> Record:
     note_doubts(data)
     task.note_omissions(by_source(rows), [])
 
-    from .inference.loading import load_for  # only now, so that a mistake is reported at once
-
     if options.tasks:
-        from .inference import harness
+        from .inference import harness  # lm-eval is optional
 
         benchmarks = harness.load_tasks(listed(options.tasks))
     loaded = load_for(settings, model)

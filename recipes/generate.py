@@ -2,29 +2,25 @@
 
 import contextlib
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
 
 from .base import atomic
-from .base.errors import UserError
 from .base.formats import VERSIONS, Record
 from .base.terminal import counter, note, say, write
 from .config.settings import Settings
-from .data.reading.files import Files, note_reading
+from .data.reading.files import Files
 from .folders.model import StoredModel
 from .folders.run import RunFolder
-
-if TYPE_CHECKING:
-    from .inference.loading import LoadedModel
+from .inference.loading import LoadedModel, load_for
 
 
 def run(settings: Settings) -> Record:
-    folder, prompts = StoredModel.open(str(settings.checkpoint)), _prompts(settings)
-
-    from .inference.loading import load_for  # only now, so that a mistake is reported at once
-
-    model, options = load_for(settings, folder), asdict(settings.generate)
+    folder = StoredModel.open(str(settings.checkpoint))
+    prompts = _prompts(settings)
+    model = load_for(settings, folder)
+    options = asdict(settings.generate)
     size = options.pop("batch_size")
     chats = folder.task.name == "chat"
     if chats and settings.prompt is None and not settings.prompt_file:
@@ -41,7 +37,8 @@ def run(settings: Settings) -> Record:
             batch = prompts[first : first + size]
             texts += model.generate(batch, seed=settings.seed + first, **options)
             advance(len(batch))
-    atomic.write_json_lines(file, rows := _rows(prompts, texts))
+    rows = _rows(prompts, texts)
+    atomic.write_json_lines(file, rows)
     say(f"The {len(texts):,} texts are in {file}")
     return {"rows": rows}
 
@@ -55,14 +52,15 @@ def _show(parts: Iterable[str]) -> str:
     return text
 
 
-def _converse(model: "LoadedModel", seed: int, options: Record) -> list[Record]:
+def _converse(model: LoadedModel, seed: int, options: Record) -> list[Record]:
     """Answers each line of the standard input, with the conversation so far."""
     messages: list[Record] = []
-    if is_typed := sys.stdin.isatty():
+    if sys.stdin.isatty():
         note("Type a message a line. Ctrl-D ends the conversation.")
     with contextlib.suppress(EOFError):
         while True:
-            if (line := input("> " * is_typed)).strip():
+            line = input("> " if sys.stdin.isatty() else "")
+            if line.strip():
                 messages.append({"role": "user", "content": line})
                 answer = _show(model.stream(messages, seed=seed + len(messages) // 2, **options))
                 messages.append({"role": "assistant", "content": answer})
@@ -75,12 +73,8 @@ def _prompts(settings: Settings) -> list[str]:
         return [settings.prompt or ""]
     data = replace(settings.data, label_column=None, pair_column=None)
     files = Files.find(settings.prompt_file, "prompt_file", data)
-    skipped = files.passed_over.copy()
-    prompts = [text for *_, text in files.texts(skipped)]
-    note_reading(skipped, files.guessed(), files.doubts())
-    if not prompts:
-        raise UserError(f"prompt_file: {settings.prompt_file} holds no prompt")
-    return prompts
+    files.check(f"prompt_file: {settings.prompt_file}")
+    return [text for *_, text in files.texts(Counter())]
 
 
 def _rows(prompts: list[str], texts: list[str]) -> list[Record]:

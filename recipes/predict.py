@@ -11,32 +11,27 @@ from .base.errors import UserError
 from .base.formats import VERSIONS, Record
 from .base.terminal import counter, say
 from .config.settings import Settings
-from .data.reading.files import Files, note_reading
+from .data.reading.files import Files
 from .folders.model import StoredModel
 from .folders.run import RunFolder
+from .inference.loading import load_for
 
 BATCH = 256  # texts
 
 
 def run(settings: Settings) -> Record:
-    folder, given = StoredModel.open(str(settings.checkpoint)), settings.predict.input
+    folder = StoredModel.open(str(settings.checkpoint))
     folder.check_pairs(settings.data)
     outputs = tasks.stored_task(folder.task).outputs
-    if (output := settings.predict.output or outputs[0]) not in outputs:
+    output = settings.predict.output or outputs[0]
+    if output not in outputs:
+        head = "classifier" if output == "labels" else "regression head"
         raise UserError(
-            f"predict.output={output}, but {folder.path} has no "
-            f"{'classifier' if output == 'labels' else 'regression head'}: see recipe=finetune"
+            f"predict.output={output}, but {folder.path} has no {head}: see recipe=finetune"
         )
-    # A first reading finds a fault in the last line before the model has spent time on the others.
+    given = settings.predict.input
     files = Files.find(given, "predict.input", replace(settings.data, label_column=None))
-    skipped = files.passed_over.copy()
-    count = sum(1 for _ in files.texts(skipped))
-    note_reading(skipped, files.guessed(), files.doubts())
-    if not count:
-        raise UserError(f"predict.input: {given} holds no text")
-
-    from .inference.loading import load_for
-
+    count = files.check(f"predict.input: {given}")
     model = load_for(settings, folder)
     records = files.texts(Counter())
 

@@ -1,4 +1,4 @@
-"""`recipe=prepare`: tokenise text and index shards ahead of a run, with no GPU and no torch."""
+"""`recipe=prepare`: tokenise text and index shards ahead of a run, with no GPU."""
 
 from pathlib import Path
 

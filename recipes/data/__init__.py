@@ -1,1 +1,1 @@
-"""From text to batches. Nothing here imports torch."""
+"""From text or token shards to a corpus. `loading.load` is the way in."""

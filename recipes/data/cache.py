@@ -1,11 +1,11 @@
-"""The folders of the cache, and facts about files that are kept there until the files change."""
+"""The folders of the cache, and how an entry is found there or made."""
 
 import contextlib
 import json
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
@@ -14,7 +14,11 @@ from ..base.formats import digest
 
 TAG = "CACHEDIR.TAG"  # by which backup programs, and our own readers, pass over a folder
 SIGNATURE = "Signature: 8a477f597d28d172789f06886806bc55\n"
-CLOCK_TICK = 2e9  # ns; a file that was changed more lately could change again under the same stamp
+CLOCK_TICK = (
+    2e9  # ns; a file that was changed more recently could change again under the same stamp
+)
+
+Entry = TypeVar("Entry")
 
 
 def cache_folder(path: Path) -> Path:
@@ -24,7 +28,17 @@ def cache_folder(path: Path) -> Path:
 
 
 def is_cache(folder: Path) -> bool:
-    return (folder / TAG).exists() or (folder / "train.tokens").exists()  # as release 1's have
+    """An entry that lacks the tag is known by its tokens."""
+    return (folder / TAG).exists() or (folder / "train.tokens").exists()
+
+
+def open_or_build(lock: Path, open_entry: Callable[[], Entry], build: Callable[[], None]) -> Entry:
+    """Builds an entry only if it is absent or damaged. Processes take turns."""
+    with FileLock(lock):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return open_entry()
+        build()
+        return open_entry()
 
 
 def stamp(path: Path) -> list[Any]:
@@ -34,15 +48,17 @@ def stamp(path: Path) -> list[Any]:
 
 
 def remembered(cache_dir: Path, key: Any, files: Sequence[Path], read: Callable[[], Any]) -> Any:
-    """What `read` finds in `files`, as plain values. Of the ranks of a node, only one reads."""
-    began, stamps = time.time_ns(), list(map(stamp, files))
-    name = digest([key, [each[0] for each in stamps]])[:24]
+    """What `read` finds in `files`, as plain values, which are kept until a file changes."""
+    began = time.time_ns()
+    stamps = [stamp(file) for file in files]
+    name = digest([key, [path for path, *_ in stamps]])[:24]
     memo = cache_folder(cache_dir / "files") / f"{name}.json"
     with FileLock(memo.with_suffix(".lock")):
         with contextlib.suppress(OSError, ValueError, KeyError):  # absent or damaged
-            if (stored := json.loads(memo.read_bytes()))["stamps"] == digest(stamps):
+            stored = json.loads(memo.read_bytes())
+            if stored["stamps"] == digest(stamps):
                 return stored["found"]
         found = read()
-        if all(began - max(each[2:]) > CLOCK_TICK for each in stamps):
+        if all(began - max(modified, changed) > CLOCK_TICK for *_, modified, changed in stamps):
             atomic.write_text(memo, json.dumps({"stamps": digest(stamps), "found": found}))
     return found

@@ -1,19 +1,28 @@
 """From the `data.*` keys to tokens: text through the cache, ready shards, or a mixture of them."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from ..base import atomic
 from ..base.errors import UserError
-from ..config.mixtures import about_source, for_source, shares_of, sources_of
+from ..base.formats import VERSIONS, digest
+from ..config.mixtures import about_source, for_source, reads_pairs, shares_of, sources_of
 from ..config.settings import DataSettings, TokenizerSettings
-from .corpus import Corpus, prepare, shared_bpe, tokenizer_or_size
+from .cache import cache_folder, open_or_build
+from .corpus import Corpus
 from .mixture import Data, Mixture, corpora_of
 from .reading.files import note_reading
+from .reading.pieces import Text
 from .shards.corpus import open_tokens
-from .tokens.tokenising import markers_of
+from .tokenising.entries import tokenised
+from .tokens.markers import CHAT, PAIR
 from .tokens.tokenizer import Tokenizer
 
-SAMPLE = 80  # tokens are decoded, and as many characters shown
+BPE_SAMPLE = 10**8  # characters that a BPE is trained on; its memory grows with them
+SHOWN = 80  # tokens are decoded, and as many characters shown
+ONLY = ""  # the name of the one source of data that is no mixture
 
 
 def load(
@@ -24,38 +33,40 @@ def load(
     only_valid: bool = False,
 ) -> Data:
     """With `only_valid`, a training split is left empty where validation has data of its own."""
-    if data.source != "mixture":
-        return _corpus(data, wanted, cache_dir, only_valid)
-    sources, corpora = sources_of(data), {}
+    sources = sources_of(data) if data.source == "mixture" else {ONLY: data}
+    texts = {}
     for name, source in sources.items():
-        with about_source(name):
-            _check_shards(source, wanted)
-    tokenizer = tokenizer_or_size(wanted)
-    if isinstance(tokenizer, int):
-        tokenizer = shared_bpe(sources, tokenizer, cache_dir)
-    tokenizer = tokenizer.with_markers(markers_of(data))
+        with _about(name):
+            if source.source == "tokens":
+                _check_shards(source, wanted)
+            else:
+                texts[name] = Text.open(source, cache_dir, only_valid)
+
+    tokenizer = _tokenizer(wanted, texts, cache_dir)
+    if data.task == "chat":
+        tokenizer = tokenizer.with_markers(CHAT)
+    elif reads_pairs(data):
+        tokenizer = tokenizer.with_markers([PAIR])
+
+    corpora = {}
     for name, source in sources.items():
-        with about_source(name):
-            corpus = _corpus(source, tokenizer, cache_dir, only_valid)
-        doubts = [for_source(name, doubt) for doubt in corpus.doubts]
-        corpora[name] = replace(corpus, name=for_source(name, corpus.name), doubts=doubts)
+        with _about(name):
+            if name in texts:
+                corpus = tokenised(texts[name], tokenizer, cache_dir)
+            else:
+                corpus = open_tokens(source, tokenizer, cache_dir, only_valid)
+        if name == ONLY:
+            return corpus
+        warnings = [for_source(name, warning) for warning in corpus.warnings]
+        corpora[name] = replace(corpus, name=for_source(name, corpus.name), warnings=warnings)
     return Mixture(tokenizer, corpora, shares_of(data))
 
 
-def _corpus(
-    data: DataSettings, wanted: TokenizerSettings | Tokenizer, cache_dir: Path, only_valid: bool
-) -> Corpus:
-    if data.source != "tokens":
-        return prepare(data, wanted, cache_dir, only_valid=only_valid)
-    _check_shards(data, wanted)
-    tokenizer = tokenizer_or_size(wanted)
-    assert isinstance(tokenizer, Tokenizer)
-    return open_tokens(data, tokenizer, cache_dir, only_valid=only_valid)
+def _about(name: str) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if name == ONLY else about_source(name)
 
 
 def _check_shards(data: DataSettings, wanted: TokenizerSettings | Tokenizer) -> None:
-    if data.source != "tokens":
-        return
     if data.task != "pretrain":
         raise UserError("data=tokens has no labels, which fine-tuning needs: use data=files")
     if isinstance(wanted, TokenizerSettings) and wanted.kind == "bpe":
@@ -65,17 +76,41 @@ def _check_shards(data: DataSettings, wanted: TokenizerSettings | Tokenizer) -> 
         )
 
 
+def _tokenizer(
+    wanted: TokenizerSettings | Tokenizer, texts: dict[str, Text], cache_dir: Path
+) -> Tokenizer:
+    """A BPE learns from as much text of each source, so that other weights can share it."""
+    if isinstance(wanted, Tokenizer):
+        return wanted
+    if wanted.kind != "bpe":
+        return Tokenizer.pretrained(wanted.name) if wanted.name else Tokenizer.of_bytes()
+
+    def sample() -> Iterator[str]:
+        for name, text in texts.items():
+            with _about(name):
+                yield from text.bpe_sample(BPE_SAMPLE // len(texts))
+
+    def train() -> None:
+        atomic.write_text(file, Tokenizer.train_bpe(sample(), wanted.vocab_size).to_json())
+
+    key = [VERSIONS["corpus"], wanted.vocab_size, [text.identity for text in texts.values()]]
+    file = cache_folder(cache_dir / "tokenizers") / f"{digest(key)[:24]}.json"
+    return open_or_build(file.with_suffix(".lock"), lambda: Tokenizer.from_file(file), train)
+
+
 def describe(corpus: Corpus) -> str:
     """Two lines, which show at a glance whether the right text was read."""
-    start = corpus.tokenizer.model.decode(corpus.train.tokens[1:SAMPLE].tolist(), False)
+    ids = corpus.train.tokens[1:SHOWN].tolist()
+    start = corpus.tokenizer.model.decode(ids, skip_special_tokens=False)
+    source = f"{corpus.name}: {corpus.described}" if corpus.described else corpus.name
     return (
         f"{len(corpus.train.tokens):,} training tokens in {corpus.train.documents:,} "
-        f"documents and {len(corpus.valid.tokens):,} for validation, from {corpus.name}"
-        f"{': ' * bool(corpus.described)}{corpus.described}\nIt starts: {start[:SAMPLE]!r}"
+        f"documents and {len(corpus.valid.tokens):,} for validation, from {source}\n"
+        f"It starts: {start[:SHOWN]!r}"
     )
 
 
 def note_doubts(data: Data) -> None:
     """Say what was skipped, what was guessed and what looks wrong."""
     for corpus in corpora_of(data):
-        note_reading(corpus.skipped, corpus.guessed, corpus.doubts)
+        note_reading(corpus.skipped, corpus.warnings)

@@ -1,4 +1,4 @@
-"""Several corpora under one tokenizer, each with its share of the rows."""
+"""Several corpora under one tokenizer, each with its share of the sequences."""
 
 from dataclasses import dataclass
 from fractions import Fraction
@@ -28,7 +28,7 @@ class Mixture:
     def scored_text(self) -> str:
         """The shares belong to it, since they weigh the sources' scores."""
         return digest(
-            sorted([str(self.shares[name]), str(c.scored_text)] for name, c in self.corpora.items())
+            sorted([str(self.shares[name]), c.scored_text] for name, c in self.corpora.items())
         )
 
 

@@ -21,7 +21,9 @@ from ..config.arguments import by_key
 from ..config.mixtures import reads_pairs
 from ..config.settings import DataSettings, Settings, TokenizerSettings
 from ..config.task import TaskSpec
-from ..data.corpus import Corpus, prepare
+from ..data.corpus import Corpus
+from ..data.loading import load
+from ..data.mixture import corpora_of
 from ..data.tokens.markers import CHAT
 from ..data.tokens.tokenizer import Tokenizer
 from .run import RunFolder
@@ -174,8 +176,8 @@ def _corpus_of(settings: Record) -> Corpus:
     if not cache.exists():
         cache = machine.default_cache_dir()
     if settings["checkpoint"]:
-        return prepare(data, StoredModel.open(settings["checkpoint"]).tokenizer, cache)
-    return prepare(data, TokenizerSettings(**settings["tokenizer"]), cache)
+        return corpora_of(load(data, StoredModel.open(settings["checkpoint"]).tokenizer, cache))[0]
+    return corpora_of(load(data, TokenizerSettings(**settings["tokenizer"]), cache))[0]
 
 
 def starting_model(settings: Settings) -> StoredModel | None:

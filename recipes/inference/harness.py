@@ -1,7 +1,6 @@
 """lm-evaluation-harness on a loaded model, and so on whichever kernels that has."""
 
 import difflib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,12 @@ from ..base.machine import user_path
 from ..base.terminal import counter
 from ..config.settings import EvaluateSettings
 from ..folders.model import StoredModel
-from ..tasks.task import IGNORED
 from .loading import LoadedModel
 
 MAX_NEW_TOKENS = 256  # the harness's own default
 
-Row = tuple[list[int], int]  # tokens, and how many at their end are scored
+Request = tuple[list[int], int]  # tokens, and how many at their end are scored
+Score = tuple[float, bool]  # their log-probability, and whether greedy decoding would give them
 
 
 def load_tasks(names: list[str]) -> list[Any]:
@@ -44,19 +43,19 @@ def load_tasks(names: list[str]) -> list[Any]:
             "Check the task's data set and the network"
         ) from error
     members = {member for group in loaded["group_map"].values() for member in group}
-    return [
-        each for name, each in (loaded["groups"] | loaded["tasks"]).items() if name not in members
-    ]
+    found = loaded["groups"] | loaded["tasks"]
+    return [each for name, each in found.items() if name not in members]
 
 
 def run_tasks(
     model: LoadedModel, stored: StoredModel, tasks: list[Any], options: EvaluateSettings, seed: int
 ) -> dict[str, Record]:
     """The numbers of each task, under the harness's names."""
-    if unsafe := [task.task_name for task in tasks if getattr(task, "UNSAFE_CODE", False)]:
-        raise UserError(
-            f"evaluate.tasks: {unsafe[0]} runs the code that a model writes: leave it out"
-        )
+    for task in tasks:
+        if getattr(task, "UNSAFE_CODE", False):
+            raise UserError(
+                f"evaluate.tasks: {task.task_name} runs the code that a model writes: leave it out"
+            )
     results = lm_eval.simple_evaluate(
         HarnessModel(model, stored, seed),
         tasks=tasks,
@@ -80,8 +79,8 @@ class HarnessModel(TemplateLM):
 
     def __init__(self, model: LoadedModel, stored: StoredModel, seed: int) -> None:
         super().__init__()
-        self.loaded, self.objective, self.seed = model, model.objective, seed
-        self.stored, self.seq_len = stored, stored.seq_len
+        self.loaded, self.stored, self.seed = model, stored, seed
+        self.objective = model.objective
 
     @property
     def eot_token_id(self) -> int:
@@ -93,73 +92,72 @@ class HarnessModel(TemplateLM):
         ids = self.stored.tokenizer.encode([string])[0].tolist()
         return ids if add_special_tokens is False else [self.eot_token_id, *ids]
 
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        rows = [
-            ((context + ending)[-max(self.seq_len, len(ending)) - 1 :], len(ending))
-            for _, context, ending in requests
-        ]
-        return self._score(rows)
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[Score]:
+        truncated = []
+        for _texts, context, ending in requests:
+            length = max(self.stored.seq_len, len(ending)) + 1
+            truncated.append(((context + ending)[-length:], len(ending)))
+        return self._score(truncated)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        texts = [self.tok_encode(request.args[0]) for request in requests]
-        cut = [
-            [
-                ids[start : start + self.seq_len + 1]
-                for start in range(0, len(ids) - 1, self.seq_len)
-            ]
-            for ids in texts
-        ]
-        scores = iter(self._score([(row, len(row) - 1) for rows in cut for row in rows]))
-        return [sum(next(scores)[0] for _ in rows) for rows in cut]
+        seq_len = self.stored.seq_len
+        windows, owners = [], []
+        for number, request in enumerate(requests):
+            ids = self.tok_encode(request.args[0])
+            for start in range(0, len(ids) - 1, seq_len):
+                window = ids[start : start + seq_len + 1]
+                windows.append((window, len(window) - 1))
+                owners.append(number)
+        scores = [score for score, _ in self._score(windows)]
+        return np.bincount(owners, weights=scores, minlength=len(requests)).tolist()
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts = []
         with counter("Generating", "texts") as advance:
-            for number, (prompt, given) in enumerate(request.args for request in requests):
-                options, text = normalize_gen_kwargs(given, MAX_NEW_TOKENS), ""
-                sampling = {key: options[key] for key in ("top_k", "top_p") if options.get(key)}
-                for part in self.loaded.stream(
-                    prompt,
-                    max_new_tokens=options["max_gen_toks"],
-                    temperature=options.get("temperature", 0),
-                    seed=self.seed + number,
-                    **sampling,
-                ):
-                    text += part
-                    if ends := [text.find(end) for end in options["until"] if end and end in text]:
-                        text = text[: min(ends)]
-                        break
-                texts.append(text)
+            for number, request in enumerate(requests):
+                texts.append(self._generate(*request.args, seed=self.seed + number))
                 advance(1)
         return texts
 
-    def _score(self, rows: list[Row]) -> list[tuple[float, bool]]:
-        """Each row's log-probability, and whether greedy decoding would give its scored tokens."""
-        order = sorted(range(len(rows)), key=lambda number: -len(rows[number][0]))
-        scores: dict[int, tuple[float, bool]] = {}
+    def _generate(self, prompt: str, given: Record, seed: int) -> str:
+        options = normalize_gen_kwargs(given, MAX_NEW_TOKENS)
+        sampling = {key: options[key] for key in ("top_k", "top_p") if options.get(key)}
+        sampling["temperature"] = options.get("temperature", 0)
+        sampling["max_new_tokens"] = options["max_gen_toks"]
+        text = ""
+        for part in self.loaded.stream(prompt, seed=seed, **sampling):
+            text += part
+            ends = [text.find(end) for end in options["until"] if end and end in text]
+            if ends:
+                return text[: min(ends)]
+        return text
+
+    def _score(self, requests: list[Request]) -> list[Score]:
+        """In batches of like length, the longest first."""
+        waiting = sorted(range(len(requests)), key=lambda number: -len(requests[number][0]))
+        scores: dict[int, Score] = {}
         with counter("Scoring", "texts") as advance:
-            while (first := len(scores)) < len(rows):
-                size = self.objective.decoder.rows_per_pass(len(rows[order[first]][0]))
-                numbers = order[first : first + size]
-                scores |= zip(numbers, self._score_batch([rows[n] for n in numbers]), strict=True)
-                advance(len(numbers))
-        return [scores[number] for number in range(len(rows))]
+            while waiting:
+                size = self.objective.decoder.rows_per_pass(len(requests[waiting[0]][0]))
+                batch, waiting = waiting[:size], waiting[size:]
+                scores |= zip(batch, self._score_batch([requests[n] for n in batch]), strict=True)
+                advance(len(batch))
+        return [scores[number] for number in range(len(requests))]
 
     @torch.no_grad()
-    def _score_batch(self, rows: list[Row]) -> Iterator[tuple[float, bool]]:
-        tokens = np.full((len(rows), max(len(rows[0][0]), 2)), self.eot_token_id)
-        targets = np.full_like(tokens, IGNORED)
-        for number, (ids, scored) in enumerate(rows):
-            tokens[number, : len(ids)] = ids
-            targets[number, len(ids) - scored : len(ids)] = ids[len(ids) - scored :]
-        model, chunks = self.objective.model, self.objective.decoder.prefill
-        hidden = torch.cat([chunk for chunk, _ in chunks(torch.from_numpy(tokens[:, :-1]))], dim=1)
-        wanted = torch.from_numpy(targets[:, 1:]).to(hidden.device)
-        hidden, wanted = hidden[wanted != IGNORED].float(), wanted[wanted != IGNORED]
-        nats = model.ops.linear_cross_entropy(
-            hidden, model.embedding.weight, wanted, reduction="none"
-        )
+    def _score_batch(self, requests: list[Request]) -> list[Score]:
+        tokens = torch.full((len(requests), max(len(requests[0][0]), 2)), self.eot_token_id)
+        is_scored = torch.zeros_like(tokens, dtype=torch.bool)
+        for number, (ids, count) in enumerate(requests):
+            tokens[number, : len(ids)] = torch.tensor(ids)
+            is_scored[number, len(ids) - count : len(ids)] = True
+        chunks = [chunk for chunk, _ in self.objective.decoder.prefill(tokens[:, :-1])]
+        hidden = torch.cat(chunks, dim=1)[is_scored[:, 1:]].float()
+        wanted = tokens[:, 1:][is_scored[:, 1:]].to(hidden.device)
+        model = self.objective.model
+        weight = model.embedding.weight
+        nats = model.ops.linear_cross_entropy(hidden, weight, wanted, reduction="none")
         greedy = model.logits(hidden).argmax(-1) == wanted
-        counts = [scored for _, scored in rows]
+        counts = [count for _, count in requests]
         parts = zip(nats.cpu().double().split(counts), greedy.cpu().split(counts), strict=True)
-        return ((-float(own.sum()), bool(hits.all())) for own, hits in parts)
+        return [(-float(own.sum()), bool(hits.all())) for own, hits in parts]

@@ -1,5 +1,6 @@
 """New tokens as text, in parts that add up to what decoding them all at once would give."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -18,14 +19,16 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, follows_text: bool) -> None:
-        self.tokenizer, self.held = tokenizer, list[int]()
+        self.tokenizer = tokenizer
+        self.held: list[int] = []
         self.before = self._letter() if follows_text else []
 
     def step(self, token: int) -> str:
         if token in self.tokenizer.special_ids:  # which have no text
             return ""
         self.held.append(token)
-        if self._is_byte(token) or not (text := self._text(self.held)) or text.endswith(PARTIAL):
+        text = "" if self._is_byte(token) else self._text(self.held)
+        if not text or text.endswith(PARTIAL):
             return ""
         self.before, self.held = self.held, []
         return text
@@ -43,8 +46,8 @@ class TextStream:
         return bool(BYTE_TOKEN.fullmatch(self.tokenizer.model.id_to_token(token) or ""))
 
     def _letter(self) -> list[int]:
-        for tokens in (self.tokenizer.encode(["a"])[0].tolist(), range(self.tokenizer.vocab_size)):
-            for token in tokens:
-                if self.tokenizer.decode([token]).strip().isalpha() and not self._is_byte(token):
-                    return [token]
+        likely = self.tokenizer.encode(["a"])[0].tolist()
+        for token in itertools.chain(likely, range(self.tokenizer.vocab_size)):
+            if self.tokenizer.decode([token]).strip().isalpha() and not self._is_byte(token):
+                return [token]
         return []

@@ -1,4 +1,4 @@
-"""What a model is trained for: a file a task, with its rows, its loss and its scores."""
+"""What a model is trained for: a file a task, with its sequences, its loss and its scores."""
 
 from ..config.settings import Settings
 from ..config.task import TaskSpec

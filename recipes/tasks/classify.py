@@ -1,36 +1,34 @@
 """Classification: one label a text, scored by accuracy and F1."""
 
-from __future__ import annotations
-
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ... import models
+from ...models import Classifier
 from ..base.errors import UserError
 from ..base.formats import Record
 from ..base.ownership import claim
 from ..config.task import TaskSpec
+from ..data.corpus import Split
 from ..data.mixture import Data
-from ..data.tokens.token_files import Split
 from ..reporting.scores import write_confusion
 from .labelled import Labelled, training_splits
 from .packing import PackedRows
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from ...kernels import Ops
-    from .objective import Objective
+from .task import Scorer
 
 
 class Classify(Labelled):
-    name, outputs, main_score = "classify", ("labels", "embeddings"), "val_accuracy"
+    name = "classify"
+    outputs = ("labels", "embeddings")
+    main_score = "val_accuracy"
+    model_class = Classifier
 
     @classmethod
-    def of(cls, data: Data, pairs: bool) -> Classify:
+    def of(cls, data: Data, pairs: bool) -> Self:
         labels = sorted({name for split in training_splits(data) for name in split.label_names})
         if len(labels) == 1:
             raise UserError(
@@ -43,14 +41,10 @@ class Classify(Labelled):
         return [label]
 
     def targets(self, split: Split) -> np.ndarray:
-        """Labels that training lacks get the classes after its own."""
-        number = {label: index for index, label in enumerate(self.labels + self.unseen(split))}
+        number = {label: index for index, label in enumerate(self.classes(split))}
         return np.array([[number[name]] for name in split.label_names])
 
-    def model(self, config: models.ModelConfig, vocab_size: int, ops: Ops) -> models.Classifier:
-        return models.Classifier(config, vocab_size, len(self.labels), ops=ops)
-
-    def count(self, objective: Objective, batch: Tensor) -> dict[Any, Any]:
+    def count(self, objective: Scorer, batch: Tensor) -> dict[Any, Any]:
         """A label that the model lacks is always missed, and has no loss."""
         logits, wanted = self.read(objective, batch)
         known = wanted[:, 0] < logits.shape[1]
@@ -59,11 +53,10 @@ class Classify(Labelled):
         return {"nats": float(nats), "known": int(known.sum())} | pairs
 
     def scores(self, counts: Counter[Any], rows: PackedRows) -> Record:
-        import torch
         from torchmetrics.functional.classification import multiclass_f1_score
 
         nats, known = counts.pop("nats"), counts.pop("known")
-        names = self.labels + self.unseen(rows.documents.split)
+        names = self.classes(rows.documents.split)
         true, predicted = torch.tensor(list(counts.elements())).T
         return {
             "val_loss": nats / known if known else None,

@@ -3,37 +3,32 @@
 A document's target stands at its last token, and every other target is ignored.
 """
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, cast
+from typing import ClassVar, cast
 
 import numpy as np
+from torch import Tensor
 
-from ... import models
+from ...kernels import Ops
+from ...models import Classifier, ModelConfig
 from ..base.formats import Record
 from ..base.terminal import say, warn
 from ..config.mixtures import for_task
 from ..config.settings import DataSettings, Settings
-from ..data.corpus import Corpus
+from ..data.corpus import Corpus, Split
 from ..data.mixture import Data, corpora_of
 from ..data.tokens.markers import PAIR
-from ..data.tokens.token_files import Split
 from ..data.tokens.tokenizer import Tokenizer
-from .packing import Documents, PackedBatches, PackedRows
-from .task import IGNORED, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from .objective import Objective
+from .packing import Documents, PackedBatches, PackedRows, PackedTask
+from .task import IGNORED, Scorer
 
 NAMED = 20  # labels in a message
 
 
-class Labelled(Task):
+class Labelled(PackedTask):
+    model_class: ClassVar[type[Classifier]]
     is_perturbed = True
 
     @classmethod
@@ -46,21 +41,20 @@ class Labelled(Task):
 
     @abstractmethod
     def predictions(self, outputs: Tensor) -> list[Record]:
-        """A row for each text, from the head's `[texts, outputs]`."""
+        """A record for each text, from the head's `[texts, outputs]`."""
 
-    def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> PackedBatches:
-        return PackedBatches(self._documents(corpus, corpus.train, seq_len), batch_size, seed)
+    def model(self, config: ModelConfig, vocab_size: int, ops: Ops) -> Classifier:
+        outputs = len(self.labels) or 1  # a regression has no labels
+        return self.model_class(config, vocab_size, outputs, ops=ops)
 
-    def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> PackedRows:
-        return PackedRows(self._documents(corpus, corpus.valid, seq_len), max_tokens)
-
-    def _documents(self, corpus: Corpus, split: Split, seq_len: int) -> Documents:
+    def documents(self, corpus: Corpus, split: Split, seq_len: int) -> Documents:
         targets = self.targets(split)
 
         def example(number: int, tokens: np.ndarray) -> np.ndarray:
             tokens = cut_to(tokens, seq_len, corpus.tokenizer)
             planes = np.full((1 + targets.shape[1], len(tokens)), IGNORED)
-            planes[0], planes[1:, -1] = tokens, targets[split.labels[number]]
+            planes[0] = tokens
+            planes[1:, -1] = targets[split.labels[number]]
             return planes
 
         return Documents(split, seq_len, example)
@@ -72,12 +66,16 @@ class Labelled(Task):
     def class_counts(self, splits: Iterable[Split]) -> Counter[str]:
         counts = Counter[str]()
         for split in splits:
-            for label, count in zip(split.label_names, label_counts(split), strict=True):
+            for label, count in zip(split.label_names, np.bincount(split.labels), strict=True):
                 counts.update(dict.fromkeys(self.classes_of(label), int(count)))
         return counts
 
     def unseen(self, *splits: Split) -> list[str]:
         return sorted(self.class_counts(splits).keys() - self.labels)
+
+    def classes(self, split: Split) -> list[str]:
+        """Those that training lacks come after its own."""
+        return self.labels + self.unseen(split)
 
     def note_omissions(self, validation: list[PackedRows], batches: list[PackedBatches]) -> None:
         if counts := self.class_counts(each.documents.split for each in batches):
@@ -91,13 +89,15 @@ class Labelled(Task):
             names = _listed([*map(repr, unseen)])
             warn(f"validation labels unseen in training, which count as errors: {names}")
 
-    def set_up(self, model: models.Classifier, settings: Settings) -> None:
-        model.requires_grad_(not settings.finetune.head_only).head.requires_grad_()
+    def set_up(self, model: Classifier, settings: Settings) -> None:
+        model.requires_grad_(not settings.finetune.head_only)
+        model.head.requires_grad_()
         model.label_smoothing = settings.finetune.label_smoothing
 
-    def read(self, objective: Objective, batch: Tensor) -> tuple[Tensor, Tensor]:
+    def read(self, objective: Scorer, batch: Tensor) -> tuple[Tensor, Tensor]:
         """The head's outputs for each document of a batch, and the planes of its target."""
-        model, tokens = cast(models.Classifier, objective.model), batch[:, 0]
+        model = cast(Classifier, objective.model)
+        tokens = batch[:, 0]
         lasts = batch[:, 1] != IGNORED
         with objective.autocast():
             means = model.document_means(tokens, lasts, tokens == objective.end_of_text)
@@ -108,13 +108,10 @@ def training_splits(data: Data) -> list[Split]:
     return [corpus.train for corpus in corpora_of(data)]
 
 
-def label_counts(split: Split) -> np.ndarray:
-    return np.bincount(split.labels, minlength=len(split.label_names))
-
-
 def cut_to(tokens: np.ndarray, length: int, tokenizer: Tokenizer) -> np.ndarray:
-    """The start of a document. Of a pair, the longer text gives way first."""
-    if len(tokens) <= length or not (seams := np.flatnonzero(tokens == tokenizer.id_of(PAIR))).size:
+    """The start of a document. Of a pair, the longer text is truncated first."""
+    seams = np.flatnonzero(tokens == tokenizer.id_of(PAIR))
+    if len(tokens) <= length or not seams.size:
         return tokens[:length]
     first, second = tokens[: seams[0]], tokens[seams[0] :]
     kept = first[: max(length - len(second), (length + 1) // 2)]
@@ -122,4 +119,5 @@ def cut_to(tokens: np.ndarray, length: int, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:NAMED]) + f" and {len(names) - NAMED} more" * (len(names) > NAMED)
+    shown = ", ".join(names[:NAMED])
+    return f"{shown} and {len(names) - NAMED} more" if len(names) > NAMED else shown

@@ -10,15 +10,16 @@ DISTANCES = (128, 512, 2048)  # where the buckets of recall end; one more takes 
 
 
 def _positions(tokens: np.ndarray, end_of_text: int) -> np.ndarray:
-    """How many tokens of its document precede each token. A row's start is a document's."""
+    """How many tokens of its document precede each token. A sequence starts a document."""
     time = np.arange(tokens.shape[1])
-    return time - np.maximum.accumulate(time * (tokens == end_of_text), axis=1)
+    return time - np.maximum.accumulate(np.where(tokens == end_of_text, time, 0), axis=1)
 
 
 def _buckets(values: np.ndarray, losses: np.ndarray, ends: list[int]) -> list[Record]:
     buckets = []
     for before, last in zip([0, *ends], ends, strict=False):
-        if (inside := (before < values) & (values <= last)).any():
+        inside = (before < values) & (values <= last)
+        if inside.any():
             figures = {"tokens": int(inside.sum()), "loss": float(losses[inside].mean())}
             buckets.append({"first": before + 1, "last": last, **figures})
     return buckets
@@ -28,7 +29,8 @@ def loss_by_position(
     tokens: np.ndarray, targets: np.ndarray, losses: np.ndarray, end_of_text: int
 ) -> list[Record]:
     """The mean loss over positions 1, 2, 3 to 4, 5 to 8 and so on."""
-    scored, length = targets != IGNORED, tokens.shape[1]
+    scored = targets != IGNORED
+    length = tokens.shape[1]
     ends = [min(2**power, length) for power in range((length - 1).bit_length() + 1)]
     return _buckets(_positions(tokens, end_of_text)[scored] + 1, losses[scored], ends)
 
@@ -37,16 +39,16 @@ def recall_by_distance(
     tokens: np.ndarray, targets: np.ndarray, losses: np.ndarray, end_of_text: int
 ) -> list[Record]:
     """The mean loss on tokens that end a rare bigram, by its distance in their document."""
-    scored, length = targets != IGNORED, tokens.shape[1]
+    scored = targets != IGNORED
+    length = tokens.shape[1]
     documents = np.cumsum(_positions(tokens, end_of_text) == 0).reshape(tokens.shape)[scored]
     bigrams = (tokens.astype(np.int64) << 32 | targets)[scored]
     order = np.argsort(bigrams, kind="stable")  # and so by document and by time within a bigram
     bigrams, documents = bigrams[order], documents[order]
     new_bigram = np.diff(bigrams, prepend=-1) != 0
     first_in_document = new_bigram | (np.diff(documents, prepend=-1) != 0)
-    everywhere, here = (
-        np.bincount(ids)[ids] for ids in map(np.cumsum, (new_bigram, first_in_document))
-    )
-    recalled = ~first_in_document & (everywhere - here <= RARE * len(bigrams))
+    bigram_ids, local_ids = np.cumsum(new_bigram), np.cumsum(first_in_document)
+    elsewhere = np.bincount(bigram_ids)[bigram_ids] - np.bincount(local_ids)[local_ids]
+    recalled = ~first_in_document & (elsewhere <= RARE * len(bigrams))
     ends = [*(end for end in DISTANCES if end < length), length]
     return _buckets(np.diff(order, prepend=0)[recalled], losses[scored][order][recalled], ends)

@@ -1,4 +1,4 @@
-"""A task's rows from any data: from one corpus, or from each source of a mixture by its share."""
+"""A task's sequences from one corpus, or from each source of a mixture by its share."""
 
 import math
 from collections import Counter
@@ -18,39 +18,39 @@ MANY_EPOCHS = 4  # past about this many, repeated text teaches much less than ne
 
 
 class MixedBatches:
-    """Rows are dealt to the sources in turn, not drawn, so each has its share at every step."""
+    """Sources take turns in a fixed order, so each has its share of the sequences at every step."""
 
     def __init__(
         self, task: Task, mixture: Mixture, seq_len: int, batch_size: int, seed: int
     ) -> None:
         self.mixture, self.batch_size = mixture, batch_size
         self.shares = {name: share for name, share in mixture.shares.items() if share}
-        self.sources: dict[str, Batches] = {}  # with one row a batch, and each its own order
+        self.sources: dict[str, Batches] = {}  # with one sequence a batch, and each its own order
         for number, name in enumerate(self.shares):
             with about_source(name):
                 own_seed = seed + (number << 64)
                 self.sources[name] = task.batches(mixture.corpora[name], seq_len, 1, own_seed)
 
-    def rows_read(self, steps: int) -> dict[str, int]:
+    def sequences_read(self, steps: int) -> dict[str, int]:
         """Each source takes its part of what those before it left, so no count ever falls."""
-        counts, rows, share_left = {}, steps * self.batch_size, Fraction(1)
+        counts = {}
+        left, share_left = steps * self.batch_size, Fraction(1)
         for name, share in self.shares.items():
-            counts[name] = math.floor(rows * share / share_left + Fraction(1, 2))
-            rows, share_left = rows - counts[name], share_left - share
+            counts[name] = math.floor(left * share / share_left + Fraction(1, 2))
+            left -= counts[name]
+            share_left -= share
         return counts
 
     def __getitem__(self, step: int) -> np.ndarray:
-        before, after = self.rows_read(step), self.rows_read(step + 1)
-        return np.concatenate(
-            [
-                rows[n]
-                for name, rows in self.sources.items()
-                for n in range(before[name], after[name])
-            ]
-        )
+        before, after = self.sequences_read(step), self.sequences_read(step + 1)
+        batch = []
+        for name, source in self.sources.items():
+            batch += [source[number] for number in range(before[name], after[name])]
+        return np.concatenate(batch)
 
     def epochs_by_source(self, steps: int) -> dict[str, float]:
-        return {name: self.sources[name].epochs(n) for name, n in self.rows_read(steps).items()}
+        read = self.sequences_read(steps)
+        return {name: source.epochs(read[name]) for name, source in self.sources.items()}
 
     def epochs(self, steps: int) -> float:
         """The tokens read, over those that the sources hold."""
@@ -70,12 +70,12 @@ class MixedBatches:
             if count > MANY_EPOCHS:
                 warn(f"{name} will repeat {count:,.1f} times: add data to it, or lower {key}")
             elif not count:
-                warn(f"{name} gets no row in so short a run: raise {key}")
+                warn(f"{name} gets no sequence in so short a run: raise {key}")
 
 
 @dataclass(frozen=True)
 class MixedRows:
-    """Each source's own validation rows."""
+    """Each source's own validation sequences."""
 
     sources: dict[str, Rows]
     shares: dict[str, Fraction]
@@ -119,5 +119,5 @@ def held_out_of(task: Task, data: Data, seq_len: int, max_tokens: int | None) ->
 
 
 def by_source(rows: object) -> list:
-    """The batches or the validation rows of each source."""
+    """The batches or the validation sequences of each source."""
     return list(rows.sources.values()) if isinstance(rows, MixedBatches | MixedRows) else [rows]

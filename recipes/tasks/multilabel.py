@@ -3,39 +3,38 @@
 A target is a bit for each label, packed into as many planes of the batch as that takes.
 """
 
-from __future__ import annotations
-
 import json
+import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ... import models
+from ...models.classifier import MultiLabelClassifier
 from ..base.errors import UserError
 from ..base.formats import Record
 from ..config.task import TaskSpec
+from ..data.corpus import Split
 from ..data.mixture import Data
-from ..data.tokens.token_files import Split
 from .labelled import Labelled, training_splits
 from .packing import PackedRows
-from .task import IGNORED
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from ...kernels import Ops
-    from .objective import Objective
+from .task import IGNORED, Scorer
 
 BITS = 63  # of a plane, which leaves its sign to mark what is ignored
 MAX_LABELS = 4096  # static shapes give every token of a batch a logit for each
 
 
 class MultiLabel(Labelled):
-    name, outputs, main_score = "multilabel", ("labels", "embeddings"), "val_micro_f1"
+    name = "multilabel"
+    outputs = ("labels", "embeddings")
+    main_score = "val_micro_f1"
+    model_class = MultiLabelClassifier
 
     @classmethod
-    def of(cls, data: Data, pairs: bool) -> MultiLabel:
+    def of(cls, data: Data, pairs: bool) -> Self:
         labels = sorted(cls().class_counts(training_splits(data)))
         if not 0 < len(labels) <= MAX_LABELS:
             raise UserError(
@@ -48,67 +47,53 @@ class MultiLabel(Labelled):
         return json.loads(label)
 
     def targets(self, split: Split) -> np.ndarray:
-        """Labels that training lacks get the bits after its own."""
-        number = {label: index for index, label in enumerate(self.labels + self.unseen(split))}
-        planes = np.zeros((len(split.label_names), -(-len(number) // BITS)), np.int64)
+        number = {label: index for index, label in enumerate(self.classes(split))}
+        planes = np.zeros((len(split.label_names), math.ceil(len(number) / BITS)), np.int64)
         for row, label in zip(planes, split.label_names, strict=True):
-            for plane, bit in (divmod(number[name], BITS) for name in self.classes_of(label)):
+            for name in self.classes_of(label):
+                plane, bit = divmod(number[name], BITS)
                 row[plane] |= 1 << bit
         return planes
 
     def loss_targets(self, rows: Tensor) -> Tensor:
         flags = _flags(rows[:, 1:].mT)[..., : len(self.labels)]
-        return flags.float().masked_fill(rows[:, 1, :, None] == IGNORED, float("nan"))
+        return flags.float().masked_fill(rows[:, 1, :, None] == IGNORED, math.nan)
 
-    def model(self, config: models.ModelConfig, vocab_size: int, ops: Ops) -> models.Classifier:
-        from ...models.classifier import MultiLabelClassifier
-
-        return MultiLabelClassifier(config, vocab_size, len(self.labels), ops=ops)
-
-    def count(self, objective: Objective, batch: Tensor) -> dict[Any, Any]:
+    def count(self, objective: Scorer, batch: Tensor) -> dict[Any, Any]:
         """A label that the model lacks is always missed, and has no loss."""
-        from torch.nn.functional import binary_cross_entropy_with_logits
-
         logits, planes = self.read(objective, batch)
         wanted = _flags(planes)
         known = wanted[:, : len(self.labels)].float()
         nats = binary_cross_entropy_with_logits(logits, known, reduction="sum")
-        true, predicted = (
-            [tuple(np.flatnonzero(row).tolist()) for row in flags.cpu().numpy()]
-            for flags in (wanted, logits > 0)
-        )
-        return {"nats": float(nats)} | Counter(zip(true, predicted, strict=True))
+        pairs = zip(_label_sets(wanted), _label_sets(logits > 0), strict=True)
+        return {"nats": float(nats)} | Counter(pairs)
 
     def scores(self, counts: Counter[Any], rows: PackedRows) -> Record:
-        import torch
         from torchmetrics.functional.classification import multilabel_f1_score
 
-        nats, pairs = counts.pop("nats"), list(counts.elements())
-        occurring = sorted({label for pair in pairs for labels in pair for label in labels})
-        true, predicted = (
-            torch.from_numpy(np.array([np.isin(occurring, labels) for labels in side])).int()
-            for side in zip(*pairs, strict=True)
-        )
-
-        def f1(average: Any) -> float | None:
-            options: Record = {"average": average, "validate_args": False}  # it wants two labels
-            size = len(occurring)
-            return float(multilabel_f1_score(predicted, true, size, **options)) if size else None
-
-        return {
-            "val_loss": nats / len(pairs),
-            "val_micro_f1": f1("micro"),
-            "val_macro_f1": f1("macro"),
-        }
+        nats = counts.pop("nats")
+        scores = {"val_loss": nats / counts.total(), "val_micro_f1": None, "val_macro_f1": None}
+        occurring = sorted({label for true, predicted in counts for label in true + predicted})
+        if occurring:
+            flags = [[np.isin(occurring, labels) for labels in pair] for pair in counts.elements()]
+            true, predicted = torch.from_numpy(np.array(flags)).int().unbind(1)
+            for average in ("micro", "macro"):
+                f1 = multilabel_f1_score(  # whose check of the arguments wants two labels
+                    predicted, true, len(occurring), average=average, validate_args=False
+                )
+                scores[f"val_{average}_f1"] = float(f1)
+        return scores
 
     def predictions(self, outputs: Tensor) -> list[Record]:
         chances = [dict(zip(self.labels, row, strict=True)) for row in outputs.sigmoid().tolist()]
         return [{"labels": [k for k in p if p[k] > 0.5], "probabilities": p} for p in chances]
 
 
+def _label_sets(flags: Tensor) -> list[tuple[int, ...]]:
+    return [tuple(np.flatnonzero(row).tolist()) for row in flags.cpu().numpy()]
+
+
 def _flags(planes: Tensor) -> Tensor:
     """From `[..., planes]` to `[..., planes × BITS]`."""
-    import torch
-
     masks = 1 << torch.arange(BITS, device=planes.device)
     return (planes[..., None] & masks).flatten(-2) != 0

@@ -1,15 +1,16 @@
-"""Rows of whole documents, padded with end-of-text tokens. A longer document is cut to fit."""
+"""Sequences packed with whole documents, and padded. A longer document is truncated."""
 
 import bisect
 import functools
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..data.tokens.token_files import Split
-from .task import IGNORED
+from ..data.corpus import Corpus, Split
+from .task import IGNORED, Task
 
-# From a document's number and its tokens to what a row holds of it: `[planes, at most seq_len]`.
+# From a document's number and its tokens to its part of a sequence: `[planes, at most seq_len]`.
 Example = Callable[[int, np.ndarray], np.ndarray]
 
 
@@ -25,18 +26,19 @@ class Documents:
         return np.array(self.split.tokens[start : start + self.whole_lengths[number]], np.int64)
 
     def pack(self, order: np.ndarray) -> list[np.ndarray]:
-        """The documents of each row: as many of `order` as fit, then on to the next row."""
-        filled, cuts = np.concatenate([[0], self.lengths[order].cumsum()]), [0]
+        """The documents of each sequence: as many of `order` as fit, then on to the next."""
+        filled = np.concatenate([[0], self.lengths[order].cumsum()])
+        cuts = [0]
         while cuts[-1] < len(order):
             cuts.append(int(filled.searchsorted(filled[cuts[-1]] + self.seq_len, "right")) - 1)
         return np.split(order, cuts[1:-1])
 
-    def row(self, numbers: np.ndarray) -> np.ndarray:
+    def sequence(self, numbers: np.ndarray) -> np.ndarray:
         filled = np.concatenate([self.example(n, self.tokens(n)) for n in numbers], axis=1)
-        row = np.full((len(filled), self.seq_len), IGNORED)
-        row[0] = filled[0, 0]  # the end-of-text token that starts every document
-        row[:, : filled.shape[1]] = filled
-        return row
+        padded = np.full((len(filled), self.seq_len), IGNORED)
+        padded[0] = filled[0, 0]  # the end-of-text token that starts every document
+        padded[:, : filled.shape[1]] = filled
+        return padded
 
 
 class PackedBatches:
@@ -44,23 +46,23 @@ class PackedBatches:
 
     def __init__(self, documents: Documents, batch_size: int, seed: int) -> None:
         self.documents, self.batch_size, self.seed = documents, batch_size, seed
-        self._rows = functools.lru_cache(maxsize=2)(self._shuffle)
-        self._firsts = [0]  # the number of each epoch's first row, as far as known
+        self._packed = functools.lru_cache(maxsize=2)(self._shuffle)
+        self._firsts = [0]  # the number of each epoch's first sequence, as far as known
 
     def _shuffle(self, epoch: int) -> list[np.ndarray]:
         random = np.random.default_rng([self.seed, epoch])
         return self.documents.pack(random.permutation(len(self.documents.lengths)))
 
     def _locate(self, number: int) -> tuple[int, int]:
-        """The epoch of row `number`, and its place there."""
+        """The epoch of sequence `number`, and its place there."""
         while self._firsts[-1] <= number:
-            self._firsts.append(self._firsts[-1] + len(self._rows(len(self._firsts) - 1)))
+            self._firsts.append(self._firsts[-1] + len(self._packed(len(self._firsts) - 1)))
         epoch = bisect.bisect(self._firsts, number) - 1
         return epoch, number - self._firsts[epoch]
 
     def __getitem__(self, step: int) -> np.ndarray:
         places = map(self._locate, range(step * self.batch_size, (step + 1) * self.batch_size))
-        return np.stack([self.documents.row(self._rows(epoch)[place]) for epoch, place in places])
+        return np.stack([self.documents.sequence(self._packed(epoch)[at]) for epoch, at in places])
 
     def epochs(self, steps: int) -> float:
         epoch, place = self._locate(steps * self.batch_size)
@@ -73,10 +75,22 @@ class PackedRows:
     def __init__(self, documents: Documents, max_tokens: int | None) -> None:
         self.documents = documents
         # Shuffled, so that a cap on a file sorted by label does not keep the first labels alone.
-        rows = documents.pack(np.random.default_rng(0).permutation(len(documents.lengths)))
-        self.rows = rows if max_tokens is None else rows[: max(max_tokens // documents.seq_len, 1)]
-        self.size = sum(map(len, self.rows))
+        self.packed = documents.pack(np.random.default_rng(0).permutation(len(documents.lengths)))
+        if max_tokens is not None:
+            self.packed = self.packed[: max(max_tokens // documents.seq_len, 1)]
+        self.size = sum(map(len, self.packed))
 
     def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]:
-        for start in range(rank * size, len(self.rows), world_size * size):
-            yield np.stack([self.documents.row(each) for each in self.rows[start : start + size]])
+        for start in range(rank * size, len(self.packed), world_size * size):
+            yield np.stack([self.documents.sequence(n) for n in self.packed[start : start + size]])
+
+
+class PackedTask(Task):
+    @abstractmethod
+    def documents(self, corpus: Corpus, split: Split, seq_len: int) -> Documents: ...
+
+    def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> PackedBatches:
+        return PackedBatches(self.documents(corpus, corpus.train, seq_len), batch_size, seed)
+
+    def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> PackedRows:
+        return PackedRows(self.documents(corpus, corpus.valid, seq_len), max_tokens)

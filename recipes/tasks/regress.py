@@ -1,39 +1,34 @@
 """Regression: a number a text, scored by RMSE and by Spearman's rank correlation.
 
-The head learns the numbers less their mean and over their deviation, so their scale does not
-matter. A target is the bits of that as an fp32.
+The head learns standardised numbers, so their scale does not matter. A target is an fp32's bits.
 """
-
-from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ... import models
+from ...models.classifier import Regressor
 from ..base.errors import UserError
 from ..base.formats import Record
 from ..config.task import TaskSpec
+from ..data.corpus import Split
 from ..data.mixture import Data
-from ..data.tokens.token_files import Split
 from .labelled import Labelled, training_splits
 from .packing import PackedRows
-from .task import IGNORED
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from ...kernels import Ops
-    from .objective import Objective
+from .task import IGNORED, Scorer
 
 
 class Regress(Labelled):
-    name, outputs = "regress", ("values", "embeddings")
+    name = "regress"
+    outputs = ("values", "embeddings")
+    model_class = Regressor
 
     @classmethod
-    def of(cls, data: Data, pairs: bool) -> Regress:
+    def of(cls, data: Data, pairs: bool) -> Self:
         values = np.concatenate([_values(split)[split.labels] for split in training_splits(data)])
         if values.min() == values.max():
             raise UserError(
@@ -50,21 +45,16 @@ class Regress(Labelled):
         planes = rows[:, 1, :, None]
         return _floats(planes).masked_fill(planes == IGNORED, math.nan)
 
-    def model(self, config: models.ModelConfig, vocab_size: int, ops: Ops) -> models.Classifier:
-        from ...models.classifier import Regressor
-
-        return Regressor(config, vocab_size, 1, ops=ops)
-
-    def count(self, objective: Objective, batch: Tensor) -> dict[Any, Any]:
+    def count(self, objective: Scorer, batch: Tensor) -> dict[Any, Any]:
         outputs, planes = self.read(objective, batch)
         return Counter(zip(_floats(planes)[:, 0].tolist(), outputs[:, 0].tolist(), strict=True))
 
     def scores(self, counts: Counter[Any], rows: PackedRows) -> Record:
-        import torch
         from torchmetrics.functional.regression import spearman_corrcoef
 
         true, predicted = torch.tensor(list(counts.elements()), dtype=torch.float64).T
-        loss, varies = float((predicted - true).square().mean()), true.min() < true.max()
+        loss = float((predicted - true).square().mean())
+        varies = true.min() < true.max()
         return {
             "val_loss": loss,
             "val_rmse": math.sqrt(loss) * self.spec.scale[1],
@@ -81,6 +71,4 @@ def _values(split: Split) -> np.ndarray:
 
 
 def _floats(planes: Tensor) -> Tensor:
-    import torch
-
     return planes.int().view(torch.float32)

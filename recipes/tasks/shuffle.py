@@ -1,4 +1,4 @@
-"""A random order of more rows than memory should list."""
+"""A random order of more sequences than memory should list."""
 
 import math
 
@@ -19,5 +19,6 @@ class LazyPermutation:
             left, right = divmod(number, self.side)
             for shifts in self.rounds:
                 left, right = right, (left + int(shifts[right])) % self.side
-            if (number := left * self.side + right) < self.size:
+            number = left * self.side + right
+            if number < self.size:
                 return number

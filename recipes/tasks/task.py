@@ -1,32 +1,28 @@
-"""What recipes ask of a task. Its rows need no torch, so a mistake in the data shows at once.
+"""What recipes ask of a task.
 
-A batch is `[rows, planes, seq_len]` integers: a plane of tokens, then one or more of their targets.
+A batch is `[sequences, planes, seq_len]` integers: a plane of tokens, then those of their targets.
 """
-
-from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from ...kernels import Ops
+from ...models import LanguageModel, ModelConfig
+from ...models.generation import Decoder
 from ..base.formats import Record
 from ..config.mixtures import for_task
 from ..config.settings import DataSettings, EvaluateSettings, Settings
 from ..config.task import TaskSpec
 from ..data.corpus import Corpus
 from ..data.mixture import Data
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from ...kernels import Ops
-    from ...models import LanguageModel, ModelConfig
-    from .objective import Objective
 
 IGNORED = -100
 
@@ -39,18 +35,29 @@ class Batches(Protocol):
 
 
 class Rows(Protocol):
-    """Validation rows, which the ranks share out."""
+    """Validation sequences, which the ranks share out."""
 
     size: int  # how much of the held-out data they hold, in a unit that no tokenizer changes
 
     def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]: ...
 
 
+class Scorer(Protocol):
+    """What a task needs of an `Objective` to score a batch."""
+
+    model: LanguageModel
+    decoder: Decoder
+    end_of_text: int
+
+    def autocast(self) -> torch.autocast: ...
+    def losses(self, rows: Tensor, reduction: str) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     spec: TaskSpec = field(default_factory=TaskSpec)
     name: ClassVar[str]
-    outputs: ClassVar[tuple[str, ...]]  # what `recipe=predict` can write; the first is the default
+    outputs: ClassVar[tuple[str, ...]] = ("embeddings",)  # of `recipe=predict`, the default first
     is_perturbed: ClassVar[bool] = False  # by `finetune.token_dropout` and `finetune.adversarial`
     main_score: ClassVar[str] = ""  # the higher the better; without one, the loss picks the best
 
@@ -60,7 +67,7 @@ class Task(ABC):
         return for_task(data, cls.name, None)
 
     @classmethod
-    def of(cls, data: Data, pairs: bool) -> Task:
+    def of(cls, data: Data, pairs: bool) -> Self:
         return cls(TaskSpec(cls.name))
 
     @property
@@ -74,11 +81,11 @@ class Task(ABC):
     def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> Rows: ...
 
     def note_omissions(self, validation: list[Any], batches: list[Any]) -> None:  # noqa: B027
-        """Say what of the data these rows, of each source, do not use as it stands."""
+        """Say what of the data these sequences, of each source, do not use as it stands."""
 
-    @abstractmethod
     def model(self, config: ModelConfig, vocab_size: int, ops: Ops) -> LanguageModel:
         """A model whose `loss` is this task's."""
+        return LanguageModel(config, vocab_size, ops=ops)
 
     def loss_targets(self, rows: Tensor) -> Tensor:
         """The targets of `rows` as that `loss` takes them."""
@@ -88,7 +95,7 @@ class Task(ABC):
         """Apply the settings that say how the model trains, such as what is frozen."""
 
     @abstractmethod
-    def count(self, objective: Objective, batch: Tensor) -> dict[Any, Any]:
+    def count(self, objective: Scorer, batch: Tensor) -> dict[Any, Any]:
         """Sums over a validation batch, which add up over batches and over ranks."""
 
     @abstractmethod
@@ -96,9 +103,9 @@ class Task(ABC):
         """The figures of a validation, by their names in the summary."""
 
     def further_scores(
-        self, scores: Record, objective: Objective, rows: list[Any], options: EvaluateSettings
+        self, scores: Record, objective: Scorer, rows: list[Any], options: EvaluateSettings
     ) -> Record:
-        """What `recipe=evaluate` adds to `scores`, from the rows of every source."""
+        """What `recipe=evaluate` adds to `scores`, from the sequences of every source."""
         return {}
 
     def report(self, results: Record, folder: Path) -> None:  # noqa: B027

@@ -33,7 +33,7 @@ MISTAKES = {
     "trainer.devices=3": "the number of devices (3)",
     "data.train=absent.txt": "data.train: absent.txt matches no file",
     "data=stdlib": "read only with data=files",
-    "train.seq_len=100000": "too few for one row",
+    "train.seq_len=100000": "too few for one sequence",
     "tokenizer=pretrained": "needs tokenizer.name",
     "checkpoint=nowhere": "nowhere is neither a model folder",
     "recipe=generate": "recipe=generate needs checkpoint",

@@ -14,7 +14,7 @@ import gatefuse
 from comparison import assert_close
 from gatefuse.models import generation
 from gatefuse.recipes.config.settings import DataSettings
-from gatefuse.recipes.data.corpus import prepare
+from gatefuse.recipes.data.loading import load
 from gatefuse.recipes.tasks.classify import Classify
 from preparing import BYTES, corpus_of, documents
 from running import ROOT, json_lines, metric, read_json, refusal, settings_of, train, weights
@@ -88,12 +88,12 @@ def test_hub_classes_get_their_names():
     rows = {"text": ["a", "b", "c"], "label": [1, 0, -1]}
     datasets.Dataset.from_dict(rows, datasets.Features(features)).to_parquet("set/train.parquet")
     data = DataSettings("hub", name="set", valid_split="train", label_column="label")
-    assert labels_of(prepare(data, BYTES, Path("cache")).train) == ["yes", "no"]
+    assert labels_of(load(data, BYTES, Path("cache")).train) == ["yes", "no"]
 
 
 def test_standard_library_is_labelled_by_package():
     data = DataSettings("stdlib", label_column="label", max_tokens=900_000)
-    assert "asyncio" in prepare(data, BYTES, Path("cache")).train.label_names
+    assert "asyncio" in load(data, BYTES, Path("cache")).train.label_names
 
 
 def test_each_epoch_packs_every_document_once_with_its_label(folder):

@@ -14,10 +14,9 @@ from hypothesis import strategies as st
 
 import gatefuse
 from gatefuse.recipes.base import terminal
-from gatefuse.recipes.data import corpus
 from gatefuse.recipes.data.reading import sources
-from gatefuse.recipes.data.tokens import tokenising
-from gatefuse.recipes.data.tokens.token_files import SplitWriter
+from gatefuse.recipes.data.tokenising import entries, writing
+from gatefuse.recipes.data.tokenising.writing import SplitWriter
 from preparing import corpus_of
 from running import ROOT, finish, killed, read_json, start
 
@@ -38,7 +37,7 @@ def counted(stop_at=None, **options):
             raise KeyboardInterrupt
         add(*arguments)
 
-    with patch.object(SplitWriter, "add", adding), patch.object(tokenising, "BATCH_PIECES", 32):
+    with patch.object(SplitWriter, "add", adding), patch.object(writing, "BATCH_PIECES", 32):
         corpus_of("a.jsonl", **options)
     # `files` remembers digests, but only of files that are older than a tick of the clock.
     cached = [file for file in Path("cache").glob("*/*") if file.parent.name != "files"]
@@ -87,25 +86,27 @@ def test_a_run_finds_what_was_prepared(small, recipe, monkeypatch, capsys):
     assert result == read_json(Path("out/prepared.json")) | {"run_dir": "out"}
     assert result["train_tokens"] > 5 * result["valid_tokens"] > 0
     assert "Tokenising (train): " in capsys.readouterr().out
-    monkeypatch.delattr(corpus, "_build")
+    monkeypatch.delattr(entries, "_build")
     summary = gatefuse.run(*shared, f"recipe={recipe}", "train.steps=1")
     assert summary["data_fingerprint"] == result["data_fingerprint"]
 
 
 @pytest.mark.full
-def test_it_takes_the_command_of_a_gpu_run_and_imports_no_torch():
+def test_it_takes_the_command_of_a_gpu_run_and_imports_no_library_of_training():
     gpu_run = ("experiment=quick", "trainer.accelerator=gpu", "kernels=fused", "trainer.devices=8")
     data = ("data=files", f"data.train={written()}", "cache_dir=cache")
     output = finish(start("-X", "importtime", ROOT / "train.py", "recipe=prepare", *gpu_run, *data))
     assert "Ready in cache" in output
-    assert " torch\n" not in output
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
+    assert "tokenizers" in imported
+    assert not imported & {"lightning", "transformers", "triton", "datasets", "wandb", "matplotlib"}
 
 
 @pytest.mark.full
 def test_it_goes_on_after_a_kill(capsys):
     command = ("recipe=prepare", "data=files", f"data.train={written(rows=ROWS * 100)}")
     killed(
-        ("gatefuse.recipes.data.tokens.token_files:SplitWriter.add", 18_000),
+        ("gatefuse.recipes.data.tokenising.writing:SplitWriter.add", 18_000),
         *command,
         "cache_dir=a",
     )

@@ -3,13 +3,13 @@ from pathlib import Path
 import numpy as np
 
 from gatefuse.recipes.config.settings import DataSettings, TokenizerSettings
-from gatefuse.recipes.data.corpus import prepare
+from gatefuse.recipes.data.loading import load
 
 BYTES = TokenizerSettings("bytes")
 
 
 def corpus_of(train, tokenizer=BYTES, **options):
-    return prepare(DataSettings("files", train, **options), tokenizer, Path("cache"))
+    return load(DataSettings("files", train, **options), tokenizer, Path("cache"))
 
 
 def documents(corpus, split="train"):

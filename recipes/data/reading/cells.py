@@ -1,9 +1,7 @@
 """A record's text and label, or its conversation, found by the names of their columns."""
 
 import contextlib
-import itertools
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +11,6 @@ from ..tokens.markers import PAIR, Part, chat_parts
 from .conversations import LAYOUTS, conversation_of, layout_of
 from .labels import label_of
 
-MAX_NESTING = 100
 CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
 TEXT, SECOND, LABEL = "data.text_column", "data.pair_column", "data.label_column"
 
@@ -26,14 +23,12 @@ class Document(NamedTuple):
 
 def parse_json(text: str, where: str) -> Any:
     """Numbers stay the text that they were, and NaN is a missing value."""
-    if text.count("[") + text.count("{") > MAX_NESTING:
-        signs = (match[0] for match in re.finditer(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', text))
-        steps = (1 if sign in "[{" else -1 for sign in signs if sign[0] != '"')
-        if any(depth > MAX_NESTING for depth in itertools.accumulate(steps)):
-            raise UserError(f"{where}: nested more than {MAX_NESTING} deep")
-    return json.loads(
-        text, parse_int=str, parse_float=str, parse_constant=CONSTANTS.get, strict=False
-    )
+    try:
+        return json.loads(
+            text, parse_int=str, parse_float=str, parse_constant=CONSTANTS.get, strict=False
+        )
+    except RecursionError:
+        raise UserError(f"{where}: the JSON is nested too deeply") from None
 
 
 def same_name(a: str, b: str) -> bool:
@@ -44,6 +39,13 @@ def named_columns(data: DataSettings) -> dict[str, str]:
     """The name of each column to read, by the key that sets it."""
     names = {TEXT: data.text_column, SECOND: data.pair_column, LABEL: data.label_column}
     return {key: name for key, name in names.items() if name is not None}
+
+
+def describe_columns(data: DataSettings) -> str:
+    if _has_layout(data):
+        return "conversations"
+    names = [repr(name) for name in named_columns(data).values()]
+    return f"column {names[0]}" if len(names) == 1 else f"columns {' and '.join(names)}"
 
 
 def has_text_column(names: Iterable[str], data: DataSettings) -> bool:
@@ -57,9 +59,10 @@ def _has_layout(data: DataSettings) -> bool:
 
 def find_columns(names: Iterable[str], data: DataSettings, where: str) -> dict[str, str]:
     """Which of `names` to read, each under the key by which `document_from` takes its cell."""
-    names, wanted = list(names), named_columns(data)
+    names = list(names)
     if _has_layout(data):
         return layout_of(names, data.text_column, where)
+    wanted = named_columns(data)
     usual = [name for name in names if same_name(name, "label") or same_name(name, "labels")]
     if data.task == "multilabel" and data.label_column == "label" and len(usual) == 1:
         wanted[LABEL] = usual[0]
@@ -67,9 +70,8 @@ def find_columns(names: Iterable[str], data: DataSettings, where: str) -> dict[s
 
 
 def _find_column(names: list[str], wanted: str, key: str, where: str) -> str:
-    matches = [name for name in names if name == wanted] or [
-        name for name in names if same_name(name, wanted)
-    ]
+    exact = [name for name in names if name == wanted]
+    matches = exact or [name for name in names if same_name(name, wanted)]
     if len(matches) != 1:
         problem = "several columns" if matches else "no column"
         raise UserError(f"{where}: {problem} {wanted!r} among {names[:20]}; set {key}")
@@ -86,20 +88,21 @@ def document_of(record: Any, data: DataSettings, where: str) -> Document:
 
 def document_from(cells: dict[str, Any], data: DataSettings, where: str) -> Document:
     """A null is an empty cell."""
+    text, label, parts = "", None, []
     if data.task == "chat":
-        document = Document([""], None, chat_parts(conversation_of(_chat(cells, where), where)))
+        parts = chat_parts(conversation_of(_chat(cells, where), where))
     else:
-        document = Document(
-            [_text(cells, TEXT, where)],
-            label_of(cells[LABEL], data, where) if LABEL in cells else None,
-            [(PAIR, _text(cells, SECOND, where))] if SECOND in cells else (),
-        )
+        text = _text(cells, TEXT, where)
+        if LABEL in cells:
+            label = label_of(cells[LABEL], data, where)
+        if SECOND in cells:
+            parts = [(PAIR, _text(cells, SECOND, where))]
     try:
-        for text in (*document.blocks, document.label or "", *(t for _, t in document.parts)):
-            text.encode()
+        for each in (text, label or "", *(part for _, part in parts)):
+            each.encode()
     except UnicodeEncodeError as error:
         raise UserError(f"{where}: the text has half a character at {error.start}") from None
-    return document
+    return Document([text], label, parts)
 
 
 def _text(cells: dict[str, Any], key: str, where: str) -> str:

@@ -21,7 +21,8 @@ def layout_of(names: list[str], preferred: str, where: str) -> dict[str, str]:
     """The columns to read, by their usual names. `preferred` settles a tie of two layouts."""
     have = {name.strip().casefold(): name for name in names}
     whole = [first for first, (others, _) in LAYOUTS.items() if have.keys() >= {first, *others}]
-    whole = [preferred] if preferred in whole else whole
+    if preferred in whole:
+        whole = [preferred]
     if len(whole) > 1:
         raise UserError(
             f"{where}: the conversation may be in {' or '.join(whole)}; "
@@ -41,21 +42,23 @@ def conversation_of(cells: Mapping[str, Any], where: str) -> list[Turn]:
     """`cells` are those that `layout_of` named, and hold at least one answer."""
     if "instruction" in cells:
         asked = [_text(cells.get(name), where) for name in ("instruction", "input")]
-        cells = {**cells, "prompt": "\n\n".join(filter(None, asked)), "completion": cells["output"]}
-    if "prompt" in cells:
-        turns = [
-            turn
-            for role, cell in (("user", cells["prompt"]), ("assistant", cells["completion"]))
-            for turn in (
-                turns_of(cell, where) if type(cell) is list else [(role, _text(cell, where))]
-            )
-        ]
+        prompt = "\n\n".join(text for text in asked if text)
+        turns = [("user", prompt), *_turns("assistant", cells["output"], where)]
+    elif "prompt" in cells:
+        turns = _turns("user", cells["prompt"], where)
+        turns += _turns("assistant", cells["completion"], where)
     else:
         turns = turns_of(cells.get("messages", cells.get("conversations")), where)
     if not any(role == "assistant" and text.strip() for role, text in turns):
         raise UserError(f"{where}: no answer of the assistant to learn; mend or remove that row")
     system = _text(cells.get("system"), where)
-    return [("system", system)] * bool(system and turns[0][0] != "system") + turns
+    if system and turns[0][0] != "system":
+        turns.insert(0, ("system", system))
+    return turns
+
+
+def _turns(role: str, cell: Any, where: str) -> list[Turn]:
+    return turns_of(cell, where) if isinstance(cell, list) else [(role, _text(cell, where))]
 
 
 def turns_of(messages: Any, where: str) -> list[Turn]:
@@ -64,14 +67,16 @@ def turns_of(messages: Any, where: str) -> list[Turn]:
         raise UserError(f"{where}: a conversation must be a list of objects with role and content")
     turns = []
     for number, message in enumerate(messages, start=1):
-        role, place = message.get("role", message.get("from")), f"{where}, message {number}"
-        if (known := ROLES.get(str(role).casefold())) is None:
+        place = f"{where}, message {number}"
+        role = message.get("role", message.get("from"))
+        content = message.get("content", message.get("value"))
+        if str(role).casefold() not in ROLES:
             raise UserError(
                 f"{place}: the role must be system, user or assistant; got {role!r:.40}"
             )
-        if (content := message.get("content", message.get("value"))) is None:
+        if content is None:
             raise UserError(f"{place}: it has no content")
-        turns.append((known, _text(content, place)))
+        turns.append((ROLES[role.casefold()], _text(content, place)))
     return turns
 
 

@@ -4,23 +4,20 @@ import codecs
 import contextlib
 import hashlib
 import io
-import math
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from charset_normalizer import from_bytes
+import cchardet
 from xopen import xopen
 
 from ...base.errors import UserError, reason
 from .archives import archive_of, open_member
 
-BLOCK, SAMPLE = 2**20, 2**16
-LEGACY = "cp1252"  # the only guess that the bytes cannot confirm
-ENCODINGS = ["utf_8", "utf_16", "utf_32", LEGACY]
-UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]  # tried only on a sample with NULs
+SAMPLE = 2**16  # bytes
+CONTINUATIONS = bytes(range(0x80, 0xC0))  # in UTF-8, the bytes of a character after its first
 CONTROL = re.compile("[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 
@@ -52,19 +49,18 @@ def file_digest(path: Path) -> str:
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     """Decodes strictly. Every line end reads as a line feed, and a byte order mark is dropped."""
-    name = encoding or encoding_of(path)
+    name = codecs.lookup(encoding).name if encoding else encoding_of(path)
     if name is None:
         raise UserError(
-            f"{path} holds binary data, or text that is not wholly in one UTF or in {LEGACY}: "
-            "mend the file, or set data.encoding"
+            f"{path} holds binary data, or text in an encoding that cannot be detected, such as "
+            "UTF-16 with no byte order mark: if it is text, set data.encoding, as to utf-16-le"
         )
-    name = codecs.lookup(name).name
     with open_bytes(path) as stream:
         try:
             yield io.TextIOWrapper(stream, "utf-8-sig" if name == "utf-8" else name)
         except UnicodeError as error:
             raise UserError(
-                f"{path} is not {name} text ({reason(error)}): set data.encoding"
+                f"{path} is not {name} text ({reason(error)}): mend it, or set data.encoding"
             ) from None
 
 
@@ -73,21 +69,30 @@ def unix_line_ends(text: str) -> str:
 
 
 def encoding_of(path: Path) -> str | None:
-    """Named from the first block that is not ASCII, since ASCII says nothing of the rest."""
-    with open_bytes(path) as stream:
-        blocks = iter(lambda: stream.read(SAMPLE), b"")
-        sample = next(blocks, b"")
-        if sample.isascii() and b"\0" not in sample:
-            sample = next((block for block in blocks if not block.isascii()), sample)
-    candidates = ENCODINGS + UNMARKED * (b"\0" in sample)
-    cuts = range(4 if len(sample) == SAMPLE else 1)  # a block may end inside a character
-    options = {"cp_isolation": candidates, "threshold": math.inf, "preemptive_behaviour": False}
-    matches = sorted(m for cut in cuts for m in from_bytes(sample[: len(sample) - cut], **options))  # type: ignore[arg-type]
-    match = min(matches, key=lambda each: each.encoding == LEGACY, default=None)
-    if match is None or len(CONTROL.findall(head := str(match)[:4096])) > max(len(head) / 20, 1):
+    """Python's name for the file's encoding. None if it has no such name, or the file no text."""
+    start, sample = _samples(path)
+    try:
+        name = codecs.lookup(cchardet.detect(sample)["encoding"] or "utf-8").name
+    except LookupError:
         return None
-    if match.encoding == LEGACY:  # which takes any bytes: another code page's, or damaged UTF-8
-        as_utf8 = re.sub("[\x00-\x7f]", "", sample.decode(errors="replace"))
-        if match.chaos > 1 or as_utf8.count("\ufffd") < 0.95 * len(as_utf8):
-            return None
-    return match.encoding
+    text = start.decode(name, "replace")[:4096]
+    is_binary = len(CONTROL.findall(text)) > max(len(text) / 20, 1)
+    return None if is_binary else name
+
+
+def telling_words(path: Path, encoding: str) -> list[str]:
+    """A few words that are not ASCII, by which a reader sees whether `encoding` is right."""
+    words = _samples(path)[1].decode(encoding, "replace").split()
+    return list(dict.fromkeys(word[:20] for word in words if not word.isascii()))[:3]
+
+
+def _samples(path: Path) -> tuple[bytes, bytes]:
+    """The file's first block, and two from the first that is not ASCII, if there is one."""
+    with open_bytes(path) as stream:
+        start = block = stream.read(SAMPLE)
+        while block and block.isascii():
+            block = stream.read(SAMPLE)
+        following = stream.read(SAMPLE)
+    if len(following) == SAMPLE:  # a character that is cut would count against UTF-8
+        following = following.rstrip(CONTINUATIONS)[:-1]
+    return start, block + following

@@ -1,7 +1,7 @@
 """The user's files, each read by its suffix."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +11,12 @@ from ...base.errors import UserError
 from ...base.terminal import say, warn
 from ...config.settings import DataSettings
 from . import records, tables
-from .cells import Document, named_columns
-from .encodings import BLOCK, LEGACY, SAMPLE, encoding_of, open_bytes, open_text, unix_line_ends
+from .cells import Document, describe_columns
+from .encodings import encoding_of, open_text, telling_words, unix_line_ends
 from .finding import SHARD_SUFFIXES, find_files, suffix
 from .labels import label_of
+
+BLOCK = 2**20  # characters of a plain text that are read at once
 
 Reader = Callable[[Path, DataSettings, Counter[str]], Iterator[Document]]
 RECORD_READERS: dict[str, Reader] = {
@@ -32,37 +34,43 @@ RECORD_READERS: dict[str, Reader] = {
 class Files:
     paths: list[Path]
     data: DataSettings
-    passed_over: Counter[str]
+    skipped: Counter[str]
     texts_are_tables: bool
 
     @classmethod
     def find(cls, given: Any, key: str, data: DataSettings, beside: Any = None) -> "Files":
         """`beside` are other files that the same keys describe."""
-        paths = find_files(given, key, passed_over := Counter[str]())
-        _refuse_shards(paths, key, data)
+        skipped: Counter[str] = Counter()
+        paths = find_files(given, key, skipped)
+        for path in paths:
+            if suffix(path) in SHARD_SUFFIXES and not (data.encoding or encoding_of(path)):
+                raise UserError(
+                    f"{key}: {path} looks like token ids, which data=tokens reads. "
+                    "If it is text, set data.encoding"
+                )
         # The keys of a table are meant for text files if there is no other table.
         as_tables = bool(data.separator or not data.header) and not any(
             suffix(path) in (".csv", ".tsv", ".xlsx")
             for path in paths + find_files(beside, "data", Counter())
         )
-        files = cls(paths, data, passed_over, as_tables)
+        files = cls(paths, data, skipped, as_tables)
         return files._in_class_folders() if data.label_column else files
 
     def _in_class_folders(self) -> "Files":
         """Without the text files, such as a README, that lie beside the folders of the classes."""
         texts = {path: path.absolute().parent for path in self.paths if not self.reader(path)}
-        if len(folders := set(texts.values())) < 2:
+        folders = list(set(texts.values()))
+        if len(folders) < 2:
             return self
-        top = Path(os.path.commonpath([*folders]))
+        top = Path(os.path.commonpath(folders))
         kept = [path for path in self.paths if texts.get(path) != top]
         beside = Counter({"text files beside the class folders": len(self.paths) - len(kept)})
-        return replace(self, paths=kept, passed_over=self.passed_over + beside)
+        return replace(self, paths=kept, skipped=self.skipped + beside)
 
     def reader(self, path: Path) -> Reader | None:
         """None for a file that is one document."""
-        return RECORD_READERS.get(
-            suffix(path), tables.read_table if self.texts_are_tables else None
-        )
+        default = tables.read_table if self.texts_are_tables else None
+        return RECORD_READERS.get(suffix(path), default)
 
     def documents(self, path: Path, notes: Counter[str]) -> Iterator[Document]:
         """A plain text's label is the name of its folder."""
@@ -80,60 +88,68 @@ class Files:
         """Every text or pair, empty ones too, with its file and its number there."""
         for path in self.paths:
             for number, document in enumerate(self.documents(path, notes), start=1):
-                texts = ["".join(document.blocks), *(text for _, text in document.parts), ""]
-                first, second = map(unix_line_ends, texts[:2])
-                yield path, number, (first, second) if self.data.pair_column else first
+                texts = ["".join(document.blocks), *(text for _, text in document.parts)]
+                texts = [unix_line_ends(text) for text in texts]
+                if not self.data.pair_column:
+                    yield path, number, texts[0]
+                else:  # an empty row has no second text
+                    yield path, number, (texts[0], texts[1] if document.parts else "")
 
-    def guessed(self) -> list[Path]:
-        """Those whose encoding is a guess."""
-        texts = [path for path in self.paths if suffix(path) not in (".parquet", ".xlsx")]
-        return [] if self.data.encoding else [path for path in texts if encoding_of(path) == LEGACY]
+    def check(self, name: str) -> int:
+        """Reads every text, so that a fault in the last shows at once, and returns their number."""
+        skipped = self.skipped.copy()
+        count = sum(1 for _ in self.texts(skipped))
+        note_reading(skipped, self.guesses() + self.unread_keys())
+        if not count:
+            raise UserError(f"{name} holds no text")
+        return count
+
+    def guesses(self) -> list[str]:
+        """A warning for each detected encoding that is no UTF, since no bytes can confirm one."""
+        by_encoding = defaultdict(list)
+        for path in self.paths:
+            if not self.data.encoding and suffix(path) not in (".parquet", ".xlsx"):
+                by_encoding[encoding_of(path)].append(path)
+        warnings = []
+        for name, (first, *others) in by_encoding.items():
+            if name and not name.startswith("utf-"):
+                files = f"{first} and {len(others):,} more" if others else first
+                warnings.append(
+                    f"read as {name}, which is a guess: {files}. If {telling_words(first, name)} "
+                    "look wrong, set data.encoding; Windows often saves cp1252"
+                )
+        return warnings
+
+    def unread_keys(self) -> list[str]:
+        """A warning if a column is named, and no file has columns."""
+        defaults = {"text_column": ("text",), "label_column": (None, "label")}
+        named = [key for key, usual in defaults.items() if getattr(self.data, key) not in usual]
+        if not named or any(map(self.reader, self.paths)):
+            return []
+        return [f"data.{named[0]} is not read from plain text: for a table, set data.separator"]
 
     def describe(self) -> str:
-        count = f"{len(self.paths):,} file{'s' * (len(self.paths) != 1)}"
+        count = "1 file" if len(self.paths) == 1 else f"{len(self.paths):,} files"
         if not any(map(self.reader, self.paths)):
             return f"{count} of plain text"
-        if self.data.task == "chat" and not self.data.label_column:
-            return f"{count} of conversations"
-        names = list(map(repr, named_columns(self.data).values()))
-        return f"{count}, column{'s' * (len(names) > 1)} {' and '.join(names)}"
-
-    def doubts(self) -> list[str]:
-        columns = {"text_column": ("text",), "label_column": (None, "label")}
-        typed = [key for key, usual in columns.items() if getattr(self.data, key) not in usual]
-        if not typed or any(map(self.reader, self.paths)):
-            return []
-        return [f"data.{typed[0]} is not read from plain text: for a table, set data.separator"]
+        return f"{count}, {describe_columns(self.data)}"
 
 
 def folder_name(path: Path) -> str:
     return path.absolute().parent.name
 
 
-def _refuse_shards(paths: list[Path], key: str, data: DataSettings) -> None:
-    """Small 16-bit ids would pass for UTF-16. Text that only has a shard's suffix is still read."""
-    for path in (path for path in paths if suffix(path) in SHARD_SUFFIXES and not data.encoding):
-        with open_bytes(path) as stream:
-            has_nul = b"\0" in stream.read(SAMPLE)
-        if has_nul or encoding_of(path) is None:
-            raise UserError(
-                f"{key}: {path} looks like token ids, which data=tokens reads. "
-                "If it is text, set data.encoding"
-            )
-
-
-def note_reading(notes: Mapping[str, int], guessed: list[Path], doubts: list[str]) -> None:
-    if skipped := [f"{kind}: {count:,}" for kind, count in notes.items() if kind != tables.MERGED]:
+def note_reading(notes: Mapping[str, int], warnings: list[str]) -> None:
+    skipped = [f"{kind}: {count:,}" for kind, count in notes.items() if kind != tables.MERGED]
+    if skipped:
         say(f"Skipped {', '.join(skipped)}")
     if merged := notes.get(tables.MERGED):
         warn(f"{tables.MERGED}: {merged:,}. If quotes are plain text, set data.quoting=false")
-    if guessed:
-        more = f" and {len(guessed) - 1:,} more" * (len(guessed) > 1)
-        warn(f"read as {LEGACY}, which is a guess: {guessed[0]}{more}. If wrong, set data.encoding")
-    for doubt in doubts:
-        warn(doubt)
+    for warning in warnings:
+        warn(warning)
 
 
 def _blocks(path: Path, encoding: str | None) -> Iterator[str]:
     with open_text(path, encoding) as stream:
-        yield from iter(lambda: stream.read(BLOCK), "")
+        while block := stream.read(BLOCK):
+            yield block

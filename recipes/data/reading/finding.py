@@ -1,4 +1,4 @@
-"""From what the user typed to files: folders, globs and archives, with each file once."""
+"""From a key's value to files: folders, globs and archives, with each file once."""
 
 import functools
 import glob
@@ -17,8 +17,7 @@ from ...config.arguments import listed
 from ..cache import is_cache
 from .archives import is_archive, members
 
-TEXT_SUFFIXES = (".txt", ".md")
-SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 # Beside other files, these often hold the same data again, or a list of those files.
 CONTAINER_SUFFIXES = (".zip", ".xlsx")
 CONTAINERS = "archives and workbooks beside other files, which are read if you name them"
@@ -37,11 +36,13 @@ def find_files(given: Any, key: str, notes: Counter[str]) -> list[Path]:
     files: dict[Any, Path] = {}
     for entry in listed(given):
         for suffixes in (SUFFIXES, CONTAINER_SUFFIXES):
-            if found := list(files_of(entry, passed := Counter[str](), suffixes)):
+            passed: Counter[str] = Counter()
+            found = list(files_of(entry, key, passed, suffixes))
+            if found:
                 break
-        if not found:
-            wanted = f"holds no {', '.join(SUFFIXES)} file" + f", but {SHARDS}" * (SHARDS in passed)
-            raise UserError(f"{key}: {entry} {wanted if matches_of(entry) else 'matches no file'}")
+        else:
+            hint = f", but {SHARDS}" if SHARDS in passed else ""
+            raise UserError(f"{key}: {entry} holds no {', '.join(SUFFIXES)} file{hint}")
         notes.update(passed)
         for file in found:
             if not file.is_file():
@@ -67,35 +68,44 @@ def identity_of(path: Path) -> Any:
     return status.st_dev, status.st_ino or path.resolve()
 
 
-def matches_of(entry: str) -> list[Path]:
-    named = user_path(entry)
-    return [named] if named.exists() else sorted(_glob(named))
+def fixed_part(pattern: Path) -> Path:
+    """A glob up to its first wildcard."""
+    return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), pattern.parts))
 
 
 def _glob(pattern: Path) -> Iterator[Path]:
     """`glob`'s own `**` goes round a loop of links, and `Path.glob`'s follows no link."""
-    if "**" not in (parts := pattern.parts):
+    if "**" not in pattern.parts:
         yield from map(Path, glob.glob(str(pattern)))  # noqa: PTH207
         return
-    rest, seen = parts[parts.index("**") + 1 :], set()
-    for top in _glob(Path(*parts[: parts.index("**")])):
+    at = pattern.parts.index("**")
+    rest = pattern.parts[at + 1 :]
+    seen = set()
+    for top in _glob(Path(*pattern.parts[:at])):
         for folder, children, _ in os.walk(top, followlinks=True):
             if identity_of(Path(folder)) in seen:
                 children.clear()
                 continue
             seen.add(identity_of(Path(folder)))
             children[:] = sorted(name for name in children if not name.startswith("."))
-            yield from [] if rest else [Path(folder)]
-            yield from _glob(Path(glob.escape(folder), *(rest or "*")))
+            if not rest:
+                yield Path(folder)
+            yield from _glob(Path(glob.escape(folder), *(rest or ["*"])))
 
 
-def files_of(entry: str, notes: Counter[str], suffixes: tuple[str, ...]) -> Iterator[Path]:
+def files_of(
+    entry: str, key: str, notes: Counter[str], suffixes: tuple[str, ...]
+) -> Iterator[Path]:
     """What `entry` matches, and the files with one of `suffixes` in the folders that it matches."""
-    pattern, seen = user_path(entry), set[Any]()
-    typed = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), pattern.parts))
+    pattern = user_path(entry)
+    matches = [pattern] if pattern.exists() else sorted(_glob(pattern))
+    if not matches:
+        raise UserError(f"{key}: {entry} matches no file")
+    fixed = fixed_part(pattern)
+    seen: set[Any] = set()
     names, is_our_folder = functools.cache(_our_names), functools.cache(_is_our_folder)
-    for match in matches_of(entry):
-        below = [each for each in (match, *match.parents) if typed in each.parents]
+    for match in matches:
+        below = [each for each in (match, *match.parents) if fixed in each.parents]
         is_ours = any(is_our_folder(each) or each.name in names(each.parent) for each in below)
         # A name that is spelled out is read, whoever wrote it.
         if match.name != pattern.name and is_ours:
@@ -108,7 +118,7 @@ def files_of(entry: str, notes: Counter[str], suffixes: tuple[str, ...]) -> Iter
 
 def _our_names(folder: Path) -> set[str]:
     names = {name.partition("/")[0] for name in ownership.written(folder)}
-    return names and names | {ownership.RECORD, "wandb"}
+    return names | {ownership.RECORD, "wandb"} if names else names
 
 
 def _is_our_folder(path: Path) -> bool:

@@ -24,13 +24,12 @@ def label_of(cell: Any, data: DataSettings, where: str) -> str:
 
 def _text(cell: Any, where: str) -> str:
     if not isinstance(cell, str | int | float | None):
-        several = ", or for several labels a text, finetune.task=multilabel" * (type(cell) is list)
-        raise UserError(
-            f"{where}: found a {type(cell).__name__} where a label should be; "
-            f"set data.label_column{several}"
-        )
-    text = cell or "" if isinstance(cell, str | None) else json.dumps(cell)
-    return "" if text.strip() == "NaN" else text
+        remedy = "set data.label_column"
+        if isinstance(cell, list):
+            remedy += ", or for several labels a text, finetune.task=multilabel"
+        raise UserError(f"{where}: found a {type(cell).__name__} where a label should be; {remedy}")
+    text = cell if isinstance(cell, str) else json.dumps(cell)
+    return "" if cell is None or text.strip() == "NaN" else text
 
 
 def _names(cell: Any, separator: str | None, where: str) -> set[str]:
@@ -46,16 +45,19 @@ def _split(text: str, separator: str | None, where: str) -> list[str]:
         if re.fullmatch(r"[\d\s]*", text[1:-1]):
             return text[1:-1].split()
         try:
-            return [
-                json.loads(double) if double else re.sub(r"\\(['\\])", r"\1", single) or bare
-                for single, double, bare in ITEM.findall(text[1:-1])
-            ]
+            return [_unquoted(*item) for item in ITEM.findall(text[1:-1])]
         except json.JSONDecodeError as error:
             raise UserError(f"{where}: cannot read the list of labels ({error.msg})") from None
     found = [separator] if separator else [each for each in SEPARATORS if each in text]
     if len(found) > 1:
         raise UserError(f"{where}: any of {found} may separate labels; set data.label_separator")
     return text.split(found[0]) if found else [text]
+
+
+def _unquoted(single: str, double: str, bare: str) -> str:
+    if double:
+        return json.loads(double)
+    return bare or re.sub(r"\\(['\\])", r"\1", single)
 
 
 def _number(text: str, where: str) -> float:

@@ -45,9 +45,7 @@ def _read_lines(path: Path, data: DataSettings) -> Iterator[Document]:
                 try:
                     record = parse_json(line.lstrip("\ufeff"), where)
                 except json.JSONDecodeError as error:
-                    raise UserError(
-                        f"{where}, column {error.colno}: not JSON ({error.msg})"
-                    ) from None
+                    raise _not_json(where, error) from None
                 yield document_of(record, data, where)
 
 
@@ -60,13 +58,15 @@ def read_json(path: Path, data: DataSettings, notes: Counter[str]) -> Iterator[D
         parsed = parse_json(text, str(path)) if text.strip() else []
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
-            raise UserError(
-                f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg})"
-            ) from None
+            raise _not_json(f"{path}, line {error.lineno}", error) from None
         yield from _read_lines(path, data)
         return
     for number, record in enumerate(_json_records(parsed, data, path), start=1):
         yield document_of(record, data, f"{path}, record {number}")
+
+
+def _not_json(where: str, error: json.JSONDecodeError) -> UserError:
+    return UserError(f"{where}, column {error.colno}: not JSON ({error.msg})")
 
 
 def _json_records(parsed: Any, data: DataSettings, path: Path) -> list[Any]:
@@ -84,12 +84,10 @@ def _json_records(parsed: Any, data: DataSettings, path: Path) -> list[Any]:
         return [dict(zip(columns, row, strict=True)) for row in rows]
     lists = [name for name, value in parsed.items() if isinstance(value, list)]
     # Beside a text of its own, a list of plain strings may be that text's tags.
-    has_text = any(
-        isinstance(v, str | dict) and re.search(r"[^\W\d]", str(v)) for v in parsed.values()
-    )
-    may_be_tags = (
-        has_text and lists != ["data"] and any(type(v) is str for n in lists for v in parsed[n])
-    )
+    others = [str(value) for value in parsed.values() if isinstance(value, str | dict)]
+    has_text = any(re.search(r"[^\W\d]", value) for value in others)
+    has_strings = any(isinstance(item, str) for name in lists for item in parsed[name])
+    may_be_tags = has_text and has_strings and lists != ["data"]
     if len(lists) != 1 or may_be_tags:
         raise UserError(
             f"{path}: cannot tell which of {list(parsed)[:20]} holds the texts; "

@@ -15,7 +15,7 @@ from ...base.errors import UserError, reason
 from ...config.settings import DataSettings
 from ..cache import remembered
 from .archives import archive_of
-from .cells import Document, document_of, named_columns
+from .cells import Document, describe_columns, document_of
 from .encodings import file_digest
 from .files import Files, folder_name
 from .finding import suffix
@@ -26,47 +26,42 @@ Documents = Iterator[Document]
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What to tell the user of a source, whether or not its tokens are in the cache."""
-
-    described: str
-    passed_over: Counter[str] = field(default_factory=Counter)
-    guessed: list[Path] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class Source:
     name: str  # for messages
     identity: Any  # plain values that change when the content does
     read: Callable[[Counter[str]], Documents]  # counts what it skips, by kind
-    reading: Reading
+    # What to tell the user, whether or not the tokens are in the cache.
+    described: str
+    skipped: Counter[str] = field(default_factory=Counter)
+    warnings: list[str] = field(default_factory=list)
 
 
-def open_sources(data: DataSettings, cache_dir: Path) -> tuple[Source, Source | None]:
-    """The training source, and the validation source if there is a separate one."""
+def open_sources(data: DataSettings, cache_dir: Path) -> dict[str, Source]:
+    """The source of `train`, and that of `valid` if it has one of its own."""
     if data.source == "stdlib":
         if data.task not in ("pretrain", "classify") or data.pair_column:
             raise UserError("data=stdlib has one text and one label a file: use data=files")
-        return _stdlib(labelled=data.label_column is not None), None
+        return {"train": _stdlib(labelled=data.label_column is not None)}
     if data.source == "hub":
-        valid = _hub(data, data.valid_split, "data.valid_split") if data.valid_split else None
-        return _hub(data, data.train_split, "data.train_split"), valid
-    train = Files.find(data.train, "data.train", data, data.valid)
-    if not data.valid:
-        return _files(train, f"data.train ({data.train})", cache_dir, []), None
-    held_out = Files.find(data.valid, "data.valid", data, data.train)
-    both = set(map(Path.resolve, train.paths)).intersection(map(Path.resolve, held_out.paths))
-    doubts = [f"{path} is in data.train too, so its scores flatter" for path in sorted(both)[:1]]
-    valid = _files(held_out, f"data.valid ({data.valid})", cache_dir, doubts)
-    return _files(
-        train, f"data.train ({data.train})", cache_dir, []
-    ) if data.train else valid, valid
+        splits = {"train": data.train_split, "valid": data.valid_split}
+        return {key: _hub(data, name, f"data.{key}_split") for key, name in splits.items() if name}
+    train = Files.find(data.train, "data.train", data, beside=data.valid)
+    sources = {"train": _files(train, f"data.train ({data.train})", cache_dir)}
+    if data.valid:
+        held_out = Files.find(data.valid, "data.valid", data, beside=data.train)
+        valid = sources["valid"] = _files(held_out, f"data.valid ({data.valid})", cache_dir)
+        both = set(map(Path.resolve, train.paths)) & set(map(Path.resolve, held_out.paths))
+        if both:
+            valid.warnings.append(f"{min(both)} is in data.train too, so its scores flatter")
+        if not data.train:
+            sources["train"] = valid
+    return sources
 
 
 def _stdlib(labelled: bool) -> Source:
     """A file's label is its top-level package."""
-    root, paths = Path(sysconfig.get_path("stdlib")), []
+    root = Path(sysconfig.get_path("stdlib"))
+    paths = []
     for folder, children, names in os.walk(root):
         children[:] = sorted(set(children) - NOT_STDLIB)
         paths += [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
@@ -77,11 +72,11 @@ def _stdlib(labelled: bool) -> Source:
             with tokenize.open(path) as stream:
                 yield Document([stream.read()], package if labelled else None)
 
-    digests, reading = list(map(file_digest, paths)), Reading(f"{len(paths):,} files")
-    return Source("the Python standard library", digests, read, reading)
+    digests = [file_digest(path) for path in paths]
+    return Source("the Python standard library", digests, read, f"{len(paths):,} files")
 
 
-def _files(files: Files, name: str, cache_dir: Path, doubts: list[str]) -> Source:
+def _files(files: Files, name: str, cache_dir: Path) -> Source:
     data, paths = files.data, files.paths
 
     def read(notes: Counter[str]) -> Documents:
@@ -89,25 +84,25 @@ def _files(files: Files, name: str, cache_dir: Path, doubts: list[str]) -> Sourc
             yield from files.documents(path, notes)
 
     def survey() -> list[Any]:
-        return [list(map(file_digest, paths)), list(map(str, files.guessed()))]
+        return [[file_digest(path) for path in paths], files.guesses()]
 
-    stored = list(dict.fromkeys(archive_of(path) or path for path in paths))
-    digests, guessed = remembered(cache_dir, [*map(str, paths), data.encoding], stored, survey)
-    options = [data.text_column, data.encoding, data.separator, data.header, data.quoting]
+    on_disk = list(dict.fromkeys(archive_of(path) or path for path in paths))
+    key = {"files": [str(path) for path in paths], "encoding": data.encoding}
+    digests, guesses = remembered(cache_dir, key, on_disk, survey)
+    options = [data.encoding, data.separator, data.header, data.quoting, files.texts_are_tables]
     kinds = [(suffix(path), data.label_column and folder_name(path)) for path in paths]
-    identity = [options, files.texts_are_tables, kinds, digests]
-    reading = Reading(
-        files.describe(), files.passed_over, [*map(Path, guessed)], doubts + files.doubts()
-    )
-    return Source(name, identity, read, reading)
+    identity = [options, kinds, digests]
+    warnings = guesses + files.unread_keys()
+    return Source(name, identity, read, files.describe(), files.skipped, warnings)
 
 
 def _hub(data: DataSettings, split: str, key: str) -> Source:
     if data.document_start and (data.task == "chat" or data.pair_column):
         raise UserError("data.document_start joins single texts, not pairs or conversations")
     name = f"{data.name}, split {split}"
-    identity = [data.name, data.subset, data.revision, split, data.text_column, data.document_start]
-    if (folder := Path(data.name or "")).is_dir():
+    identity = [data.name, data.subset, data.revision, split, data.document_start]
+    folder = Path(data.name or "")
+    if folder.is_dir():
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         identity += [f"{path.relative_to(folder)} {file_digest(path)}" for path in files]
 
@@ -122,7 +117,7 @@ def _hub(data: DataSettings, split: str, key: str) -> Source:
 
     def read(notes: Counter[str]) -> Documents:
         try:
-            rows = enumerate(map(_with_class_names(stream().features), stream()), start=1)
+            rows = enumerate(_with_class_names(stream()), start=1)
             documents = (document_of(row, data, f"{name}, row {n}") for n, row in rows)
             yield from _joined(documents, data.document_start) if data.document_start else documents
         except UserError:
@@ -133,24 +128,21 @@ def _hub(data: DataSettings, split: str, key: str) -> Source:
                 f"Check data.name, data.subset, {key} and the network"
             ) from error
 
-    columns = " and ".join(map(repr, named_columns(data).values()))
-    described = "conversations" if data.task == "chat" else f"the column {columns}"
-    return Source(name, identity, read, Reading(described))
+    return Source(name, identity, read, describe_columns(data))
 
 
-def _with_class_names(features: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
+def _with_class_names(dataset: Any) -> Iterator[dict[str, Any]]:
     """The hub stores a class as its number, and a missing one as -1."""
-    items = {column: getattr(each, "feature", each) for column, each in (features or {}).items()}
-    names = {
-        column: dict(enumerate(item.names))
-        for column, item in items.items()
-        if hasattr(item, "names")
-    }
-
-    def named(cell: Any, by_number: dict[int, str]) -> Any:
-        return [*map(by_number.get, cell)] if isinstance(cell, list) else by_number.get(cell)
-
-    return lambda row: row | {column: named(row[column], names[column]) for column in names}
+    classes = {}
+    for column, feature in (dataset.features or {}).items():
+        item = getattr(feature, "feature", feature)  # of a list
+        if hasattr(item, "names"):
+            classes[column] = dict(enumerate(item.names))
+    for row in dataset:
+        for column, names in classes.items():
+            cell = row[column]
+            row[column] = [names.get(n) for n in cell] if type(cell) is list else names.get(cell)
+        yield row
 
 
 def _joined(rows: Documents, document_start: str) -> Documents:
@@ -162,7 +154,8 @@ def _joined(rows: Documents, document_start: str) -> Documents:
         if lines and re.fullmatch(document_start, line):
             yield Document(lines, label)
             lines = []
-        label = label if lines else row.label
+        if not lines:
+            label = row.label
         lines.append(line)
     if lines:
         yield Document(lines, label)

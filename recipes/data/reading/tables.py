@@ -65,7 +65,8 @@ def _is_merged(row: list[str], separator: str) -> bool:
 def _dialect(head: list[str], path: Path, data: DataSettings, quoting: Any) -> tuple[str, int, int]:
     """The separator, the number of lines above the header, and the number of its cells."""
     usual = "\t" if ".tsv" in path.name.lower() else ","
-    separators = ("\t" if data.separator == "tab" else data.separator) or usual + SEPARATORS
+    given = "\t" if data.separator == "tab" else data.separator
+    separators = given or usual + SEPARATORS
 
     def rows_from(top: int) -> dict[str, list[str]]:
         readers = {s: csv.reader(head[top:], delimiter=s, quoting=quoting) for s in separators}
@@ -96,18 +97,20 @@ def read_workbook(path: Path, data: DataSettings, notes: Counter[str]) -> Iterat
             sheet.reset_dimensions()  # which some writers state wrongly
             rows = _sheet_rows(sheet, path)
             head = list(itertools.islice(rows, HEADER_LINES))
-            tops = [
-                n for n, (_, r) in enumerate(head) if not data.header or has_text_column(r, data)
-            ]
-            if tops:
+            titles = list(itertools.takewhile(lambda row: _is_title(row[1], data), head))
+            if len(titles) < len(head):
                 has_column = True
-                body = itertools.chain(head[tops[0] :], rows)
-                yield from _documents(head[: tops[0]], body, data, notes)
+                body = itertools.chain(head[len(titles) :], rows)
+                yield from _documents(titles, body, data, notes)
             elif filled := [row for _, row in head if any(row)]:
                 notes["sheets without the text column"] += 1
                 starts.append(filled[0])
         if starts and not has_column:
             raise _no_header(str(path), starts[0], data)
+
+
+def _is_title(row: list[str], data: DataSettings) -> bool:
+    return data.header and not has_text_column(row, data)
 
 
 def _sheet_rows(sheet: Any, path: Path) -> Iterator[Row]:
@@ -133,9 +136,8 @@ def _documents(
         where, header = next(rows)
         _check_header(where, header, titles[-1][1] if titles else [], data)
         notes += Counter({"title rows above a header": sum(_width(row) > 0 for _, row in titles)})
-        places = {
-            key: header.index(name) for key, name in find_columns(header, data, where).items()
-        }
+        columns = find_columns(header, data, where)
+        places = {key: header.index(name) for key, name in columns.items()}
         width = _width(header)
     else:
         rows, ahead = itertools.tee(rows)
@@ -145,7 +147,8 @@ def _documents(
         places = _numbered_columns(width, data, where) if width else {}
     empty = 0
     for where, row in rows:
-        if (filled := _width(row)) > width:
+        filled = _width(row)
+        if filled > width:
             raise UserError(
                 f"{where}: more cells than the {width} of the first row; quote texts that hold "
                 "the separator, or set data.separator"
@@ -173,7 +176,8 @@ def _check_header(where: str, header: list[str], above: list[str], data: DataSet
             f"{where} has {data.text_column!r}, but the full row above it suggests that it is no "
             "header. Set data.text_column to a name in the real header, or remove the rows above"
         )
-    counts_columns = names in ([*map(str, range(n, n + len(names)))] for n in (0, 1))  # as pandas
+    numbers = [str(number) for number in range(len(names) + 1)]
+    counts_columns = names in (numbers[:-1], numbers[1:])  # from 0 or from 1, as pandas writes
     if data.text_column in map(str, range(1, len(header) + 1)) and not counts_columns:
         raise UserError(
             f"{where} has a cell {data.text_column!r}, which may be data. For a column's number, "

@@ -1,7 +1,5 @@
 """`data=tokens`: the user's shards as a corpus, read where they lie."""
 
-import contextlib
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -14,10 +12,9 @@ from ...base.formats import digest
 from ...base.terminal import counter
 from ...config.settings import DataSettings
 from ..cache import cache_folder
-from ..corpus import Corpus
-from ..tokens.token_files import Split
+from ..corpus import Corpus, Split
 from ..tokens.tokenizer import Tokenizer
-from .index import IndexedShard, indexed
+from .index import indexed
 from .layout import Shard, open_shards
 from .names import assign_shards
 from .stream import TokenStream
@@ -26,12 +23,13 @@ MANY_TOKENS = 10**6  # so many use most of their tokenizer's range of ids
 
 
 def open_tokens(
-    data: DataSettings, tokenizer: Tokenizer, cache_dir: Path, *, only_valid: bool = False
+    data: DataSettings, tokenizer: Tokenizer, cache_dir: Path, only_valid: bool
 ) -> Corpus:
     """With `only_valid`, the training split is left empty where validation has its own shards."""
     skipped: Counter[str] = Counter()
     train_paths, valid_paths = assign_shards(data, skipped)
-    key, valid_key = "data.train", "data.valid" if data.valid else "data.train"
+    key = "data.train"
+    valid_key = "data.valid" if data.valid else key
     if only_valid and valid_paths:
         train_paths, key = [], valid_key
     elif not train_paths:
@@ -44,40 +42,6 @@ def open_tokens(
     given = data.valid if key == "data.valid" else data.train
     name = f"{key} ({given}: {_layouts([shards[path] for path in train_paths or valid_paths])})"
 
-    def stream(paths: list[Path], key: str, max_tokens: int | None) -> TokenStream:
-        own = [shards[path] for path in paths]
-        return TokenStream(_index(own, key, max_tokens, data, tokenizer, cache_dir), 0, max_tokens)
-
-    if valid_paths:
-        train = stream(train_paths, key, data.max_tokens)
-        valid = stream(valid_paths, valid_key, data.max_tokens)
-    else:
-        kept = 1 - data.valid_fraction
-        wanted = data.max_tokens and math.ceil(data.max_tokens / kept)
-        whole = stream(train_paths, key, wanted)
-        train, valid = whole.cut(
-            data.max_tokens if data.max_tokens and len(whole) == wanted else int(len(whole) * kept)
-        )
-    if len(valid) < 2:
-        raise UserError(
-            f"{f'{valid_key}: {valid_paths[0]}' if valid_paths else name} is too short for "
-            "validation: add tokens, raise data.max_tokens or name other shards as data.valid"
-        )
-    splits = _split(train, tokenizer), _split(valid, tokenizer)
-    fingerprint = digest([split.text_digest for split in splits])
-    doubts = list(_doubts(train or valid, tokenizer, name))
-    return Corpus(name, tokenizer, *splits, fingerprint, skipped, [], doubts)
-
-
-def _index(
-    shards: list[Shard],
-    key: str,
-    max_tokens: int | None,
-    data: DataSettings,
-    tokenizer: Tokenizer,
-    cache_dir: Path,
-) -> list[IndexedShard]:
-    """As many of `shards` as hold `max_tokens`."""
     cache = cache_folder(cache_dir / "shards")
     boundary_id = tokenizer.end_of_text if data.boundary_id is None else data.boundary_id
     if boundary_id >= tokenizer.vocab_size:
@@ -85,36 +49,56 @@ def _index(
             f"data.boundary_id is {boundary_id}, and the tokenizer's ids go from 0 to "
             f"{tokenizer.vocab_size - 1}"
         )
-    done, left = [], max_tokens or math.inf
-    with contextlib.ExitStack() as stack:
-        # The counter appears only once there is work to count.
-        progress = functools.cache(
-            lambda: stack.enter_context(counter(f"Indexing {key}", "tokens"))
+
+    def stream(paths: list[Path], key: str, max_tokens: int | None) -> TokenStream:
+        """Of as many of `paths` as hold `max_tokens`."""
+        done = []
+        left = max_tokens or math.inf
+        with counter(f"Checking the shards of {key}", "tokens") as advance:
+            for path in paths:
+                if left > 0 and shards[path].ids.size:
+                    try:
+                        done.append(indexed(shards[path], tokenizer, boundary_id, cache, advance))
+                    except UserError as error:
+                        raise UserError(f"{key}: {error}") from None
+                    left -= len(done[-1])
+        return TokenStream(done, 0, max_tokens)
+
+    if valid_paths:
+        train = stream(train_paths, key, data.max_tokens) if train_paths else TokenStream([])
+        valid = stream(valid_paths, valid_key, data.max_tokens)
+    else:
+        kept = 1 - data.valid_fraction
+        wanted = data.max_tokens and math.ceil(data.max_tokens / kept)
+        whole = stream(train_paths, key, wanted)
+        is_capped = data.max_tokens and len(whole) == wanted
+        train, valid = whole.cut(data.max_tokens if is_capped else int(len(whole) * kept))
+    if len(valid) < 2:
+        source = f"{valid_key}: {valid_paths[0]}" if valid_paths else name
+        raise UserError(
+            f"{source} is too short for validation: add tokens, raise data.max_tokens or name "
+            "other shards as data.valid"
         )
-        for shard in (shard for shard in shards if shard.ids.size):
-            try:
-                done.append(indexed(shard, tokenizer, boundary_id, cache, lambda n: progress()(n)))
-            except UserError as error:
-                raise UserError(f"{key}: {error}") from None
-            if (left := left - len(done[-1])) <= 0:
-                break
-    return done
+    splits = _split(train, tokenizer), _split(valid, tokenizer)
+    fingerprint = digest([split.text_digest for split in splits])
+    warnings = list(_warnings(train or valid, tokenizer, name))
+    return Corpus(name, tokenizer, *splits, fingerprint, skipped, warnings)
 
 
 def _layouts(shards: list[Shard]) -> str:
     kinds = Counter(f"{shard.layout} {shard.ids.dtype.name}" for shard in shards)
-    return ", ".join(f"{n:,} {kind} shard{'s' * (n > 1)}" for kind, n in kinds.items())
+    return ", ".join(f"{n:,} {kind} {'shards' if n > 1 else 'shard'}" for kind, n in kinds.items())
 
 
 def _split(stream: TokenStream, tokenizer: Tokenizer) -> Split:
-    tally, nothing = stream.tally(), np.empty(0, np.int64)
+    tally = stream.tally()
     # A boundary at either end separates nothing.
-    ends = np.r_[stream[:1], stream[-1:]]
-    documents = len(stream) and tally.boundaries + 1 - int((ends == tokenizer.end_of_text).sum())
-    return Split(stream, documents, nothing, None, nothing, [], digest(tally))
+    at_ends = int((np.r_[stream[:1], stream[-1:]] == tokenizer.end_of_text).sum())
+    documents = tally.boundaries + 1 - at_ends if stream else 0
+    return Split(stream, documents, digest(tally))
 
 
-def _doubts(stream: TokenStream, tokenizer: Tokenizer, name: str) -> Iterator[str]:
+def _warnings(stream: TokenStream, tokenizer: Tokenizer, name: str) -> Iterator[str]:
     if not any(shard.tallies[-1].boundaries for shard in stream.shards):
         first = int(stream.shards[0].read(0, 1)[0])
         yield (

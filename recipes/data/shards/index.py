@@ -4,7 +4,6 @@ That is a running count of documents and a running checksum, every million token
 any parts of any shards, so the same ids get the same fingerprint however they are cut into files.
 """
 
-import contextlib
 import functools
 import json
 import os
@@ -15,12 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
 from ...base import atomic
 from ...base.errors import UserError
 from ...base.formats import VERSIONS, digest, read_json
-from ..cache import stamp
+from ..cache import open_or_build, stamp
 from ..tokens.tokenizer import Tokenizer
 from .layout import FileArray, Shard
 
@@ -102,17 +100,16 @@ def indexed(
     cache: Path,
     advance: Callable[[int], None],
 ) -> IndexedShard:
-    """The shard with its index, which is made first if the cache lacks it. Processes take turns."""
+    """The shard with its index, which is made first if the cache lacks it."""
     bare = IndexedShard(shard, tokenizer.end_of_text, boundary_id)
     reading = [shard.ids.dtype.str, tokenizer.vocab_size, tokenizer.end_of_text, boundary_id, BLOCK]
-    file = (
-        cache / f"{digest([VERSIONS['shard index'], *map(stamp, shard.files), reading])[:24]}.json"
+    key = [VERSIONS["shard index"], *map(stamp, shard.files), reading]
+    file = cache / f"{digest(key)[:24]}.json"
+    return open_or_build(
+        file.with_suffix(".lock"),
+        lambda: _open(bare, file),
+        lambda: _build(bare, file, tokenizer.vocab_size, advance),
     )
-    with FileLock(file.with_suffix(".lock")):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # absent or damaged
-            return _open(bare, file)
-        _build(bare, file, tokenizer.vocab_size, advance)
-        return _open(bare, file)
 
 
 def _with_insertions(bare: IndexedShard, file: Path, count: int) -> IndexedShard:
@@ -124,11 +121,9 @@ def _with_insertions(bare: IndexedShard, file: Path, count: int) -> IndexedShard
 
 def _open(bare: IndexedShard, file: Path) -> IndexedShard:
     index = read_json(file, "shard index")
-    return replace(
-        _with_insertions(bare, file, index["inserted"]),
-        tallies=[Tally(*each) for each in index["tallies"]],
-        largest_id=index["largest_id"],
-    )
+    shard = _with_insertions(bare, file, index["inserted"])
+    tallies = [Tally(*each) for each in index["tallies"]]
+    return replace(shard, tallies=tallies, largest_id=index["largest_id"])
 
 
 def _build(bare: IndexedShard, file: Path, vocab_size: int, advance: Callable[[int], None]) -> None:
@@ -143,13 +138,14 @@ def _build(bare: IndexedShard, file: Path, vocab_size: int, advance: Callable[[i
 
     def scan(start: int) -> tuple[Tally, int]:
         ids = shard.read(start, min(start + BLOCK, len(shard)))
-        if (largest := int(ids.view(np.uint64).max())) >= vocab_size:  # as is a negative id
-            place = int(np.argmax(ids.view(np.uint64) >= vocab_size))
+        unsigned = ids.view(np.uint64)  # so that a negative id is too large as well
+        largest = int(unsigned.max())
+        if largest >= vocab_size:
+            place = int(np.argmax(unsigned >= vocab_size))
+            remedy = f"{REMEDY}, or set data.dtype" if bare.shard.layout == "raw" else REMEDY
             raise UserError(
                 f"{stored.path} has the id {ids[place]} at token {start + place:,}, and the "
-                f"tokenizer's go from 0 to {vocab_size - 1}: {REMEDY}"
-                + ", or set data.dtype"
-                * (shard.shard.layout == "raw")
+                f"tokenizer's go from 0 to {vocab_size - 1}: {remedy}"
             )
         return Tally.of(ids, shard.end_of_text), largest
 
@@ -165,9 +161,11 @@ def _build(bare: IndexedShard, file: Path, vocab_size: int, advance: Callable[[i
 
 def _lacks_boundaries(bare: IndexedShard) -> bool:
     """Whether an `.idx` separates documents that the ids do not, as without `--append-eod`."""
-    ids, marks, seams = bare.shard.ids, [bare.end_of_text, bare.boundary_id], 0
     if not bare.shard.megatron:
         return False
+    ids = bare.shard.ids
+    marks = [bare.end_of_text, bare.boundary_id]
+    seams = 0
     for starts in bare.shard.document_starts():
         inner = starts[(starts > 0) & (starts < ids.size)]
         if not np.isin(ids.mapped()[[inner - 1, inner]], marks).any(axis=0).all():

@@ -52,7 +52,8 @@ class FileArray:
 
     def mapped(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The items from `start` up to `stop`."""
-        if not (count := len(range(self.size)[start:stop])):
+        count = len(range(self.size)[start:stop])
+        if not count:
             return np.empty(0, self.dtype)
         first = self.offset + start * self.dtype.itemsize
         lead = first % mmap.ALLOCATIONGRANULARITY
@@ -85,7 +86,8 @@ class Shard:
 
     def document_starts(self) -> Iterator[np.ndarray]:
         """The places among the ids that an `.idx` lists, some thousands at a time."""
-        if not (index := self.megatron):
+        index = self.megatron
+        if not index:
             return
         previous = 0
         for first in range(0, index.documents.size, DOCUMENTS_AT_ONCE):
@@ -126,7 +128,8 @@ def _described(path: Path) -> Shard | None:
         raise UserError(
             f"{path} is no .bin or .npy file. Unpack a compressed shard; for text, use data=files"
         )
-    if not (size := path.stat().st_size):
+    size = path.stat().st_size
+    if not size:
         raise UserError(f"{path} is empty")
     with path.open("rb") as file:
         head = file.read(12).ljust(12, b"\0")
@@ -143,9 +146,10 @@ def _described(path: Path) -> Shard | None:
     else:
         return None
     if size != shard.ids.end:
+        fault = "cut short" if size < shard.ids.end else "too long"
+        witness = ".idx" if shard.megatron else "header"
         raise UserError(
-            f"{path} is {'cut short' if size < shard.ids.end else 'too long'}: it has {size:,} "
-            f"bytes, and its {'.idx' if shard.megatron else 'header'} says {shard.ids.end:,}. "
+            f"{path} is {fault}: it has {size:,} bytes, and its {witness} says {shard.ids.end:,}. "
             "Copy or make it again"
         )
     return shard
@@ -180,7 +184,7 @@ def _megatron(path: Path, idx: Path) -> Shard:
     if idx.stat().st_size < firsts.end:
         raise UserError(f"{idx} is cut short: copy or make it again")
     dtype = np.dtype(MEGATRON_TYPES[code])
-    count = sequences and int(pointers.mapped()[-1] // dtype.itemsize + lengths.mapped()[-1])
+    count = int(pointers.mapped()[-1] // dtype.itemsize + lengths.mapped()[-1]) if sequences else 0
     return Shard(FileArray(path, dtype, 0, count), "Megatron", MegatronIndex(pointers, firsts))
 
 

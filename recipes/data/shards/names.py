@@ -1,7 +1,5 @@
 """Finds the user's shards, and tells from their names which are for training."""
 
-import glob
-import itertools
 import re
 from collections import Counter
 from pathlib import Path
@@ -11,7 +9,7 @@ from ...base.errors import UserError
 from ...base.machine import user_path
 from ...config.arguments import listed
 from ...config.settings import DataSettings
-from ..reading.finding import SHARD_SUFFIXES, files_of, matches_of
+from ..reading.finding import SHARD_SUFFIXES, files_of, fixed_part
 
 ROLES = {"train": "train", "val": "valid", "valid": "valid", "validation": "valid", "test": "test"}
 NAMED, PLAIN = "named", "plain"  # the user gave the file itself; its name has no word of `ROLES`
@@ -31,7 +29,8 @@ def assign_shards(data: DataSettings, skipped: Counter[str]) -> tuple[list[Path]
         valid = list(given)
     else:
         valid = [path for path, role in found.items() if role == "valid"]
-    held_out, train = {path.resolve() for path in valid}, []
+    held_out = {path.resolve() for path in valid}
+    train = []
     for path, role in found.items():
         if role != NAMED and path.resolve() in held_out:
             continue
@@ -53,17 +52,15 @@ def _find(given: Any, key: str, skipped: Counter[str]) -> dict[Path, str]:
 
 
 def _roles(entry: str, key: str, skipped: Counter[str]) -> dict[Path, str]:
-    """Only the names below the folder that the user typed count."""
+    """Only the names below the folder that `entry` names count."""
     named = user_path(entry)
     for file in (named, Path(f"{named}.idx")):  # Megatron names a pair by its prefix
         if file.is_file():
             return {file: NAMED}
-    folder = list(itertools.takewhile(lambda part: not glob.has_magic(part), named.parts))
-    depth = len(named.parts if named.is_dir() else folder)
-    files = list(files_of(entry, skipped, SHARD_SUFFIXES))
+    depth = len((named if named.is_dir() else fixed_part(named)).parts)
+    files = list(files_of(entry, key, skipped, SHARD_SUFFIXES))
     if not files:
-        wanted = "holds no .bin or .npy file" if matches_of(entry) else "matches no file"
-        raise UserError(f"{key}: {entry} {wanted}")
+        raise UserError(f"{key}: {entry} holds no .bin or .npy file")
     return {file: _role(" ".join(file.parts[depth:])) for file in files}
 
 

@@ -25,10 +25,9 @@ class TokenStream:
         return np.concatenate(parts) if parts else np.empty(0, np.int64)
 
     def cut(self, at: int) -> tuple["TokenStream", "TokenStream"]:
-        start, stop = self.places.start, self.places.stop
-        return TokenStream(self.shards, start, start + at), TokenStream(
-            self.shards, start + at, stop
-        )
+        middle = self.places.start + at
+        before = TokenStream(self.shards, self.places.start, middle)
+        return before, TokenStream(self.shards, middle, self.places.stop)
 
     def tally(self) -> Tally:
         total = Tally()
@@ -41,6 +40,7 @@ class TokenStream:
         start = places.start
         while start < places.stop:
             number = bisect.bisect(self.firsts, start) - 1
-            first, stop = self.firsts[number], min(places.stop, self.firsts[number + 1])
+            first = self.firsts[number]
+            stop = min(places.stop, self.firsts[number + 1])
             yield self.shards[number], start - first, stop - first
             start = stop

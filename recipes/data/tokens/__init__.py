@@ -1,1 +1,1 @@
-"""Tokenizers, and the files of tokens that they write."""
+"""Tokenizers and their special tokens."""

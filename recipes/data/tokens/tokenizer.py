@@ -34,12 +34,12 @@ def _spellings(model: tokenizers.Tokenizer) -> dict[int, list[int]]:
             return []
 
     added = model.get_added_tokens_decoder()
-    ids = {token: each.content for token, each in added.items() if each.special}
-    return {
-        token: [each for letter in name for each in pieces(letter)]
-        for token, name in ids.items()
-        if pieces(name) == [token] and token not in pieces("\U0010ffff")
-    }
+    unknown = pieces("\U0010ffff")
+    spellings = {}
+    for token, each in added.items():
+        if each.special and pieces(each.content) == [token] and token not in unknown:
+            spellings[token] = [piece for letter in each.content for piece in pieces(letter)]
+    return spellings
 
 
 class Tokenizer:
@@ -140,12 +140,15 @@ class Tokenizer:
     def encode_parts(self, documents: Sequence[Sequence[Part]]) -> list[np.ndarray]:
         """The ids of each document. A part's marker may be empty."""
         texts = iter(self.encode([text for parts in documents for _, text in parts]))
-        return [
-            np.concatenate(
-                [np.r_[[self.id_of(marker)] * bool(marker), next(texts)] for marker, _ in parts]
-            ).astype(np.int64)
-            for parts in documents
-        ]
+        encoded = []
+        for parts in documents:
+            ids: list[int] = []
+            for marker, _ in parts:
+                if marker:
+                    ids.append(self.id_of(marker))
+                ids += next(texts).tolist()
+            encoded.append(np.array(ids, np.int64))
+        return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.model.decode(list(ids))

@@ -13,9 +13,9 @@ import yaml
 
 from gatefuse.recipes.base.errors import UserError
 from gatefuse.recipes.config.settings import DataSettings, TokenizerSettings
-from gatefuse.recipes.data import corpus as corpus_module
-from gatefuse.recipes.data.corpus import prepare
+from gatefuse.recipes.data.loading import load
 from gatefuse.recipes.data.reading import pieces
+from gatefuse.recipes.data.tokenising import entries
 from gatefuse.recipes.data.tokens.tokenizer import Tokenizer
 from preparing import BYTES, corpus_of, documents
 from running import ROOT, finish, json_lines, start
@@ -25,12 +25,13 @@ PREPARE = """
 import os, sys
 from pathlib import Path
 sys.path.insert(0, sys.argv[1])
-from gatefuse.recipes.data import corpus, token_files
+from gatefuse.recipes.data.loading import load
+from gatefuse.recipes.data.tokenising.writing import SplitWriter
 from gatefuse.recipes.config.settings import DataSettings, TokenizerSettings
 if sys.argv[3:] == ["die"]:
-    token_files.SplitWriter.metadata = lambda self: os.kill(os.getpid(), 9)
+    SplitWriter.save = lambda self: os.kill(os.getpid(), 9)
 data = DataSettings("files", sys.argv[2])
-print(corpus.prepare(data, TokenizerSettings("bpe", 300), Path("cache")).fingerprint)
+print(load(data, TokenizerSettings("bpe", 300), Path("cache")).fingerprint)
 """
 
 
@@ -39,7 +40,7 @@ def test_text_is_tokenised_once_until_it_or_the_tokenizer_changes(monkeypatch):
     file.write_text("one two three " * 20)
     first, before = corpus_of("a.txt"), file.stat()
     with monkeypatch.context() as patch:
-        patch.delattr(corpus_module, "_build")
+        patch.delattr(entries, "_build")
         assert corpus_of("a.txt").fingerprint == first.fingerprint
     assert corpus_of("a.txt", BPE).fingerprint != first.fingerprint
     file.write_text("two one three " * 20)
@@ -106,7 +107,7 @@ def test_text_that_spells_the_end_token_is_plain_text():
 
 
 def test_standard_library_is_a_corpus():
-    corpus = prepare(DataSettings("stdlib", max_tokens=300_000), BYTES, Path("cache"))
+    corpus = load(DataSettings("stdlib", max_tokens=300_000), BYTES, Path("cache"))
     assert len(corpus.train.tokens) == 300_000
     assert any("import " in text for text in documents(corpus))
 
@@ -134,10 +135,10 @@ def local_copy(name):
 @pytest.mark.parametrize("name", READY)
 def test_ready_data_set_streams_up_to_max_tokens(name, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("hub").absolute())
-    corpus = prepare(DataSettings(**local_copy(name) | {"max_tokens": 500}), BYTES, Path("cache"))
+    corpus = load(DataSettings(**local_copy(name) | {"max_tokens": 500}), BYTES, Path("cache"))
     assert len(corpus.train.tokens) == 500
     wanted = ["".join(rows) for rows in ARTICLES] if name == "wikitext103" else STORIES
     assert documents(corpus)[0] == wanted[0]
     assert documents(corpus, "valid")[0] in wanted
     with pytest.raises(UserError, match=r"data\.train_split"):
-        prepare(DataSettings("hub", name=name, train_split="absent"), BYTES, Path("cache"))
+        load(DataSettings("hub", name=name, train_split="absent"), BYTES, Path("cache"))

@@ -61,7 +61,6 @@ SAVED = {
     "cr.csv": table().replace("\n", "\r"),
     "bom.csv": table().encode("utf-8-sig"),
     "utf16.tsv": table("\t").encode("utf-16"),
-    "utf16 without a mark.csv": table().encode("utf-16-be"),
     "cp1252.csv": table(";").encode("cp1252"),
     "zipped.csv.gz": gzip.compress(table().encode("utf-16")),
     "bom.jsonl": ("\n" + lines() + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
@@ -134,7 +133,10 @@ def test_any_texts_survive_every_format(texts, separator):
         *(("a" * shift + "🙂" * SAMPLE, "utf-8") for shift in range(4)),
         ("🙂" * SAMPLE, "utf-16"),
         ("€5", "utf-8"),
-        ("€5", "cp1252"),
+        *(("a" * (SAMPLE - shift) + "🙂", "utf-8") for shift in range(1, 4)),
+        *(("é" + "a" * (2 * SAMPLE - shift) + "🙂", "utf-8") for shift in range(3, 6)),
+        ("a terminal's \x1b(B\x1b[m, and Lisp's ~{~a~}", "utf-8"),
+        ("Привет, как дела? Сегодня тепло.", "cp1251"),
         ("café", "cp1252"),
     ],
     ids=lambda value: value[-6:],
@@ -142,15 +144,20 @@ def test_any_texts_survive_every_format(texts, separator):
 def test_encoding_is_found_in_a_short_file_past_the_sample_and_across_its_end(text, encoding):
     corpus = corpus_of(write("a.txt", text.encode(encoding)), valid="a.txt")
     assert documents(corpus) == [text]
-    assert corpus.guessed == [Path("a.txt")] * (encoding == "cp1252")
+    assert any("is a guess" in each for each in corpus.warnings) == encoding.startswith("cp")
 
 
 def test_guess_is_announced_every_time_until_the_key_settles_it(small, capsys):
-    write("a.txt", "Le café est fermé. ".encode("cp1252") * 20)
+    write("a.txt", TEXTS[0].encode("cp1252") * 20)
     for more, announced in [((), True), ((), True), (("data.encoding=cp1252",), False)]:
         train(*small, "data.train=a.txt", "train.steps=1", *more)
-        warning = "read as cp1252, which is a guess: a.txt. If wrong, set data.encoding"
+        warning = "read as cp1252, which is a guess: a.txt. If ['Café,', '“déjà', 'vu”;'] look"
         assert (warning in capsys.readouterr().out) == announced
+
+
+def test_named_encoding_reads_what_cannot_be_detected(clean):
+    name = write("a.csv", table().encode("utf-16-be"))
+    assert corpus_of(name, valid=name, encoding="utf-16-be").fingerprint == clean
 
 
 def test_what_is_skipped_is_counted():
@@ -175,14 +182,16 @@ REFUSED = {
     "cut.jsonl": ('{"text": "a"}\n{"text": "b', "line 2, column 10"),
     "list.jsonl": ('{"text": ["a"]}', "line 1: found a list"),
     "two lists.json": ('{"a": ["x"], "b": ["y"]}', "cannot tell.*data.text_column"),
-    "deep.jsonl": ("[" * 100_000, "nested more than 100 deep"),
-    "mixed.txt": (
-        "é\né\n".encode() + "é".encode("cp1252"),
-        "not wholly in one UTF.*data.encoding",
+    "deep.jsonl": ("[" * 100_000, "nested too deeply"),
+    "cut in a character.txt": (
+        "Déjà vu: le café est fermé".encode()[:-1],
+        "not utf-8 text.*data.encoding",
     ),
+    "no mark.csv": (table().encode("utf-16-be"), "no byte order mark.*data.encoding"),
+    "no mark, all ASCII.txt": ("plain words".encode("utf-16-le"), "no byte order mark"),
+    "no mark, no NUL.txt": ("Привет".encode("utf-16-le"), "no byte order mark"),
     "binary.txt": (bytes(range(256)) * 9, "binary data"),
     "zeros.txt": (bytes(999), "binary data"),
-    "russian.txt": ("Привет, как дела? Сегодня тепло.".encode("cp1251"), "data.encoding"),
     "late stray byte.txt": ("é".encode() * SAMPLE + b"\xe9 ", "not utf-8 text.*data.encoding"),
     "empty.txt": ("", "holds no text"),
     "cut.txt.gz": (gzip.compress(lines().encode())[:40], "cannot read"),

@@ -53,6 +53,13 @@ def test_archive_is_read_as_a_folder_unless_it_lies_beside_other_files(folder):
     assert "read if you name them" in str(corpus_of("all", valid="all").skipped)
 
 
+def test_cache_entry_without_its_tag_is_not_data(folder):
+    (folder / "entry").mkdir()
+    (folder / "entry/train.tokens").write_bytes(b"\0\1")
+    (folder / "entry/corpus.json").write_text('{"text": "no data"}')
+    assert texts("all") == ["one", "two"]
+
+
 def test_files_are_hashed_once_until_they_change(folder, monkeypatch):
     monkeypatch.setattr(cache, "CLOCK_TICK", -1e9)
     hashed, digest = [], sources.file_digest

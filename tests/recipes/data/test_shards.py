@@ -86,8 +86,8 @@ def test_a_megatron_pair_goes_by_its_prefix_or_either_file():
 
 def test_another_boundary_id_reads_as_end_of_text_and_none_is_warned_of():
     file = raw("a", np.where(IDS == END, 7, IDS))
-    assert "set data.boundary_id; the first is 7" in opened(file).doubts[0]
-    assert opened(file, boundary_id=7).doubts == []
+    assert "set data.boundary_id; the first is 7" in opened(file).warnings[0]
+    assert opened(file, boundary_id=7).warnings == []
     assert all_ids(opened(file, boundary_id=7)) == list(IDS)
     with pytest.raises(UserError, match=r"data\.boundary_id is 300"):
         opened(file, boundary_id=300)
@@ -203,7 +203,7 @@ def test_shards_of_a_tokenizer_of_another_size_are_refused_or_doubted(monkeypatc
     with pytest.raises(UserError, match="uint16 ids, too narrow for a tokenizer of 70,000"):
         opened(raw("narrow", IDS), large)
     monkeypatch.setattr(shard_corpus, "MANY_TOKENS", 1000)
-    assert "no id above 256" in opened("narrow.bin", tokenizer_of(600)).doubts[-1]
+    assert "no id above 256" in opened("narrow.bin", tokenizer_of(600)).warnings[-1]
 
 
 @pytest.mark.parametrize("write", LAYOUTS)

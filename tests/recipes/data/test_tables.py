@@ -56,7 +56,7 @@ def test_text_file_is_a_table_if_the_keys_of_one_can_mean_nothing_else():
     Path("b.tsv").write_text("three\tham\n")
     both = corpus_of(["a.txt", "b.tsv"], valid="b.tsv", **keys)
     assert documents(both) == ["one\tham\ntwo\tspam\n", "three"]
-    assert "data.text_column is not read" in read("a.txt", "one", text_column="body").doubts[0]
+    assert "data.text_column is not read" in read("a.txt", "one", text_column="body").warnings[0]
 
 
 def test_quotes_that_may_have_merged_rows_are_warned_of(small, capsys):

@@ -6,11 +6,11 @@ from gatefuse.recipes.tasks.task import IGNORED
 from preparing import corpus_of
 
 
-def test_an_epoch_visits_every_row_once_and_a_step_is_a_function_of_the_seed(short_documents):
+def test_an_epoch_visits_every_sequence_once_and_a_step_is_a_function_of_the_seed(short_documents):
     corpus = corpus_of(short_documents)
     batches = TrainingBatches(corpus, 50, 1, seed=3)
-    epoch = [batches[step][0] for step in range(batches.rows)]
-    rows = np.array(corpus.train.tokens[: 50 * batches.rows]).reshape(-1, 50)
+    epoch = [batches[step][0] for step in range(batches.sequences)]
+    rows = np.array(corpus.train.tokens[: 50 * batches.sequences]).reshape(-1, 50)
     assert sorted(row[0].tolist() for row in epoch) == sorted(rows.tolist())
     assert all((row[0, 1:] == row[1, :-1]).all() for row in epoch)
     assert (TrainingBatches(corpus, 50, 1, seed=3)[7][0] == epoch[7]).all()

@@ -1,0 +1,1 @@
+"""Text, tokenised once into the cache."""
