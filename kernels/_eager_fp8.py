@@ -7,23 +7,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import fp8 as _fp8
+from . import fp8
+from .fp8 import MULTIPLE, Operand, Written
 
 
-def fp8_cast(x: Tensor, dtype: torch.dtype, site: Tensor) -> _fp8.Operand:
+def fp8_cast(x: Tensor, dtype: torch.dtype, site: Tensor) -> Operand:
     largest = torch.finfo(dtype).max
-    x = F.pad(x, (0, -x.shape[1] % _fp8.MULTIPLE, 0, -len(x) % _fp8.MULTIPLE))
+    x = F.pad(x, (0, -x.shape[1] % MULTIPLE, 0, -len(x) % MULTIPLE))
     unit = x.abs().amax().float().clamp(min=1e-12) / largest
     rows = (x.float() / unit).clamp(-largest, largest).to(dtype).contiguous()
-    return _fp8.Operand(rows, rows.T.contiguous(), unit)
+    return Operand(rows, rows.T.contiguous(), unit)
 
 
-def fp8_linear(x: Tensor | _fp8.Written, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
-    return _fp8.linear(x, weight, fp8_cast, sites)
+def fp8_linear(x: Tensor | Written, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+    return fp8.linear(x, weight, fp8_cast, sites)
 
 
 def fp8_recurrence(
-    x: Tensor | _fp8.Written,
+    x: Tensor | Written,
     w_in: Tensor,
     gate_bias: Tensor,
     w_out: Tensor,
@@ -33,12 +34,13 @@ def fp8_recurrence(
     linear: Callable[..., Tensor] = fp8_linear,
 ) -> Tensor:
     """`sites` are three for each linear layer. `scan` is a `packed_scan`."""
-    y, _ = scan(linear(x, w_in, sites[:3]), gate_bias, None, resets)
-    return linear(y, w_out, sites[3:])
+    in_sites, out_sites = sites[:3], sites[3:6]
+    y, _ = scan(linear(x, w_in, in_sites), gate_bias, None, resets)
+    return linear(y, w_out, out_sites)
 
 
 def fp8_mlp(
-    x: Tensor | _fp8.Written,
+    x: Tensor | Written,
     up_weight: Tensor,
     down_weight: Tensor,
     sites: Sequence[Tensor],
@@ -46,12 +48,14 @@ def fp8_mlp(
     linear: Callable[..., Tensor] = fp8_linear,
 ) -> Tensor:
     """`sites` are three for each linear layer, and one for what a fused form saves."""
-    return linear(activation(linear(x, up_weight, sites[:3])), down_weight, sites[3:6])
+    up_sites, down_sites = sites[:3], sites[3:6]
+    hidden = activation(linear(x, up_weight, up_sites))
+    return linear(hidden, down_weight, down_sites)
 
 
 def fp8_logits(x: Tensor, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
     """With classes of `-inf` for padding, which spares the logits a copy in each pass."""
-    padding = -len(weight) % _fp8.MULTIPLE
+    padding = -len(weight) % MULTIPLE
     logits = fp8_linear(x, F.pad(weight, (0, 0, 0, padding)), sites)
     if not padding:
         return logits

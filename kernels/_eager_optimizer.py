@@ -28,7 +28,7 @@ def adamw_step(
 
 
 def nesterov(grads: list[Tensor], momenta: list[Tensor], clip: Tensor, momentum: float) -> Tensor:
-    """Moves `momenta` on, and returns the updates that look ahead, stacked by rows in bf16."""
+    """Updates `momenta`, and returns the Nesterov updates, stacked by rows in bf16."""
     torch._foreach_mul_(grads, clip)
     torch._foreach_lerp_(momenta, grads, 1 - momentum)
     torch._foreach_lerp_(grads, momenta, momentum)
@@ -37,7 +37,8 @@ def nesterov(grads: list[Tensor], momenta: list[Tensor], clip: Tensor, momentum:
 
 def orthogonalised(stack: Tensor) -> Tensor:
     """`[n, rows, columns]` in bf16, with every singular value moved to about 1."""
-    (a, b, c), tall = NEWTON_SCHULZ, stack.shape[1] > stack.shape[2]
+    a, b, c = NEWTON_SCHULZ
+    tall = stack.shape[1] > stack.shape[2]
     x = stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=MIN_NORM)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x.mT @ x if tall else x @ x.mT
@@ -46,8 +47,9 @@ def orthogonalised(stack: Tensor) -> Tensor:
     return x
 
 
-def descend(weights: list[Tensor], directions: Tensor, rate: Tensor, kept: Tensor) -> None:
-    """`weight = kept·weight - rate·direction`, where `directions` is stacked by rows."""
+def descend(weights: list[Tensor], directions: Tensor, lr: Tensor, kept: Tensor) -> None:
+    """`weight = kept·weight - lr·direction`, where `directions` is stacked by rows."""
     torch._foreach_mul_(weights, kept)
-    for weight, direction in zip(weights, directions.split([*map(len, weights)]), strict=True):
-        weight.addcmul_(direction, rate, value=-1)  # rounds once, as torch's Muon does
+    rows = [len(weight) for weight in weights]
+    for weight, direction in zip(weights, directions.split(rows), strict=True):
+        weight.addcmul_(direction, lr, value=-1)  # rounds once, as torch's Muon does

@@ -57,13 +57,13 @@ class Ops:
     def are_built_in(self) -> bool:
         return all(backend in BUILT_IN for backend in self.backends.values())
 
-    def compile_ahead(self, passes: Callable[[], object]) -> None:
-        """Shorten the first real call of `passes`. See `fused.compile_ahead`.
+    def compile_ahead(self, forward_and_backward: Callable[[], object]) -> None:
+        """Shorten the first real call of `forward_and_backward`. See `fused.compile_ahead`.
 
-        It steps aside for a plugin's backend, which would run on values that nothing computed.
+        It does nothing with a plugin's backend, which would run on values that nothing computed.
         """
         if "fused" in self.backends.values() and self.are_built_in:
-            _module("fused").compile_ahead(passes)
+            _module("fused").compile_ahead(forward_and_backward)
 
 
 def _module(backend: str) -> ModuleType:
@@ -79,7 +79,8 @@ def select(default: str = "eager", **overrides: str) -> Ops:
         if switch not in SWITCHES:
             raise ValueError(f"unknown op {switch!r}: expected one of {', '.join(OP_NAMES)}")
     for switch, backend in {"default": default, **overrides}.items():
-        if backend not in (known := [*BUILT_IN, *offering(switch)]):
+        known = [*BUILT_IN, *offering(switch)]
+        if backend not in known:
             raise ValueError(f"{switch} must be {' or '.join(map(repr, known))}, got {backend!r}")
 
     backends = {switch: overrides.get(switch, default) for switch in SWITCHES}

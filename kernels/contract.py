@@ -56,9 +56,9 @@ def _require_shape(condition: bool, name: str, tensor: Tensor, expected: str) ->
 
 
 def check_scan(state: Tensor | None, resets: Tensor | None, **sequences: Tensor) -> None:
-    (name, first), *others = sequences.items()
-    check_tensor(name, first)
-    _require_shape(first.ndim == 3, name, first, "[batch, time, channels]")
+    (first_name, first), *others = sequences.items()
+    check_tensor(first_name, first)
+    _require_shape(first.ndim == 3, first_name, first, "[batch, time, channels]")
     for name, other in others:
         check_tensor(name, other, shape=first.shape, device_of=first)
     if state is not None:
@@ -149,8 +149,8 @@ def check_mean_pool(x: Tensor, chunk_size: int | None, cu_seqlens: Tensor | None
 def check_segment_mean(x: Tensor, starts: Tensor, lengths: Tensor) -> None:
     check_mean_pool(x, None, None)
     check_tensor("starts", starts, dtypes=INDICES, device_of=x)
-    per_row = starts.ndim == 2 and starts.shape[0] == x.shape[0]
-    _require_shape(per_row, "starts", starts, "[batch, segments], with the batch of x")
+    per_sequence = starts.ndim == 2 and starts.shape[0] == x.shape[0]
+    _require_shape(per_sequence, "starts", starts, "[batch, segments], with the batch of x")
     check_tensor("lengths", lengths, dtypes=INDICES, shape=starts.shape, device_of=x)
 
 

@@ -10,14 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _eager_fp8, contract
-from . import flex as _flex
-from . import fp8 as _fp8
+from . import _eager_fp8, contract, flex
 from ._eager_fp8 import fp8_linear as fp8_linear
 from ._eager_optimizer import adamw_step as adamw_step
 from ._eager_optimizer import descend as descend
 from ._eager_optimizer import nesterov as nesterov
 from ._eager_optimizer import orthogonalised as orthogonalised
+from .fp8 import Written
 from .tokens import (
     CLASS_MULTIPLE,
     QK_EPS,
@@ -84,7 +83,9 @@ def gated_scan(
         g = torch.sigmoid(g if gate_bias is None else g + gate_bias.to(g.dtype))
     c, final_state = _scan(1 - g, g * value, state, resets)
     y = c.to(dtype)
-    return y if out_gate is None else y * F.silu(out_gate), final_state
+    if out_gate is not None:
+        y = y * F.silu(out_gate)
+    return y, final_state
 
 
 def _scan(
@@ -242,7 +243,7 @@ def mean_pool(
     """Means of chunks of time: `[B, T, ...]` to `[B, chunks, ...]`.
 
     A short last chunk divides by its own length, and `chunk_size=None` gives one mean per
-    sequence. With `cu_seqlens`, the one row holds packed sequences and chunks restart at each.
+    sequence. With `cu_seqlens`, the batch of 1 holds packed sequences; chunks restart at each.
     """
     contract.check_mean_pool(x, chunk_size, cu_seqlens)
     length = x.shape[1]
@@ -260,10 +261,11 @@ def mean_pool(
 def segment_mean(x: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
     """Means of disjoint segments `[B, S]` of `x` `[B, T, ...]`, as `[B, S, ...]`.
 
-    Segments are clipped to the row, and an empty one gives zeros.
+    Segments are clipped to the sequence, and an empty one gives zeros.
     """
     contract.check_segment_mean(x, starts, lengths)
-    (batch, length, *features), segments = x.shape, starts.shape[1]
+    batch, length, *features = x.shape
+    segments = starts.shape[1]
     ends = (starts.long() + lengths.clamp(min=0)).clamp(0, length)
     starts = starts.long().clamp(0, length)
 
@@ -271,18 +273,16 @@ def segment_mean(x: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
     number = torch.arange(1, segments + 1, device=x.device).expand(batch, segments)
     edges = starts.new_zeros(batch, length + 1).scatter_add(1, starts, number)
     segment_id = edges.scatter_add(1, ends, -number).cumsum(1)[:, :length]
-    segment_id = (
-        segment_id + (segments + 1) * torch.arange(batch, device=x.device)[:, None]
-    ).flatten()
+    sequence_offset = (segments + 1) * torch.arange(batch, device=x.device)[:, None]
+    segment_id = (segment_id + sequence_offset).flatten()
 
     tokens = x.flatten(0, 1).to(contract.accumulator(x.dtype))
     sums = tokens.new_zeros(batch * (segments + 1), *features)
     # index_put is the deterministic scatter-add on CUDA, and index_add on a CPU.
-    sums = (
-        sums.index_put([segment_id], tokens, True)
-        if x.is_cuda
-        else sums.index_add(0, segment_id, tokens)
-    )
+    if x.is_cuda:
+        sums = sums.index_put([segment_id], tokens, accumulate=True)
+    else:
+        sums = sums.index_add(0, segment_id, tokens)
     counts = (ends - starts).clamp(min=1).view(batch, segments, *[1] * len(features))
     return (sums.view(batch, segments + 1, *features)[:, 1:] / counts).to(x.dtype)
 
@@ -328,9 +328,9 @@ def pooled_attention(
     q, k, v = (x.to(contract.autocast_dtype(x)) for x in (q, k, v))
     if q.numel() == 0:  # with no heads, torch 2.11's SDPA on a CPU ends the process
         return q + k + v
-    bounds = document_bounds(resets, q)
-    choices = choose_chunks(q, k, bounds[0], chunk_size, local, top, window, recency)
-    return attend_chunks(q, k, v, choices, bounds, chunk_size, local, window)
+    doc_start, doc_end = document_bounds(resets, q)
+    choices = choose_chunks(q, k, doc_start, chunk_size, local, top, window, recency)
+    return attend_chunks(q, k, v, choices, (doc_start, doc_end), chunk_size, local, window)
 
 
 def choose_chunks(
@@ -347,7 +347,8 @@ def choose_chunks(
 
     In decoding, `q` is of the last tokens of `k` only.
     """
-    (batch, length, heads, dim), queries = k.shape, slice(k.shape[1] - q.shape[1], None)
+    batch, length, heads, dim = k.shape
+    queries = slice(length - q.shape[1], None)
     top = max_choices(length, chunk_size, local, top, window)
     if top == 0:
         return doc_start.new_empty(batch, heads, q.shape[1], 0)
@@ -366,7 +367,8 @@ def choose_chunks(
         head = torch.arange(heads, device=q.device, dtype=dtype)[:, None, None]
         scores = scores - recency * dim**0.5 * 256 ** (-head / heads) * age
     allowed = (starts >= doc_start[:, None, queries, None]) & (age >= 0) & (age < window)
-    best = torch.where(allowed, scores, -math.inf).argsort(dim=3, stable=True)[..., -top:].flip(3)
+    ascending = torch.where(allowed, scores, -math.inf).argsort(dim=3, stable=True)
+    best = ascending[..., -top:].flip(3)
     return torch.where(allowed, starts, -1).expand_as(scores).gather(3, best).int()
 
 
@@ -384,20 +386,22 @@ def attend_chunks(
 
     A dense mask; or, when compiled, `flex_attention`, which is faster. A gather is the slowest.
     """
-    doc_start, key = bounds[0], torch.arange(k.shape[1], device=q.device)
+    doc_start, _ = bounds
+    key = torch.arange(k.shape[1], device=q.device)
     chunk_start = key - (key - doc_start) % chunk_size
     chunk_start = chunk_start.masked_fill(chunk_start < 0, -2).int()  # cut off by a KV cache
     near = doc_start.maximum(key - min(local, len(key)) + 1).int()
-    if torch.compiler.is_compiling() and _flex.suits(q) and q.shape == k.shape:
+    if torch.compiler.is_compiling() and flex.suits(q) and q.shape == k.shape:
         ranks = [choice.contiguous() for choice in choices.unbind(3)]
 
-        def chosen(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            hits = (rank[row, head, query] == chunk_start[row, key] for rank in ranks)
-            return functools.reduce(torch.logical_or, hits, key < 0)
+        def chosen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            hits = (rank[batch, head, query] == chunk_start[batch, key] for rank in ranks)
+            none = key < 0
+            return functools.reduce(torch.logical_or, hits, none)
 
         far = doc_start.maximum(key - chunk_reach(chunk_size, local, len(ranks), window))
-        mask = _flex.block_mask(near, far, chosen)  # with which torch's backward tiles are best
-        return _flex.attend(q, k, v, mask, _flex.FORWARD_TILES, None)
+        mask = flex.block_mask(near, far, chosen)  # with which torch's backward tiles are best
+        return flex.attend(q, k, v, mask, flex.FORWARD_TILES, None)
 
     queries = slice(k.shape[1] - q.shape[1], None)
     visible = (key <= key[queries, None]) & (key >= near[:, None, queries, None])
@@ -442,7 +446,7 @@ def fp8_norm(
 
 
 def fp8_recurrence(
-    x: Tensor | _fp8.Written,
+    x: Tensor | Written,
     w_in: Tensor,
     gate_bias: Tensor,
     w_out: Tensor,
@@ -453,7 +457,7 @@ def fp8_recurrence(
 
 
 def fp8_mlp(
-    x: Tensor | _fp8.Written, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]
+    x: Tensor | Written, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]
 ) -> Tensor:
     return _eager_fp8.fp8_mlp(x, up_weight, down_weight, sites, swiglu)
 
@@ -480,8 +484,8 @@ def qk_norm(
     """`q`, `k` and `v` out of `packed` `[B, T, 3, heads, dim]`, ready for attention.
 
     Each key takes in a share `key_shift` of the one before it in its document. Then `q` and `k`
-    get an RMS norm and, with `rope`, a rotation. RoPE is relative, so the place in the row serves
-    every document; decoding gives the `position` `[B, T]`, and the `last_key` before the row.
+    get an RMS norm and, with `rope`, a rotation. RoPE is relative, so the index in the sequence
+    serves every document. Decoding gives the `position` `[B, T]`, and the `last_key` before these.
     """
     q, k, v = packed.unbind(2)
     q, k = (x.to(contract.accumulator(packed.dtype)) for x in (q, k))
@@ -492,9 +496,14 @@ def qk_norm(
     if rope:
         position = torch.arange(q.shape[1], device=q.device) if position is None else position
         cos, sin = rope_table(position, q)[..., None, None, :].chunk(2, dim=-1)
-        halves = (x.unflatten(3, (2, -1)) for x in (q, k))
-        q, k = ((x * cos + x.flip(3) * torch.cat([-sin, sin], -2)).flatten(3) for x in halves)
+        q, k = _rotated(q, cos, sin), _rotated(k, cos, sin)
     return q.to(v.dtype), k.to(v.dtype), v
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE, which pairs each channel of the first half with one of the second."""
+    halves = x.unflatten(3, (2, -1))
+    return (halves * cos + halves.flip(3) * torch.cat([-sin, sin], -2)).flatten(3)
 
 
 def pooled_step(
@@ -506,13 +515,13 @@ def pooled_step(
     before its shift; the keys; and the values. The last three are changed in place.
     """
     counts, last_key, keys, values = cache
-    position, slot = counts[:, :1] * ~resets, counts[:1, 1]
-    q, k, v = qk_norm(packed, key_shift, resets, False, None, last_key)
+    position = counts[:, :1] * ~resets
+    slot = counts[:1, 1]
+    q, k, v = qk_norm(packed, key_shift, resets, rope=False, last_key=last_key)
     last_key.copy_(packed[:, 0, 1])
     newest_last = (torch.arange(keys.shape[1], device=q.device) + slot + 1) % keys.shape[1]
-    k, v = (
-        kept.index_copy_(1, slot, new)[:, newest_last] for kept, new in ((keys, k), (values, v))
-    )
+    k = keys.index_copy_(1, slot, k)[:, newest_last]
+    v = values.index_copy_(1, slot, v)[:, newest_last]
     doc_start = (k.shape[1] - 1 - position).expand(k.shape[:2])
     y = attend_last(q, k, v, doc_start, **options)
     return y, torch.cat([position, counts[:, 1:]], dim=1) + 1
@@ -521,5 +530,6 @@ def pooled_step(
 def attend_last(q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor, **options: Any) -> Tensor:
     """`pooled_attention` for the last tokens of `k`. `doc_start` is of every key."""
     choices = choose_chunks(q, k, doc_start, **options)
-    sizes = (options[name] for name in ("chunk_size", "local", "window"))
-    return attend_chunks(q, k, v, choices, (doc_start, doc_start), *sizes)
+    chunk_size, local, window = options["chunk_size"], options["local"], options["window"]
+    bounds = (doc_start, doc_start)  # the eager form reads no document's end
+    return attend_chunks(q, k, v, choices, bounds, chunk_size, local, window)

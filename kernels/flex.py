@@ -11,10 +11,17 @@ BLOCK = 128  # of the block mask
 # For heads of 64 on Hopper these tiles take 0.59 ms with a window of 256, and 1.25 ms without, at
 # 16×2048×12. torch's own take 0.70 and 1.39, and `varlen_attn` 0.83 and 1.64.
 FORWARD_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_warps": 4, "fwd_num_stages": 3}
-HOPPER_TILES = {"bwd_BLOCK_M1": 32, "bwd_BLOCK_N1": 128, "bwd_BLOCK_M2": 128, "bwd_BLOCK_N2": 32}
-HOPPER_TILES |= {"bwd_num_warps": 4, "bwd_num_stages": 3, **FORWARD_TILES}
+HOPPER_TILES = {
+    **FORWARD_TILES,
+    "bwd_BLOCK_M1": 32,
+    "bwd_BLOCK_N1": 128,
+    "bwd_BLOCK_M2": 128,
+    "bwd_BLOCK_N2": 32,
+    "bwd_num_warps": 4,
+    "bwd_num_stages": 3,
+}
 
-Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of a row, head, query and key
+Predicate = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of batch, head, query and key
 
 
 def suits(q: Tensor) -> bool:
@@ -26,10 +33,10 @@ def suits(q: Tensor) -> bool:
 def block_mask(near: Tensor, far: Tensor, chosen: Predicate | None = None) -> BlockMask:
     """Query `t` sees the keys from `near[b, t]` to `t`, and those `chosen` from `far[b, t]` on.
 
-    Neither bound falls along a row.
+    Neither bound falls along a sequence.
     """
     length = near.shape[1]
-    blocks = torch.arange(-(-length // BLOCK), device=near.device)
+    blocks = torch.arange((length + BLOCK - 1) // BLOCK, device=near.device)
     starts, ends = blocks * BLOCK, (blocks * BLOCK + BLOCK - 1).clamp(max=length - 1)
     seen = (ends >= far[:, starts, None]) & (blocks <= blocks[:, None])
     whole = (starts >= near[:, ends, None]) & (blocks < blocks[:, None])
@@ -38,9 +45,9 @@ def block_mask(near: Tensor, far: Tensor, chosen: Predicate | None = None) -> Bl
         kind = kind[:, None].int()
         return kind.sum(3).int(), kind.argsort(dim=3, descending=True, stable=True).int()
 
-    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        is_near = (key <= query) & (key >= near[row, query])
-        return is_near if chosen is None else is_near | chosen(row, head, query, key)
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        is_near = (key <= query) & (key >= near[batch, query])
+        return is_near if chosen is None else is_near | chosen(batch, head, query, key)
 
     lists = (*listed(seen & ~whole), *listed(whole))
     return BlockMask.from_kv_blocks(*lists, BLOCK, visible, seq_lengths=(length, length))

@@ -21,6 +21,8 @@ MULTIPLE = 16  # to which both axes are padded with zeros, as cuBLAS and TMA nee
 
 
 class Operand(NamedTuple):
+    """A matrix in fp8. The forward pass reads `rows`, and saves `columns` for the backward pass."""
+
     rows: Tensor  # [rows, columns]
     columns: Tensor  # [columns, rows]
     unit: Tensor  # 1/scale
@@ -45,7 +47,10 @@ def padded(size: int) -> int:
 
 
 def written(x: Tensor | Written, cast: Cast, site: Tensor) -> Written:
-    return x if isinstance(x, Written) else Written(x, cast(x.detach().flatten(0, -2), E4M3, site))
+    """`x`, cast at `site` unless a kernel has done that already."""
+    if isinstance(x, Written):
+        return x
+    return Written(x, cast(x.detach().flatten(0, -2), E4M3, site))
 
 
 def matmul(
@@ -71,41 +76,54 @@ def matmul(
 
 def cropped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
     """Without the padding, as a tensor of `shape`."""
-    return matrix[: torch.Size(shape[:-1]).numel(), : shape[-1]].contiguous().view(shape)
+    rows, columns = torch.Size(shape[:-1]).numel(), shape[-1]
+    return matrix[:rows, :columns].contiguous().view(shape)
 
 
 def project(x: Operand, weight: Operand, dtype: torch.dtype) -> Tensor:
     return matmul(x.rows, x.unit, weight.rows, weight.unit, dtype, fast=True)
 
 
-def input_gradient(g: Operand, weight: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """`weight` is its columns and its unit, which is all that a forward pass saves."""
-    return matmul(g.rows, g.unit, weight[0], weight[1], dtype, fast=True)
+def input_gradient(
+    g: Operand, weight_columns: Tensor, weight_unit: Tensor, dtype: torch.dtype
+) -> Tensor:
+    return matmul(g.rows, g.unit, weight_columns, weight_unit, dtype, fast=True)
 
 
-def weight_gradient(g: Operand, x: Sequence[Tensor]) -> Tensor:
-    return matmul(g.columns, g.unit, x[0], x[1], torch.float32)
+def weight_gradient(g: Operand, x_columns: Tensor, x_unit: Tensor) -> Tensor:
+    return matmul(g.columns, g.unit, x_columns, x_unit, torch.float32)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, cast: Cast, site: Tensor, g_site: Tensor, *x8: Tensor
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        cast: Cast,
+        weight_site: Tensor,
+        gradient_site: Tensor,
+        *x_operand: Tensor,
     ) -> Tensor:
-        w8 = cast(weight, E4M3, site)
-        ctx.save_for_backward(*x8[1:], *w8[1:])
-        ctx.cast, ctx.site, ctx.shapes = cast, g_site, (x.shape, weight.shape)
-        return cropped(project(Operand(*x8), w8, autocast_dtype(x)), (*x.shape[:-1], len(weight)))
+        x8, w8 = Operand(*x_operand), cast(weight, E4M3, weight_site)
+        ctx.save_for_backward(x8.columns, x8.unit, w8.columns, w8.unit)
+        ctx.cast, ctx.gradient_site = cast, gradient_site
+        ctx.x_shape, ctx.weight_shape = x.shape, weight.shape
+        return cropped(project(x8, w8, autocast_dtype(x)), (*x.shape[:-1], len(weight)))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        saved, g = ctx.saved_tensors, ctx.cast(d_y.flatten(0, -2), E5M2, ctx.site)
-        d_x, d_weight = input_gradient(g, saved[2:], d_y.dtype), weight_gradient(g, saved[:2])
-        return cropped(d_x, ctx.shapes[0]), cropped(d_weight, ctx.shapes[1]), *[None] * 6
+        x_columns, x_unit, weight_columns, weight_unit = ctx.saved_tensors
+        g = ctx.cast(d_y.flatten(0, -2), E5M2, ctx.gradient_site)
+        d_x = input_gradient(g, weight_columns, weight_unit, d_y.dtype)
+        d_weight = weight_gradient(g, x_columns, x_unit)
+        no_gradients = [None] * 6  # for the cast, the sites and the operand
+        return cropped(d_x, ctx.x_shape), cropped(d_weight, ctx.weight_shape), *no_gradients
 
 
 def linear(x: Tensor | Written, weight: Tensor, cast: Cast, sites: Sequence[Tensor]) -> Tensor:
     """`sites` are those of `x`, of `weight` and of the result's gradient."""
-    node, x8 = written(x, cast, sites[0])
-    return _Linear.apply(node, weight, cast, sites[1], sites[2], *x8)
+    x_site, weight_site, gradient_site = sites[:3]
+    x = written(x, cast, x_site)
+    return _Linear.apply(x.node, weight, cast, weight_site, gradient_site, *x.operand)

@@ -1,10 +1,11 @@
-"""Other people's kernels: their registry, and the composites that are rebuilt around them."""
+"""Other people's kernels: their registry, and the unfused composites that call them."""
 
 import functools
 import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -52,7 +53,7 @@ def offering(switch: str) -> list[str]:
 
 
 def built_around(own: Functions) -> Functions:
-    """`own`, and an unfused form of each op that would otherwise hide one of them."""
+    """A plugin's functions `own`, and an unfused form of each op that must call one of them."""
     built = dict(own)
     if "linear_scan" in built:
         built.setdefault("gated_scan", functools.partial(_on_linear_scan, own["linear_scan"]))
@@ -87,9 +88,13 @@ def _on_linear_scan(
     out_gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     g = gate.to(contract.accumulator(value.dtype))
-    g = (g if gate_bias is None else g + gate_bias).sigmoid() if logits else g
+    if logits:
+        g = torch.sigmoid(g if gate_bias is None else g + gate_bias)
     c, state = scan(1 - g, g * value, state, resets=resets)
-    return c.to(value.dtype) * (1 if out_gate is None else F.silu(out_gate)), state
+    y = c.to(value.dtype)
+    if out_gate is not None:
+        y = y * F.silu(out_gate)
+    return y, state
 
 
 def _without_sites(

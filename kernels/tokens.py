@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .contract import accumulator
 
-QK_EPS, ROPE_BASE = 1e-6, 1e4
+QK_EPS = 1e-6
+ROPE_BASE = 1e4
 CLASS_MULTIPLE = 64  # matmuls are several times slower at a size such as 50,257
 
 
@@ -15,7 +16,7 @@ def sequence_segments(
     """`starts` and `lengths`, `[1, segments]`, of packed sequences or of their chunks.
 
     The number of chunks depends on the offsets, so that form syncs with the host. It can then
-    also refuse bad offsets; without chunks they are clipped to the row, as any segment is.
+    also refuse bad offsets; without chunks they are clipped to `length`, as any segment is.
     """
     starts, lengths = cu_seqlens[:-1], cu_seqlens.diff()
     if chunk_size is None:
@@ -59,11 +60,13 @@ def min_chunk_age(chunk_size: int, local: int) -> int:
 
 def chunk_reach(chunk_size: int, local: int, top: int, window: int) -> int:
     """The most tokens before its own that a query of `pooled_attention` may read."""
-    return (min_chunk_age(chunk_size, local) + window * chunk_size if top else local) - 1
+    if top == 0:
+        return local - 1
+    return min_chunk_age(chunk_size, local) + window * chunk_size - 1
 
 
 def max_choices(length: int, chunk_size: int, local: int, top: int, window: int) -> int:
-    """The most chunks that any query in a row of `length` tokens chooses."""
+    """The most chunks that any query in a sequence of `length` tokens chooses."""
     candidates = (length - 1 - min_chunk_age(chunk_size, local)) // chunk_size + 1
     return min(top, window, max(candidates, 0))
 
@@ -76,4 +79,6 @@ def count_valid(target: Tensor, ignore_index: int) -> Tensor:
 def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
-    return losses.sum() / count_valid(target, ignore_index) if reduction == "mean" else losses.sum()
+    if reduction == "sum":
+        return losses.sum()
+    return losses.sum() / count_valid(target, ignore_index)

@@ -205,8 +205,9 @@ def _cross_entropy_backward(
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     logits, target, *ctx.options = inputs
-    ctx.save_for_backward(logits, target, output[1])
-    ctx.mark_non_differentiable(output[1])
+    _, stats = output
+    ctx.save_for_backward(logits, target, stats)
+    ctx.mark_non_differentiable(stats)
 
 
 def _backward(ctx: Any, d_losses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

@@ -45,14 +45,15 @@ def few_rows_kernel(
 
 
 def _output(x: Tensor, weight: Tensor, swiglu: bool) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0] // (1 + swiglu))
+    columns = weight.shape[0] // 2 if swiglu else weight.shape[0]
+    return x.new_empty(x.shape[0], columns)
 
 
 @custom_op
 def few_rows(x: Tensor, weight: Tensor, swiglu: bool) -> Tensor:
     y = _output(x, weight, swiglu)
     block_k = next_power_of_2(x.shape[1], 16, MAX_BLOCK_K)
-    block_n = rows_per_block(BLOCK_SIZE // (1 + swiglu), block_k)
+    block_n = rows_per_block(BLOCK_SIZE // 2 if swiglu else BLOCK_SIZE, block_k)
     launch(
         few_rows_kernel,
         len(y) * cdiv(y.shape[1], block_n),

@@ -51,27 +51,29 @@ def launch(kernel: Any, num_programs: int, device: torch.device, /, **arguments:
             kernel[(num_programs,)](**arguments)
         return
     arguments["enable_fp_fusion"] = True  # Triton 3.9 warns without it; 3.10 is to default to False
+    compiled = _compiled.get()
     with torch.cuda.device(device):
-        if (compiled := _compiled.get()) is None:
+        if compiled is None:
             kernel[(num_programs,)](**arguments)
         else:
             compiled.add(kernel.warmup(**arguments, grid=(num_programs,)))
 
 
-def compile_ahead(passes: Callable[[], object]) -> None:
-    """Compile the kernels that `passes` would launch on the current GPU, in parallel.
+def compile_ahead(forward_and_backward: Callable[[], object]) -> None:
+    """Compile, in parallel, the kernels that `forward_and_backward` would launch on this GPU.
 
-    `passes` is called with no kernel running, so it must keep nothing that it computes.
+    It is called with no kernel running, so it must keep nothing that it computes.
     """
     if INTERPRETED:
         return
     compiled: set[Any] = set()
-    device, token = torch.cuda.current_device(), _compiled.set(compiled)
+    device = torch.cuda.current_device()
+    token = _compiled.set(compiled)
     with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
         try:
             # Autograd's own threads would see neither Triton's mode nor ours.
             with triton.AsyncCompileMode(pool), torch.autograd.set_multithreading_enabled(False):
-                passes()
+                forward_and_backward()
         finally:
             _compiled.reset(token)
         kernels = [each.result() if hasattr(each, "result") else each for each in compiled]
@@ -113,13 +115,13 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def register_limit(maxnreg: int | None, device: torch.device) -> dict[str, int]:
-    """The launch option for a limit that was tuned on Hopper. Other cards get none."""
+    """The launch option for a limit that was tuned on Hopper. Other GPUs get none."""
     return {"maxnreg": maxnreg} if maxnreg and is_hopper(device) else {}
 
 
 @functools.cache
 def is_turing(device: torch.device) -> bool:
-    """Or older. Triton then multiplies in fp32, so 16-bit tiles take twice the shared memory."""
+    """Turing or older. Triton then multiplies in fp32: 16-bit tiles take twice the memory."""
     on_nvidia = device.type == "cuda" and torch.version.hip is None
     return on_nvidia and torch.cuda.get_device_capability(device)[0] < 8
 
@@ -129,8 +131,9 @@ def has_fast_memory(device: torch.device) -> bool:
     """Over 4 TB/s, as an H200 has. Streaming kernels then want more loads in flight."""
     if device.type != "cuda" or torch.version.hip is not None:
         return False
-    card = torch.cuda.get_device_properties(device)
-    return 2 * 1e3 * card.memory_clock_rate * card.memory_bus_width / 8 > 4e12
+    gpu = torch.cuda.get_device_properties(device)
+    transfers_per_second = 2 * 1e3 * gpu.memory_clock_rate  # in kHz, with two transfers a cycle
+    return transfers_per_second * gpu.memory_bus_width / 8 > 4e12
 
 
 def cdiv(size: int, block: int) -> int:
@@ -144,7 +147,10 @@ def next_power_of_2(size: int, minimum: int, maximum: int) -> int:
 
 def rows_per_block(block: int, block_n: int) -> int:
     """BLOCK_M for `block` elements. It is larger in the interpreter, whose cost is per program."""
-    return max(block // block_n, 1) * (8 if INTERPRETED and block_n < block else 1)
+    rows = max(block // block_n, 1)
+    if INTERPRETED and block_n < block:
+        return 8 * rows
+    return rows
 
 
 def acc_dtype_of(dtype: torch.dtype) -> tl.dtype:

@@ -84,7 +84,9 @@ def scale_rows(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 def chunk_rows(rows: int, row_bytes: int) -> int:
     """Rows per chunk: near-equal chunks that fit the buffer, in whole matmul tiles."""
     max_rows = max(BUFFER_BYTES // row_bytes // 128, 1) * 128
-    return max(cdiv(cdiv(rows, max(cdiv(rows, max_rows), MIN_CHUNKS)), 128), 1) * 128
+    chunks = max(cdiv(rows, max_rows), MIN_CHUNKS)
+    tiles = cdiv(cdiv(rows, chunks), 128)
+    return max(tiles, 1) * 128
 
 
 def _padded(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -100,15 +102,15 @@ def _padded(weight: Tensor, dtype: torch.dtype) -> Tensor:
 def _outputs(
     x: Tensor, weight: Tensor, x_needs_grad: bool, weight_needs_grad: bool, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    (rows, width), classes = x.shape, weight.shape[0]
+    rows, width = x.shape
+    classes = weight.shape[0]
     acc_dtype = contract.accumulator(x.dtype)
     padded = classes + -classes % CLASS_MULTIPLE
-    return (
-        x.new_empty(rows, dtype=acc_dtype),
-        x.new_empty(rows, dtype=acc_dtype),
-        x.new_empty((rows if x_needs_grad else 0, width), dtype=acc_dtype),
-        x.new_empty((padded if weight_needs_grad else 0, width), dtype=acc_dtype),
-    )
+    losses = x.new_empty(rows, dtype=acc_dtype)
+    row_scale = x.new_empty(rows, dtype=acc_dtype)
+    d_x = x.new_empty((rows if x_needs_grad else 0, width), dtype=acc_dtype)
+    d_weight = x.new_empty((padded if weight_needs_grad else 0, width), dtype=acc_dtype)
+    return losses, row_scale, d_x, d_weight
 
 
 @custom_op
@@ -125,7 +127,8 @@ def _chunked_loss(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The losses; a scale per row, and dx still to be multiplied by it; dW with padding rows."""
     losses, row_scale, d_x, d_weight = _outputs(x, weight, x_needs_grad, weight_needs_grad)
-    (rows, width), classes = x.shape, len(weight)
+    rows, width = x.shape
+    classes = len(weight)
     weight, target = _padded(weight, x.dtype), target.contiguous()
     plain = x.dtype == torch.bfloat16 and smoothing == 0 and z_loss == 0
     in_epilogue = plain and width > 0 and width % 8 == 0 and is_hopper(x.device)
@@ -157,7 +160,8 @@ def _chunked_loss(
         if x_needs_grad:
             matmul_accumulate(g, weight, out=d_x[chunk])
         if weight_needs_grad:
-            x_chunk = scale_rows(x_chunk, row_scale[chunk], x.dtype) if in_epilogue else x_chunk
+            if in_epilogue:
+                x_chunk = scale_rows(x_chunk, row_scale[chunk], x.dtype)
             matmul_accumulate(g.T, x_chunk, out=d_weight, accumulate=first > 0)
     return losses, row_scale, d_x, d_weight
 
@@ -212,7 +216,9 @@ class _TokenLosses(torch.autograd.Function):
         ctx.options = options
         ctx.input_meta = (x.dtype, weight.dtype, weight.shape[0])
         ctx.save_for_backward(x, weight, target)
-        return _chunked_loss(x, weight, False, False, target, _uniform(x, 1.0), *options)[0]
+        needs_grad = (False, False)
+        losses, *_ = _chunked_loss(x, weight, *needs_grad, target, _uniform(x, 1.0), *options)
+        return losses
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:

@@ -180,7 +180,8 @@ def exp_logits(
     row_scale: Tensor,
 ) -> None:
     """Fill `losses`, and `p` and `row_scale` so that the logits' gradient is their product."""
-    (rows, width), device = x.shape, x.device
+    rows, width = x.shape
+    device = x.device
     column_tiles = cdiv(classes, BLOCK_N)
     partial_sums = x.new_empty((column_tiles, rows), dtype=torch.float32)
     shared = {

@@ -4,7 +4,7 @@ Forward    y[s] = Σ x[t] / length[s], over the tokens t of segment s
 Backward   dx[t] = dy[s] / length[s]
 
 It reads `x` once and writes `dx` once. Segments given as tensors may leave gaps, so there `dx` is
-zeroed first; regular chunks cover the row, and the kernel computes their bounds.
+zeroed first; regular chunks cover the sequence, and the kernel computes their bounds.
 """
 
 import math
@@ -40,19 +40,19 @@ def mean_pool_kernel(
 ) -> None:
     blocks = (width + BLOCK_D - 1) // BLOCK_D
     column = block_offsets(tl.program_id(0) % blocks, BLOCK_D)
-    row = (tl.program_id(0) // blocks // segments).to(tl.int64)
+    batch = (tl.program_id(0) // blocks // segments).to(tl.int64)
     segment = (tl.program_id(0) // blocks % segments).to(tl.int64)
     if starts is None:
         start = segment * chunk_size
         end = start + chunk_size
     else:
-        start = tl.load(starts[0] + row * starts[1] + segment * starts[2]).to(tl.int64)
-        end = start + tl.load(lengths[0] + row * lengths[1] + segment * lengths[2])
+        start = tl.load(starts[0] + batch * starts[1] + segment * starts[2]).to(tl.int64)
+        end = start + tl.load(lengths[0] + batch * lengths[1] + segment * lengths[2])
     start, end = tl.maximum(start, 0), tl.minimum(end, length)
     count = tl.maximum(end - start, 1).to(ACC_DTYPE)
 
-    matrix = (tokens[0] + row * tokens[1], tokens[2], tokens[3])
-    mean = means[0] + row * means[1] + segment * means[2] + column * means[3]
+    matrix = (tokens[0] + batch * tokens[1], tokens[2], tokens[3])
+    mean = means[0] + batch * means[1] + segment * means[2] + column * means[3]
     acc = tl.full((1, BLOCK_D), 0, ACC_DTYPE)
     if BACKWARD:
         acc += upcast(tl.load(mean[None, :], column[None, :] < width, other=0.0), ACC_DTYPE) / count
@@ -76,13 +76,13 @@ def _run(
     chunk_size: int,
     backward: bool,
 ) -> None:
-    (batch, length), segments = tokens.shape[:2], means.shape[1]
-    width = math.prod(tokens.shape[2:])
+    batch, length = tokens.shape[:2]
+    segments, width = means.shape[1], math.prod(tokens.shape[2:])
     # A few long segments get narrow, tall blocks, which makes more programs.
-    low_occupancy = batch * segments * cdiv(width, WIDE_CONFIG[1]) < 4 * num_sms(tokens.device)
-    block_t, block_d, warps = (
-        TALL_CONFIG if low_occupancy and length > 32 * segments else WIDE_CONFIG
-    )
+    block_t, block_d, warps = WIDE_CONFIG
+    low_occupancy = batch * segments * cdiv(width, block_d) < 4 * num_sms(tokens.device)
+    if low_occupancy and length > 32 * segments:
+        block_t, block_d, warps = TALL_CONFIG
     block_d = next_power_of_2(width, 16, block_d)
     launch(
         mean_pool_kernel,

@@ -10,7 +10,7 @@ leaves the backward epilogue two products: 0.30 ms at 32768×768×2048 on an H10
 it recomputes `h` and the factors, and 0.41 for cuBLAS and a separate kernel.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -25,13 +25,21 @@ from ._launch import as_rows, cdiv, custom_op, is_hopper, launch, num_sms, refus
 from ._matmul import tma_aligned
 from ._swiglu import run_swiglu
 
+
+class Tile(NamedTuple):
+    block_m: int
+    block_n: int
+    num_stages: int
+
+
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
-BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 64, 4, 3, 2
+TILE = Tile(128, 128, 3)
+BLOCK_K, NUM_WARPS, PROGRAMS_PER_SM = 64, 4, 2
+# Decoding has few rows, and needs narrow tiles to spread the weight's loads over the GPU.
+SMALL_TILE = Tile(64, 64, 8)
 # Tiles go down bands of this many rows, so that those in flight find their weights in L2.
 BAND = 8
 SUBTILES = 2  # epilogue subtiling, which saves shared memory
-# Decoding has few rows, and needs narrow tiles to spread the weight's loads over the card.
-SMALL_TILE = 64, 64, 8  # BLOCK_M, BLOCK_N and stages
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -103,44 +111,40 @@ def mlp_down_backward_kernel(
 
 
 def _in_epilogue(saved: Tensor, width: int) -> bool:
-    aligned = width % 8 == saved.shape[1] % 16 == 0
-    fits = saved.itemsize == 2 and saved.numel() * width > 0 and aligned
-    return fits and is_hopper(saved.device)
+    aligned = width % 8 == 0 and saved.shape[1] % 16 == 0
+    is_empty = saved.numel() == 0 or width == 0
+    return saved.itemsize == 2 and aligned and not is_empty and is_hopper(saved.device)
 
 
 def _run(
     kernel: Any,
-    tile: tuple[int, int, int],
-    operands: dict[str, tuple[Tensor, list[int]]],
+    tile: Tile,
+    columns: int,
+    x: Tensor,
+    hidden: int,
+    operands: dict[str, TensorDescriptor],
     **epilogue: Tensor,
 ) -> None:
-    """Launch a matmul. `operands` are A and B, each with its TMA block shape.
-
-    `tile` is BLOCK_M, BLOCK_N and the number of stages.
-    """
-    block_m, block_n, stages = tile
-    columns = block_n // operands["weight"][0].shape[:-2].numel()  # of each output
-    (x, _), _ = operands.values()
-    hidden = next(iter(epilogue.values())).shape[1]
-    blocks = operands | {
-        name: (each, [block_m, columns // SUBTILES]) for name, each in epilogue.items()
-    }
-    tiles = cdiv(len(x), block_m) * cdiv(hidden, columns)
+    """Launch a matmul of `x`. A tile covers `columns` of each `epilogue`, `[rows, hidden]`."""
+    rows, width = x.shape
+    subtile = [tile.block_m, columns // SUBTILES]
+    tiles = cdiv(rows, tile.block_m) * cdiv(hidden, columns)
     launch(
         kernel,
         min(tiles, PROGRAMS_PER_SM * num_sms(x.device)),
         x.device,
-        **{name: TensorDescriptor.from_tensor(*each) for name, each in blocks.items()},
-        rows=len(x),
+        **operands,
+        **{name: TensorDescriptor.from_tensor(each, subtile) for name, each in epilogue.items()},
+        rows=rows,
         hidden=hidden,
-        width=x.shape[1],
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
+        width=width,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
         BLOCK_K=BLOCK_K,
         BAND=BAND,
         SUBTILES=SUBTILES,
         num_warps=NUM_WARPS,
-        num_stages=stages,
+        num_stages=tile.num_stages,
     )
 
 
@@ -156,13 +160,16 @@ def _mlp_up(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     if not _in_epilogue(saved, x.shape[1]):
         run_swiglu(torch.mm(x, weight.T, out=saved), y=h)
         return saved, h
-    tile = SMALL_TILE if len(x) <= SMALL_TILE[0] else (BLOCK_M, BLOCK_N, NUM_STAGES)
+    tile = SMALL_TILE if len(x) <= SMALL_TILE.block_m else TILE
+    columns = tile.block_n // 2  # a tile holds as many of `gate` as of `up`
+    halves = tma_aligned(weight).unflatten(0, (2, hidden))
     operands = {
-        "x": (tma_aligned(x), [tile[0], BLOCK_K]),
-        "weight": (tma_aligned(weight).unflatten(0, (2, hidden)), [2, tile[1] // 2, BLOCK_K]),
+        "x": TensorDescriptor.from_tensor(tma_aligned(x), [tile.block_m, BLOCK_K]),
+        "weight": TensorDescriptor.from_tensor(halves, [2, columns, BLOCK_K]),
     }
     gate_factor, up_factor = saved.chunk(2, dim=1)
-    _run(mlp_up_kernel, tile, operands, gate_factor=gate_factor, up_factor=up_factor, h=h)
+    outputs = {"gate_factor": gate_factor, "up_factor": up_factor, "h": h}
+    _run(mlp_up_kernel, tile, columns, x, hidden, operands, **outputs)
     return saved, h
 
 
@@ -176,13 +183,17 @@ def _mlp_down_backward(d_y: Tensor, weight: Tensor, saved: Tensor) -> Tensor:
     if not _in_epilogue(saved, d_y.shape[1]):
         run_swiglu(saved, d_y=d_y @ weight, d_packed=d_packed)
         return d_packed
+    operands = {
+        "d_y": TensorDescriptor.from_tensor(tma_aligned(d_y), [TILE.block_m, BLOCK_K]),
+        "weight": TensorDescriptor.from_tensor(tma_aligned(weight), [BLOCK_K, TILE.block_n]),
+    }
     _run(
         mlp_down_backward_kernel,
-        (BLOCK_M, BLOCK_N, NUM_STAGES),
-        {
-            "d_y": (tma_aligned(d_y), [BLOCK_M, BLOCK_K]),
-            "weight": (tma_aligned(weight), [BLOCK_K, BLOCK_N]),
-        },
+        TILE,
+        TILE.block_n,
+        d_y,
+        hidden,
+        operands,
         gate_factor=saved[:, :hidden],
         up_factor=saved[:, hidden:],
         d_gate=d_packed[:, :hidden],
@@ -216,9 +227,10 @@ class _SwigluMlp(torch.autograd.Function):
 
 
 def swiglu_mlp(x: Tensor, up_weight: Tensor, down_weight: Tensor) -> Tensor:
-    operands = [
+    rows, up_weight, down_weight = (
         each.to(contract.autocast_dtype(each)) for each in (as_rows(x), up_weight, down_weight)
-    ]
-    if not torch.is_grad_enabled() and len(operands[0]) <= MAX_ROWS:
-        return few_rows(few_rows(*operands[:2], True), operands[2], False).view(x.shape)
-    return _SwigluMlp.apply(*operands).view(x.shape)
+    )
+    if not torch.is_grad_enabled() and len(rows) <= MAX_ROWS:
+        h = few_rows(rows, up_weight, swiglu=True)
+        return few_rows(h, down_weight, swiglu=False).view(x.shape)
+    return _SwigluMlp.apply(rows, up_weight, down_weight).view(x.shape)

@@ -22,7 +22,8 @@ from .._muon import MIN_NORM, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS
 from ._device_functions import dot, downcast, upcast
 from ._launch import INTERPRETED, cdiv, is_hopper, launch, next_power_of_2
 
-BLOCK_K, NUM_WARPS, NUM_STAGES = 128 if INTERPRETED else 64, 4, 3
+BLOCK_K = 128 if INTERPRETED else 64
+NUM_WARPS, NUM_STAGES = 4, 3
 MAX_BLOCK = 128  # without TMA, the addresses of so large a tile outgrow the registers
 
 
@@ -110,7 +111,8 @@ def _operand(stack: Tensor, rows: int, columns: int) -> TensorDescriptor | tuple
     if not stack.is_contiguous():
         stack, rows, columns = stack.mT, columns, rows
     count, height, width = stack.shape
-    if not (is_hopper(stack.device) and stack.numel() and stack.data_ptr() % 16 == width % 8 == 0):
+    aligned = stack.data_ptr() % 16 == 0 and width % 8 == 0
+    if not (is_hopper(stack.device) and stack.numel() > 0 and aligned):
         return stack, height, width
     strides = [height * width, width, 1]
     return TensorDescriptor(stack, [count, height, width], strides, [1, rows, columns])
@@ -127,8 +129,9 @@ def _matmul(
     symmetric: bool = False,
     trace: Tensor | None = None,
 ) -> Tensor:
-    (count, rows, depth), columns = a.shape, b.shape[2]
-    by_tma = is_hopper(a.device) and rows % 8 == columns % 8 == depth % 8 == 0
+    count, rows, depth = a.shape
+    columns = b.shape[2]
+    by_tma = is_hopper(a.device) and rows % 8 == 0 and columns % 8 == 0 and depth % 8 == 0
     block = next_power_of_2(min(rows, columns), 64, MAX_BLOCK if by_tma else 64)
     tiles_m = cdiv(rows, block)
     tiles = tiles_m * (tiles_m + 1) // 2 if symmetric else tiles_m * cdiv(columns, block)
@@ -166,12 +169,13 @@ def _factor(gram: Tensor, trace: Tensor | None = None) -> Tensor:
 
 
 def orthogonalised(stack: Tensor) -> Tensor:
-    (_, rows, columns), product = stack.shape, functools.partial(_matmul, symmetric=True)
+    _, rows, columns = stack.shape
+    product = functools.partial(_matmul, symmetric=True)
     x, tall = stack.contiguous(), rows > columns
     at_a_time = 2 if max(rows, columns) >= 2 * min(rows, columns) else 1
     for done in range(0, NEWTON_SCHULZ_STEPS, at_a_time):
         gram = product(x.mT, x) if tall else product(x, x.mT)
-        trace = None if done else gram.diagonal(0, 1, 2).sum(1, dtype=torch.float32)
+        trace = gram.diagonal(0, 1, 2).sum(1, dtype=torch.float32) if done == 0 else None
         factor = _factor(gram, trace)
         if min(at_a_time, NEWTON_SCHULZ_STEPS - done) == 2:
             gram = product(product(factor, gram.mT, trace=trace), factor.mT)

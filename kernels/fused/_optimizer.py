@@ -3,7 +3,7 @@
 AdamW      g = clip·grad,  m += (1 - β1)·(g - m),  v += (1 - β2)·(g² - v),
            w = (1 - lr·decay)·w - lr·m̂/(√v̂ + eps).  It moves 28 bytes a weight
 Nesterov   m += (1 - μ)·(g - m),  update = g + μ·(m - g), in bf16.  14 bytes
-Descent    w = kept·w - rate·direction.  10 bytes
+Descent    w = kept·w - lr·direction.  10 bytes
 
 A launch takes its tensors as tuples of pointers. A table of addresses would have to be copied to
 the GPU, which the capture of a CUDA graph forbids.
@@ -21,7 +21,8 @@ from torch import Tensor
 from ._device_functions import block_offsets, downcast, upcast
 from ._launch import INTERPRETED, acc_dtype_of, cdiv, launch
 
-BLOCK_SIZE, NUM_WARPS = 2**13 if INTERPRETED else 2048, 4
+BLOCK_SIZE = 2**13 if INTERPRETED else 2048
+NUM_WARPS = 4
 MAX_TENSORS = 32  # of a kind in one launch, whose arguments may take 4 KiB
 
 
@@ -99,9 +100,9 @@ def adamw_kernel(
     g *= tl.load(clip)
     m += shares[0] * (g - m)
     v += shares[1] * (g * g - v)
-    rate = lr / _one_minus_exp(step * log_betas[0])
+    step_size = lr / _one_minus_exp(step * log_betas[0])
     root = tl.sqrt(v) * tl.rsqrt(_one_minus_exp(step * log_betas[1]))
-    _store(weight, mask, kept * w - rate * m / (root + eps))
+    _store(weight, mask, kept * w - step_size * m / (root + eps))
     _store(mean, mask, m)
     _store(square, mask, v)
 
@@ -133,7 +134,7 @@ def descend_kernel(
     directions: tl.tuple,
     first_blocks: tl.tuple,
     sizes: tl.tuple,
-    rate: tl.tensor,
+    lr: tl.tensor,
     kept: tl.tensor,
     ACC_DTYPE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -141,7 +142,7 @@ def descend_kernel(
     reached, offsets, mask = _locate(first_blocks, sizes, BLOCK)
     weight = _pick(weights, reached) + offsets
     direction = _load(_pick(directions, reached) + offsets, mask, ACC_DTYPE)
-    _store(weight, mask, _load(weight, mask, ACC_DTYPE) * tl.load(kept) - direction * tl.load(rate))
+    _store(weight, mask, _load(weight, mask, ACC_DTYPE) * tl.load(kept) - direction * tl.load(lr))
 
 
 def _over_tensors(kernel: Any, lists: dict[str, list[Tensor]], **shared: Any) -> None:
@@ -153,7 +154,8 @@ def _over_tensors(kernel: Any, lists: dict[str, list[Tensor]], **shared: Any) ->
         for first in range(0, len(alike), MAX_TENSORS):
             numbers = alike[first : first + MAX_TENSORS]
             sizes = [leading[n].numel() for n in numbers]
-            *starts, blocks = itertools.accumulate((cdiv(n, BLOCK_SIZE) for n in sizes), initial=0)
+            block_counts = [cdiv(size, BLOCK_SIZE) for size in sizes]
+            *starts, blocks = itertools.accumulate(block_counts, initial=0)
             launch(
                 kernel,
                 blocks,
@@ -207,6 +209,6 @@ def nesterov(grads: list[Tensor], momenta: list[Tensor], clip: Tensor, momentum:
     return stack
 
 
-def descend(weights: list[Tensor], directions: Tensor, rate: Tensor, kept: Tensor) -> None:
+def descend(weights: list[Tensor], directions: Tensor, lr: Tensor, kept: Tensor) -> None:
     parts = list(directions.split([len(weight) for weight in weights]))
-    _over_tensors(descend_kernel, {"weights": weights, "directions": parts}, rate=rate, kept=kept)
+    _over_tensors(descend_kernel, {"weights": weights, "directions": parts}, lr=lr, kept=kept)

@@ -1,6 +1,6 @@
 """A decoding step of the indexed heads in one launch. `eager.pooled_step` says what it computes.
 
-A program takes one head of one text. It shifts and norms the new key, appends it to the cache,
+A program takes one head of one sequence. It shifts and norms the new key, appends it to the cache,
 scores the chunks within reach by their means, and attends to the best and to the near tokens.
 """
 
@@ -155,21 +155,23 @@ def pooled_step(
     recency: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """It has no gradient."""
-    (counts, last_key, *cached), new = cache, packed.unbind(2)
-    batch, _, heads, head_dim = new[0].shape
-    y, next_counts = packed.new_empty(new[0].shape), counts.new_empty(counts.shape)
-    block_d, top = next_power_of_2(head_dim, 16, 2**30), min(top, window)
+    counts, last_key, keys, values = cache
+    q, k, v = packed.unbind(2)
+    batch, _, heads, head_dim = q.shape
+    y, next_counts = packed.new_empty(q.shape), counts.new_empty(counts.shape)
+    top = min(top, window)
+    block_d = next_power_of_2(head_dim, 16, 2**30)
     block_n = max(BLOCK_SIZE // block_d, 1)
     launch(
         pooled_step_kernel,
         batch * heads,
         packed.device,
-        new=tuple(map(strided, new)),
+        new=(strided(q), strided(k), strided(v)),
         key_shift=strided(key_shift.view(heads, head_dim).expand_as(y)),
         resets=strided(resets),
         counts=counts.contiguous(),
         last_key=strided(last_key[:, None]),
-        cache=tuple(map(strided, cached)),
+        cache=(strided(keys), strided(values)),
         y=strided(y),
         next_counts=next_counts,
         chunk_size=chunk_size,

@@ -151,7 +151,7 @@ def qk_norm_backward_kernel(
 def _launch_arguments(
     packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None
 ) -> tuple[int, dict[str, Any]]:
-    """The number of blocks in a row, and the arguments that both kernels share."""
+    """The number of blocks in a sequence, and the arguments that both kernels share."""
     q, k, _ = packed.unbind(2)
     _, length, heads, head_dim = q.shape
     block_d = next_power_of_2(cdiv(head_dim, 2), 8, 2**30)

@@ -109,7 +109,8 @@ def _launch_arguments(
     rows, width = summed.shape[:-1].numel(), summed.shape[-1]
     block_n = next_power_of_2(width, 16, MAX_WIDTH)
     block_m = rows_per_block(BLOCK_SIZE, block_n)
-    return cdiv(rows, block_m) if width else 0, {
+    blocks = cdiv(rows, block_m) if width else 0
+    return blocks, {
         **{name: None if x is None else strided(as_rows(x)) for name, x in matrices.items()},
         "rows": rows,
         "width": width,
@@ -133,10 +134,9 @@ def _add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     normed, summed = _outputs(x, residual, weight, eps, dtype)
-    written = None if residual is None else summed
     like = x if residual is None else summed
     blocks, shared = _launch_arguments(like, eps, x=x, residual=residual, normed=normed)
-    shared["summed"] = None if written is None else strided(as_rows(written))
+    shared["summed"] = None if residual is None else strided(as_rows(summed))
     shared["num_warps"] = next_power_of_2(shared["BLOCK_N"] // 512, 4, 16)
     launch(rms_norm_forward_kernel, blocks, x.device, weight=weight.contiguous(), **shared)
     return normed, summed
@@ -151,13 +151,11 @@ def _gradients(
     *_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A dtype of None marks a gradient that is not needed, whose buffer is empty."""
-    return (
-        summed.new_empty(summed.shape if x_dtype else 0, dtype=x_dtype),
-        summed.new_empty(summed.shape if residual_dtype else 0, dtype=residual_dtype),
-        weight.new_empty(
-            weight.shape if weight_needs_grad else 0, dtype=contract.accumulator(summed.dtype)
-        ),
-    )
+    acc_dtype = contract.accumulator(summed.dtype)
+    d_x = summed.new_empty(summed.shape if x_dtype else 0, dtype=x_dtype)
+    d_residual = summed.new_empty(summed.shape if residual_dtype else 0, dtype=residual_dtype)
+    d_weight = weight.new_empty(weight.shape if weight_needs_grad else 0, dtype=acc_dtype)
+    return d_x, d_residual, d_weight
 
 
 @custom_op
@@ -203,11 +201,12 @@ def _add_rms_norm_backward(
 
 def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, residual, weight, ctx.eps, _ = inputs
+    _, summed = output
     ctx.dtypes = [t.dtype if t is not None and t.requires_grad else None for t in (x, residual)]
-    ctx.save_for_backward(x if residual is None else output[1], weight)
+    ctx.save_for_backward(x if residual is None else summed, weight)
     ctx.set_materialize_grads(False)
     if residual is None:
-        ctx.mark_non_differentiable(output[1])
+        ctx.mark_non_differentiable(summed)
     ctx.has_residual = residual is not None
 
 
@@ -226,9 +225,11 @@ def backward(ctx: Any, d_normed: Tensor | None, d_summed: Tensor | None) -> tupl
         d_summed if ctx.has_residual else None,
         ctx.eps,
     )
+    if shared:
+        d_residual = d_x
     return (
         d_x if x_dtype else None,
-        (d_x if shared else d_residual) if residual_dtype else None,
+        d_residual if residual_dtype else None,
         d_weight if weight_needs_grad else None,
         None,
         None,

@@ -40,14 +40,7 @@ from ._launch import (
 
 BLOCK_SIZE, ELEMENTS_PER_WARP = 2048, 512
 MAX_BLOCK_N = 16384
-# BLOCK_N and warps for longer rows, by whether it is log-softmax and whether rows outgrow the
-# cache. The first of each pair is the fastest on an H100, and the second on an H200.
-MULTI_BLOCK_CONFIGS = {
-    (False, False): ((16384, 32), (8192, 16)),
-    (False, True): ((16384, 32), (16384, 32)),
-    (True, False): ((8192, 16), (8192, 8)),
-    (True, True): ((32768, 32), (32768, 32)),
-}
+VERY_LONG = 2**17  # from this width on, the rows in flight outgrow the cache
 
 
 @triton.jit
@@ -245,12 +238,25 @@ def _coalesce_axes(
         if axis == dim or size == 1:
             continue
         if axes and all(each[axes[-1]] == each[axis] * size for each in strides.values()):
-            sizes[-1], axes[-1] = sizes[-1] * size, axis
+            sizes[-1] *= size
+            axes[-1] = axis
         else:
-            sizes, axes = [*sizes, size], [*axes, axis]
-    axes = [*(axes or [dim]), dim]
+            sizes.append(size)
+            axes.append(axis)
+    if not axes:  # a single row, whose stride has no effect
+        sizes, axes = [1], [dim]
+    axes.append(dim)
     merged = {name: tuple(each[axis] for axis in axes) for name, each in strides.items()}
-    return tuple(sizes or [1]), merged
+    return tuple(sizes), merged
+
+
+def _multi_block_config(width: int, log: bool, device: torch.device) -> tuple[int, int]:
+    """BLOCK_N and warps for rows longer than a block: the fastest on an H100, or on an H200."""
+    if width >= VERY_LONG:
+        return (32768, 32) if log else (16384, 32)
+    if has_fast_memory(device):
+        return (8192, 8) if log else (8192, 16)
+    return (8192, 16) if log else (16384, 32)
 
 
 def _run(
@@ -264,7 +270,9 @@ def _run(
 ) -> None:
     x = tensors["x"]
     if mask is not None:
-        tensors["mask"] = (mask.view(torch.int8) if mask.dtype == torch.bool else mask).expand_as(x)
+        if mask.dtype == torch.bool:
+            mask = mask.view(torch.int8)
+        tensors["mask"] = mask.expand_as(x)
     bases: dict[str, Any] = dict(tensors)
     strides: dict[str, Sequence[int]] = {name: each.stride() for name, each in tensors.items()}
     if causal:
@@ -279,7 +287,7 @@ def _run(
     block_m = rows_per_block(BLOCK_SIZE, block_n)
     warps = min(block_m * block_n // ELEMENTS_PER_WARP, 16)
     if multi_block:
-        block_n, warps = MULTI_BLOCK_CONFIGS[log, width >= 2**17][has_fast_memory(x.device)]
+        block_n, warps = _multi_block_config(width, log, x.device)
     launch(
         kernel,
         cdiv(rows, block_m) if width else 0,
@@ -337,8 +345,9 @@ def _softmax_backward(
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, ctx.dim, _, mask, ctx.causal, ctx.log = inputs
-    ctx.save_for_backward(x, mask, output[1])
-    ctx.mark_non_differentiable(output[1])
+    _, stats = output
+    ctx.save_for_backward(x, mask, stats)
+    ctx.mark_non_differentiable(stats)
     ctx.set_materialize_grads(False)
 
 
@@ -350,7 +359,8 @@ def _backward(ctx: Any, d_y: Tensor | None, _: None) -> tuple[Tensor | None, ...
     # The mask's gradient is a sum over d_x, so d_x must not be rounded first.
     dtype = stats.dtype if mask_needs_grad else x.dtype
     d_x = _softmax_backward(x, ctx.dim, dtype, mask, ctx.causal, ctx.log, stats, d_y)
-    return d_x, None, None, d_x.sum_to_size(mask.shape) if mask_needs_grad else None, None, None
+    d_mask = d_x.sum_to_size(mask.shape) if mask_needs_grad else None
+    return d_x, None, None, d_mask, None, None
 
 
 _softmax.register_fake(_outputs)
@@ -368,7 +378,8 @@ def softmax(
 ) -> Tensor:
     """Softmax along `dim`; masked elements give 0. See `eager.softmax`."""
     contract.check_softmax(x, dim, mask, causal, dtype)
-    return _softmax(x, dim % x.ndim, dtype or x.dtype, mask, causal, False)[0]
+    y, _ = _softmax(x, dim % x.ndim, dtype or x.dtype, mask, causal, log=False)
+    return y
 
 
 def log_softmax(
@@ -381,4 +392,5 @@ def log_softmax(
 ) -> Tensor:
     """Log-softmax along `dim`; masked elements give `-inf`. See `eager.log_softmax`."""
     contract.check_softmax(x, dim, mask, causal, dtype)
-    return _softmax(x, dim % x.ndim, dtype or x.dtype, mask, causal, True)[0]
+    y, _ = _softmax(x, dim % x.ndim, dtype or x.dtype, mask, causal, log=True)
+    return y

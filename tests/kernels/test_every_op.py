@@ -46,7 +46,7 @@ def test_backends_offer_the_same_signatures():
 
 
 def quick_dtypes(case):
-    """Scans and heads are slow to interpret, and their own files try bf16 on long rows."""
+    """Scans and heads are slow to interpret, and their own files try bf16 on long sequences."""
     if case in MAIN_CASES:
         return DTYPES
     return DTYPES[:1] if case.startswith(("packed_scan", "pooled_attention")) else DTYPES[:2]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cases import FP8_CASES, fp8_sites
 from comparison import DEVICE, assert_close, error, evaluate, randn
-from gatefuse.kernels import eager, fused
+from gatefuse.kernels import eager, fp8, fused
 from gatefuse.kernels.fp8 import E4M3, E5M2
 from gatefuse.kernels.fused._fp8 import loss, mlp, recurrence
 from gatefuse.kernels.fused._fp8.cast import fp8_cast
@@ -58,7 +58,7 @@ def test_cast_writes_both_layouts_padded_with_zeros_and_raises_the_peak(rows, wi
 
 @pytest.mark.parametrize(
     ("case", "path"),
-    [(case, "this card's") for case in FP8_CASES]
+    [(case, "this GPU's") for case in FP8_CASES]
     + [(case, "portable") for case in FP8_CASES if case.startswith(("fp8_loss", "fp8_mlp"))],
 )
 def test_is_as_close_to_float64_as_eager_fp8(case, path, monkeypatch):
@@ -153,7 +153,13 @@ def test_loss_survives_logits_far_above_the_targets():
 
 
 @pytest.mark.parametrize(
-    "name", [*list(EXACT)[:2], *(pytest.param(n, marks=pytest.mark.full) for n in list(EXACT)[2:])]
+    "name",
+    [
+        "fp8_linear",
+        "fp8_mlp",
+        pytest.param("fp8_recurrence", marks=pytest.mark.full),
+        pytest.param("fp8_loss", marks=pytest.mark.full),
+    ],
 )
 def test_compiles_into_one_graph_that_records_the_same_peaks(name, backend):
     torch.compiler.reset()
@@ -178,7 +184,7 @@ def test_operands_have_the_sizes_and_layouts_that_cublas_needs(case, backend, mo
         checked.append(a_unit.dtype == b_unit.dtype == torch.float32)
         return matmul(a, a_unit, b, b_unit, dtype, **options)
 
-    for module in (loss, mlp._eager_fp8._fp8):
+    for module in (loss, fp8):
         monkeypatch.setattr(module, "matmul", checking)
     name = case.partition("-")[0]
     sites = fp8_sites(name)

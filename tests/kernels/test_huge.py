@@ -1,4 +1,4 @@
-"""Sizes past 32-bit offsets and past the limits of a grid. The last rows must equal a run alone."""
+"""Sizes past 32-bit offsets and past the limits of a grid. The end must equal a run alone."""
 
 import pytest
 import torch
@@ -38,20 +38,20 @@ def memory_given_back():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("shape", [(43000, 131, 384), (70000, 3, 16)], ids=["2^31", "70000 rows"])
+@pytest.mark.parametrize("shape", [(43000, 131, 384), (70000, 3, 16)], ids=["2^31", "batch 70000"])
 @pytest.mark.parametrize("op", OPS)
-def test_last_rows_equal_a_separate_run(op, shape):
-    def last_rows(x):
+def test_last_sequences_equal_a_separate_run(op, shape):
+    def last_sequences(x):
         y = first(OPS[op](x.requires_grad_()))
         (gradient,) = torch.autograd.grad(y, x, y.detach())
         return y[-2:].detach().clone(), gradient[-2:].clone()
 
     x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-    for got, wanted in zip(last_rows(x), last_rows(x[-2:].detach().clone()), strict=True):
+    for got, wanted in zip(last_sequences(x), last_sequences(x[-2:].detach().clone()), strict=True):
         assert_close(got, wanted, 1e-3)
 
 
-def test_pooled_attention_on_a_long_row_is_linear_in_memory_and_passes_32_bit_offsets():
+def test_pooled_attention_on_a_long_sequence_is_linear_in_memory_and_passes_32_bit_offsets():
     length, tail = 2**20 + 77, 5000  # the partial results have over 2^31 elements
     x = torch.randn(1, length, 8, 64, dtype=torch.bfloat16, device="cuda")
     resets = torch.arange(length, device="cuda")[None] == length - tail

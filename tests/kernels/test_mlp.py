@@ -8,7 +8,11 @@ from gatefuse.kernels.fused import _mlp
 
 def test_bands_of_tiles_cover_the_matrix_though_the_last_is_short(monkeypatch):
     monkeypatch.setattr(_mlp, "BAND", 2)
-    shapes = {"x": (2 * _mlp.BLOCK_M + 9, 16), "up_weight": (272, 16), "down_weight": (16, 136)}
+    shapes = {
+        "x": (2 * _mlp.TILE.block_m + 9, 16),
+        "up_weight": (272, 16),
+        "down_weight": (16, 136),
+    }
     arguments = {name: randn(*shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
     functions = (fused.swiglu_mlp, eager.swiglu_mlp, reference.swiglu_mlp)
     assert_as_accurate(*functions, arguments, torch.bfloat16)

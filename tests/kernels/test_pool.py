@@ -19,7 +19,7 @@ def test_empty_sequence_has_no_chunks_and_the_tail_no_gradient(backend):
     assert not got["d_x"][0, 8:].any()
 
 
-def test_segments_are_clipped_to_the_row(backend):
+def test_segments_are_clipped_to_the_sequence(backend):
     x = randn(2, 6, 3)
     got = backend.segment_mean(x, indices([-2, 4, 9], [0, 0, 0]), indices([4, 5, 2], [-1, 0, 0]))
     assert_close(got[0, :2], torch.stack([x[0, :2].mean(0), x[0, 4:].mean(0)]))
@@ -27,7 +27,7 @@ def test_segments_are_clipped_to_the_row(backend):
     assert not got[1].any()
 
 
-def test_chunk_longer_than_the_row_gives_its_mean(backend):
+def test_chunk_longer_than_the_sequence_gives_its_mean(backend):
     x = randn(2, 6, 3)
     assert_close(backend.mean_pool(x, 2**40), x.mean(1, keepdim=True))
 

@@ -70,7 +70,7 @@ def test_no_output_depends_on_a_later_token_or_another_document(backend):
 
 
 @pytest.mark.parametrize("options", [{"local": 2**40}, {"local": 40, "chunk_size": 2**40}], ids=str)
-def test_a_window_over_the_whole_row_is_causal_attention_alone(backend, options, monkeypatch):
+def test_a_window_over_the_sequence_is_causal_attention_alone(backend, options, monkeypatch):
     for module in (top_k, buckets, chunks):
         monkeypatch.setattr(module, "launch", None)
     q, k, v = randn(3, 1, 2, 40, 8)

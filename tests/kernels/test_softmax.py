@@ -57,7 +57,7 @@ def test_long_row_may_open_with_a_masked_block():
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 @pytest.mark.parametrize("width", [20001, 2**17 + 5])
 @pytest.mark.parametrize("fast_memory", [False, True])
-def test_long_rows_match_the_formula_in_each_cards_blocks(name, width, fast_memory, monkeypatch):
+def test_long_rows_match_the_formula_in_each_gpus_blocks(name, width, fast_memory, monkeypatch):
     monkeypatch.setattr(_softmax, "has_fast_memory", lambda device: fast_memory)
     inputs = {"x": randn(1, width, scale=2)}
     got = evaluate(getattr(fused, name), inputs)

@@ -67,7 +67,7 @@ UNTRACED = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", EVERY_FUNCTION)
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.full] * (n not in QUICK)) for n in TRANSFORMS]
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.full) for n in TRANSFORMS]
 )
 def test_transform_is_right_or_raises(case, name):
     arguments = CASES[case](torch.float64)
@@ -81,7 +81,10 @@ def test_transform_is_right_or_raises(case, name):
 
         return TRANSFORMS[name](scalar, x.clone(), direction)
 
-    for backend, oracle in ((fused, eager), (eager, reference))[: 1 if name in QUICK else 2]:
+    pairs = [(fused, eager)]
+    if name not in QUICK:
+        pairs.append((eager, reference))
+    for backend, oracle in pairs:
         try:
             got = transformed(backend)
         except RuntimeError:
@@ -109,7 +112,7 @@ def test_penalty_on_any_one_gradient_is_right_or_raises(case):
 @pytest.mark.parametrize(
     ("backend", "case"),
     [
-        pytest.param(backend, case, marks=[pytest.mark.full] * (case != "mean_pool"))
+        pytest.param(backend, case, marks=() if case == "mean_pool" else pytest.mark.full)
         for backend in (eager, fused)
         for case in MAIN_CASES
     ],

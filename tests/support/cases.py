@@ -48,7 +48,7 @@ def _sliced_scan(dtype):
 
 
 def packed_heads(dtype, batch, length, heads, head_dim, documents=()):
-    """`q`, `k` and `v` as slices of one projection, and `resets` at the `(row, token)` given.
+    """`q`, `k` and `v` as slices of one projection, and `resets` at the `(batch, token)` given.
 
     The keys are multiples of 1/2. Their means over chunks of a power of 2 are then exact,
     and every dtype chooses the same chunks.

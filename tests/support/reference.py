@@ -78,20 +78,20 @@ def qk_norm(packed, key_shift, resets, rope):
 
 
 def chosen_chunks(q, k, resets, chunk_size, local, top, window, recency=0):
-    """By `(row, head, token)`: its document's start, and its chosen chunks' starts, best first."""
+    """By `(batch, head, token)`: its document's start, and its chosen chunks', best first."""
     q, k = q.detach().cpu().double(), k.detach().cpu().double()
     found = {}
-    for row, head in itertools.product(range(q.shape[0]), range(q.shape[2])):
-        origin, is_reset = 0, [False] * q.shape[1] if resets is None else resets[row].tolist()
+    for b, head in itertools.product(range(q.shape[0]), range(q.shape[2])):
+        origin, is_reset = 0, [False] * q.shape[1] if resets is None else resets[b].tolist()
         for t in range(q.shape[1]):
             origin = t if is_reset[t] else origin
             whole = range(origin, t + 2 - chunk_size, chunk_size)
             starts = [s for s in whole if s <= t - local][-window:] if top else []
-            means = [k[row, s : s + chunk_size, head].mean(0) for s in starts]
+            means = [k[b, s : s + chunk_size, head].mean(0) for s in starts]
             slope = recency * math.sqrt(q.shape[3]) / 256 ** (head / q.shape[2])
-            scores = [float(q[row, t, head] @ m) + slope * i for i, m in enumerate(means)]
+            scores = [float(q[b, t, head] @ m) + slope * i for i, m in enumerate(means)]
             ranked = sorted(zip(scores, starts, strict=True))
-            found[row, head, t] = origin, [start for _, start in ranked[::-1][:top]]
+            found[b, head, t] = origin, [start for _, start in ranked[::-1][:top]]
     return found
 
 
@@ -99,10 +99,10 @@ def pooled_attention(q, k, v, resets=None, chunk_size=64, local=256, top=4, wind
     batch, length, heads, dim = q.shape
     visible = torch.zeros(batch, heads, length, length, dtype=torch.bool)
     choices = chosen_chunks(q, k, resets, chunk_size, local, top, window)
-    for (row, head, t), (origin, starts) in choices.items():
-        visible[row, head, t, max(origin, t + 1 - local) : t + 1] = True
+    for (b, head, t), (origin, starts) in choices.items():
+        visible[b, head, t, max(origin, t + 1 - local) : t + 1] = True
         for start in starts:
-            visible[row, head, t, start : start + chunk_size] = True
+            visible[b, head, t, start : start + chunk_size] = True
     scores = torch.einsum("bthd,bshd->bhts", q, k) / math.sqrt(dim)
     return torch.einsum("bhts,bshd->bthd", softmax(scores, mask=visible.to(q.device)), v)
 
@@ -120,8 +120,8 @@ def linear_cross_entropy(x, weight, target, **options):
     return cross_entropy(x @ weight.T, target, **options)
 
 
-def _means(row, bounds):
-    return torch.stack([row[start:end].sum(0) / max(end - start, 1) for start, end in bounds])
+def _means(sequence, bounds):
+    return torch.stack([sequence[start:end].sum(0) / max(end - start, 1) for start, end in bounds])
 
 
 def mean_pool(x, chunk_size=None, cu_seqlens=None):
@@ -130,12 +130,12 @@ def mean_pool(x, chunk_size=None, cu_seqlens=None):
     )
     if chunk_size is not None:
         bounds = [(t, min(t + chunk_size, b)) for a, b in bounds for t in range(a, b, chunk_size)]
-    return torch.stack([_means(row, bounds) for row in x])
+    return torch.stack([_means(sequence, bounds) for sequence in x])
 
 
 def segment_mean(x, starts, lengths):
-    rows = zip(x, starts.tolist(), (starts + lengths).tolist(), strict=True)
-    return torch.stack([_means(row, zip(a, b, strict=True)) for row, a, b in rows])
+    sequences = zip(x, starts.tolist(), (starts + lengths).tolist(), strict=True)
+    return torch.stack([_means(sequence, zip(a, b, strict=True)) for sequence, a, b in sequences])
 
 
 def add_rms_norm(x, residual, weight, eps=1e-6):

@@ -1,4 +1,4 @@
-"""The matmuls of a training step in fp8. `kernels/_fp8.py` has the formats and the sites."""
+"""The matmuls of a training step in fp8. `kernels/fp8.py` has the formats and the sites."""
 
 from .cast import fp8_linear
 from .loss import fp8_loss

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ... import fp8 as _fp8
+from ...fp8 import Operand, Written, linear, padded
 from .._device_functions import block_offsets, downcast, fp8_for_two_stores, load, record_peak
 from .._launch import INTERPRETED, cdiv, launch, mutating_op, strided
 
@@ -59,14 +59,18 @@ def fp8_cast_kernel(
     record_peak(site, unit, tl.max(tl.abs(block)))
 
 
-def empty_operand(like: Tensor, rows: int, width: int, dtype: torch.dtype) -> _fp8.Operand:
-    rows, width = _fp8.padded(rows), _fp8.padded(width)
-    layouts = (like.new_empty(shape, dtype=dtype) for shape in ((rows, width), (width, rows)))
-    return _fp8.Operand(next(layouts), next(layouts), like.new_empty((), dtype=torch.float32))
+def empty_operand(like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Operand:
+    rows, width = padded(rows), padded(width)
+    return Operand(
+        rows=like.new_empty((rows, width), dtype=dtype),
+        columns=like.new_empty((width, rows), dtype=dtype),
+        unit=like.new_empty((), dtype=torch.float32),
+    )
 
 
 def _outputs(x: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_operand(x, x.shape[0], x.shape[1], dtype)[:]
+    cast = empty_operand(x, x.shape[0], x.shape[1], dtype)
+    return cast.rows, cast.columns, cast.unit  # a registered op returns a plain tuple
 
 
 @mutating_op("site")
@@ -100,9 +104,9 @@ _fp8_cast.register_fake(_outputs)
 
 def fp8_cast(
     x: Tensor, dtype: torch.dtype, site: Tensor, row_scale: Tensor | None = None
-) -> _fp8.Operand:
-    return _fp8.Operand(*_fp8_cast(x, dtype, site, row_scale))
+) -> Operand:
+    return Operand(*_fp8_cast(x, dtype, site, row_scale))
 
 
-def fp8_linear(x: Tensor | _fp8.Written, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
-    return _fp8.linear(x, weight, fp8_cast, sites)
+def fp8_linear(x: Tensor | Written, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+    return linear(x, weight, fp8_cast, sites)

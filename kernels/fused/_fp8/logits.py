@@ -36,7 +36,8 @@ from .cast import empty_operand, store_both
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES = 128, 128, 128, 4, 3
 SUBTILE = 64
-TILES_PER_PROGRAM, MANY_CLASSES = (3, 12), 2**15  # below and above that many
+MANY_CLASSES = 2**15
+FEW_TILES, MANY_TILES = 3, 12  # of one program, below and above that many classes
 SETTLE_BLOCK_M = 32
 SAMPLED = 16  # one class in so many gives the bound
 # P is stored times SCALE, so a probability of 2^-24 is still there, and z·SCALE is within range.
@@ -152,17 +153,16 @@ def logits_gradient(
     row_scale: Tensor,
 ) -> Operand:
     """Returns P, and fills `losses` and `row_scale`. The logits' gradient is P times the latter."""
-    rows, tiles = len(target), TILES_PER_PROGRAM[classes > MANY_CLASSES]
+    rows = len(target)
+    tiles = MANY_TILES if classes > MANY_CLASSES else FEW_TILES
     target_logits = target_logits_of(x, weight, target, classes) * unit
     shifts, stale = target_logits.clone(), torch.empty_like(target, dtype=torch.int32)
     partials = shifts.new_empty(cdiv(classes, tiles * BLOCK_N), rows)
     p = empty_operand(x, rows, classes, E5M2)
     p.unit.fill_(1 / SCALE)
     shared = {"target": target, "shifts": shifts, "partials": partials, "rows": rows}
-    layouts = {
-        "p": TensorDescriptor.from_tensor(p.rows, [BLOCK_M, SUBTILE]),
-        "p_columns": TensorDescriptor.from_tensor(p.columns, [SUBTILE, BLOCK_M]),
-    }
+    p_rows = TensorDescriptor.from_tensor(p.rows, [BLOCK_M, SUBTILE])
+    p_columns = TensorDescriptor.from_tensor(p.columns, [SUBTILE, BLOCK_M])
 
     def exponentiate(groups: int, stores: bool, only: Tensor | None = None) -> None:
         launch(
@@ -173,7 +173,8 @@ def logits_gradient(
             weight=TensorDescriptor.from_tensor(weight, [BLOCK_N, BLOCK_K]),
             unit=unit,
             stale=only,
-            **(layouts if stores else dict.fromkeys(layouts)),
+            p=p_rows if stores else None,
+            p_columns=p_columns if stores else None,
             **shared,
             classes=classes,
             width=x.shape[1],
@@ -203,7 +204,8 @@ def logits_gradient(
             BLOCK_N=64,
         )
 
-    groups, sampled = len(partials), cdiv(len(partials), SAMPLED)
+    groups = len(partials)
+    sampled = cdiv(groups, SAMPLED)
     exponentiate(sampled, stores=False)
     settle(sampled, 1.0)
     exponentiate(groups, stores=True)

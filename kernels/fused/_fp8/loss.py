@@ -32,7 +32,8 @@ from .._linear_cross_entropy import chunk_rows, scale_rows
 from .cast import fp8_cast
 from .logits import logits_gradient
 
-IGNORED, GRADIENT_SCALE = -100, 2.0**15
+IGNORED = -100
+GRADIENT_SCALE = 2.0**15
 PARTS = 4  # of dW; further chunks are added to these
 BLOCK_SIZE = 2**15 if INTERPRETED else 2048
 
@@ -84,17 +85,18 @@ def _portable_gradient(
     """Also fills `losses`."""
     g = matmul(x, x_unit, weight.rows, weight.unit, torch.bfloat16, fast=True)[: len(target)]
     loss = CrossEntropyLauncher(g, target, classes, IGNORED, 0.0, 0.0)
-    loss.forward(losses, stats := losses.new_empty(len(target), 2))
+    stats = losses.new_empty(len(target), 2)
+    loss.forward(losses, stats)
     loss.backward(stats, torch.ones_like(losses), g)
     return fp8_cast(g, E5M2, losses.new_full((2,), GRADIENT_SCALE))
 
 
 def _outputs(x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    losses, row_scale = (x.new_empty(len(x), dtype=torch.float32) for _ in range(2))
-    d_x, d_weight = (
-        x.new_empty(shape, dtype=torch.bfloat16)
-        for shape in ([*map(padded, x.shape)], [PARTS, *map(padded, weight.shape)])
-    )
+    rows, width = x.shape
+    losses = x.new_empty(rows, dtype=torch.float32)
+    row_scale = x.new_empty(rows, dtype=torch.float32)
+    d_x = x.new_empty((padded(rows), padded(width)), dtype=torch.bfloat16)
+    d_weight = x.new_empty((PARTS, padded(weight.shape[0]), padded(width)), dtype=torch.bfloat16)
     return losses, row_scale, d_x, d_weight
 
 
@@ -104,10 +106,14 @@ def _fp8_loss(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The losses; a scale per row, and dx still to be multiplied by it; dW's parts. Both padded."""
     losses, row_scale, d_x, d_weight = _outputs(x, weight)
-    w8, target, classes = fp8_cast(weight, E4M3, weight_site), target.contiguous(), len(weight)
-    x8, x_unit = fp8_cast(x, E4M3, x_site)[::2]  # frees the transposed copy at once
-    unit, in_epilogue = x_unit * w8.unit, is_hopper(x.device)
-    size = chunk_rows(len(x), len(w8.rows) * (2 if in_epilogue else 4))
+    target, classes = target.contiguous(), len(weight)
+    w8 = fp8_cast(weight, E4M3, weight_site)
+    x8, x_columns, x_unit = fp8_cast(x, E4M3, x_site)
+    del x_columns  # each chunk is cast again for dW, with its rows scaled
+    unit = x_unit * w8.unit
+    in_epilogue = is_hopper(x.device)
+    bytes_per_logit = 2 if in_epilogue else 4  # both layouts in fp8, and otherwise bf16 too
+    size = chunk_rows(len(x), len(w8.rows) * bytes_per_logit)
     chunks = [slice(first, first + size) for first in range(0, len(x), size)]
     d_weight[len(chunks) :].zero_()
     for number, chunk in enumerate(chunks):
@@ -137,16 +143,19 @@ class _SummedLoss(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, target: Tensor, *sites: Tensor) -> Tensor:
         losses, *gradients = _fp8_loss(x, weight, target, *sites)
         ctx.save_for_backward(*gradients)
-        ctx.shapes, ctx.dtypes = (x.shape, weight.shape), (x.dtype, weight.dtype)
+        ctx.x_shape, ctx.x_dtype = x.shape, x.dtype
+        ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        (row_scale, d_x, d_weight), shapes, dtypes = ctx.saved_tensors, ctx.shapes, ctx.dtypes
-        d_x = scale_rows(cropped(d_x, shapes[0]), row_scale * d_total, dtypes[0])
-        return d_x, cropped(_sum_parts(d_weight, d_total, dtypes[1]), shapes[1]), None, None, None
+        row_scale, d_x, d_weight_parts = ctx.saved_tensors
+        d_x = scale_rows(cropped(d_x, ctx.x_shape), row_scale * d_total, ctx.x_dtype)
+        d_weight = _sum_parts(d_weight_parts, d_total, ctx.weight_dtype)
+        return d_x, cropped(d_weight, ctx.weight_shape), None, None, None
 
 
 def fp8_loss(x: Tensor, weight: Tensor, target: Tensor, sites: Sequence[Tensor]) -> Tensor:
-    return _SummedLoss.apply(as_rows(x), weight, target.reshape(-1), sites[0], sites[1])
+    x_site, weight_site = sites[:2]  # the gradient has a fixed scale here
+    return _SummedLoss.apply(as_rows(x), weight, target.reshape(-1), x_site, weight_site)

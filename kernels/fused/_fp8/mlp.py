@@ -1,7 +1,7 @@
 """The SwiGLU MLP in fp8. `fused/_mlp.py` has the formulas.
 
 On Hopper, the epilogues that hold SwiGLU write `h` and `dpacked` in fp8, in both layouts, and save
-the two factors in e4m3. No tensor of the hidden width is ever stored in 16 bits. Other cards, and
+the two factors in e4m3. No tensor of the hidden width is ever stored in 16 bits. Other GPUs, and
 other widths, run SwiGLU between two linear layers.
 
 Only these two kernels read the factors, so they lie in memory as in the threads' registers, and
@@ -164,21 +164,27 @@ def fp8_mlp_down_backward_kernel(
     record_peak(site, units[3], tl.max(peak) / scale)
 
 
-def _run(
-    kernel: Any, x: Tensor, weight: Tensor, epilogue: dict[str, Tensor], **scalars: Any
-) -> None:
+def _row_tiles(matrix: Tensor) -> TensorDescriptor:
+    """An epilogue's output, `[rows, hidden]`."""
+    return TensorDescriptor.from_tensor(matrix, [BLOCK_M, SUBTILE])
+
+
+def _column_tiles(matrix: Tensor) -> TensorDescriptor:
+    """An epilogue's output, `[hidden, rows]`."""
+    return TensorDescriptor.from_tensor(matrix, [SUBTILE, BLOCK_M])
+
+
+def _run(kernel: Any, x: Tensor, weight: Tensor, **epilogue: Any) -> None:
     """Launch `x·weightᵀ`. A weight of three axes gives each tile a part of both its halves."""
     hidden, halves = weight.shape[-2], weight.shape[:-2]
     block_n = BLOCK_N // halves.numel()
-    blocks = {"x": (x, [BLOCK_M, BLOCK_K]), "weight": (weight, [*halves, block_n, BLOCK_K])}
-    for name, each in epilogue.items():
-        blocks[name] = each, [SUBTILE, BLOCK_M] if name.endswith("columns") else [BLOCK_M, SUBTILE]
     launch(
         kernel,
         min(cdiv(len(x), BLOCK_M) * cdiv(hidden, block_n), PROGRAMS_PER_SM * num_sms(x.device)),
         x.device,
-        **{name: TensorDescriptor.from_tensor(*each) for name, each in blocks.items()},
-        **scalars,
+        x=TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]),
+        weight=TensorDescriptor.from_tensor(weight, [*halves, block_n, BLOCK_K]),
+        **epilogue,
         rows=len(x),
         hidden=hidden,
         width=x.shape[1],
@@ -191,16 +197,14 @@ def _run(
     )
 
 
-def _halves(matrix: Tensor, names: str, dim: int = 1) -> dict[str, Tensor]:
-    return dict(zip(names.split(), matrix.chunk(2, dim), strict=True))
-
-
 def _up_outputs(
     x: Tensor, weight: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     h = empty_operand(x, x.shape[0], weight.shape[0] // 2, E4M3)
     subtiles = cdiv(x.shape[0], BLOCK_M), cdiv(weight.shape[0] // 2, SUBTILE)
-    return x.new_empty(*subtiles, 2, BLOCK_M * SUBTILE), torch.empty_like(h.unit), *h
+    factors = x.new_empty(*subtiles, 2, BLOCK_M * SUBTILE)
+    factor_unit = torch.empty_like(h.unit)
+    return factors, factor_unit, *h
 
 
 @mutating_op("h_site", "factor_site")
@@ -208,34 +212,45 @@ def _fp8_mlp_up(
     x: Tensor, weight: Tensor, units: list[Tensor], h_site: Tensor, factor_site: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The factors, their unit, and `h` as an operand."""
-    factors, factor_unit, h, h_columns, h_unit = outputs = _up_outputs(x, weight)
+    factors, factor_unit, h, h_columns, h_unit = _up_outputs(x, weight)
     _run(
         fp8_mlp_up_kernel,
         x,
         weight.unflatten(0, (2, -1)),
-        {"h": h, "h_columns": h_columns},
+        h=_row_tiles(h),
+        h_columns=_column_tiles(h_columns),
         factors=factors,
         units=(*units, h_unit, factor_unit),
         sites=(h_site, factor_site),
     )
-    return outputs
+    return factors, factor_unit, h, h_columns, h_unit
 
 
 def _packed_gradient(d_y: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_operand(d_y, d_y.shape[0], 2 * weight.shape[0], E5M2)[:]
+    d_packed = empty_operand(d_y, d_y.shape[0], 2 * weight.shape[0], E5M2)
+    return d_packed.rows, d_packed.columns, d_packed.unit
 
 
 @mutating_op("site")
 def _fp8_mlp_down_backward(
     d_y: Tensor, weight: Tensor, factors: Tensor, units: list[Tensor], site: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    by_rows, by_columns, unit = outputs = _packed_gradient(d_y, weight)
-    epilogue = _halves(by_rows, "d_gate d_up") | _halves(
-        by_columns, "d_gate_columns d_up_columns", 0
+    by_rows, by_columns, unit = _packed_gradient(d_y, weight)
+    d_gate, d_up = by_rows.chunk(2, dim=1)
+    d_gate_columns, d_up_columns = by_columns.chunk(2, dim=0)
+    _run(
+        fp8_mlp_down_backward_kernel,
+        d_y,
+        weight,
+        factors=factors,
+        d_gate=_row_tiles(d_gate),
+        d_up=_row_tiles(d_up),
+        d_gate_columns=_column_tiles(d_gate_columns),
+        d_up_columns=_column_tiles(d_up_columns),
+        units=(*units, unit),
+        site=site,
     )
-    others = {"factors": factors, "units": (*units, unit), "site": site}
-    _run(fp8_mlp_down_backward_kernel, d_y, weight, epilogue, **others)
-    return outputs
+    return by_rows, by_columns, unit
 
 
 _fp8_mlp_up.register_fake(_up_outputs)
@@ -244,35 +259,51 @@ _fp8_mlp_down_backward.register_fake(_packed_gradient)
 
 class _Mlp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, *more: Tensor) -> Tensor:
-        x8, sites = Operand(*more[:3]), more[3:]
-        up_site, ctx.packed_site, h_site, down_site, ctx.y_site, factor_site = sites
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        up: Tensor,
+        down: Tensor,
+        x_rows: Tensor,
+        x_columns: Tensor,
+        x_unit: Tensor,
+        *sites: Tensor,
+    ) -> Tensor:
+        up_site, ctx.d_packed_site, h_site, down_site, ctx.d_y_site, factor_site = sites
         up8, down8 = fp8_cast(up, E4M3, up_site), fp8_cast(down, E4M3, down_site)
-        units = [x8.unit, up8.unit]
-        factors, factor_unit, *h = _fp8_mlp_up(x8.rows, up8.rows, units, h_site, factor_site)
-        ctx.save_for_backward(factors, factor_unit, *x8[1:], *up8[1:], *h[1:], *down8[1:])
-        ctx.shapes = x.shape, up.shape, down.shape
-        return cropped(project(Operand(*h), down8, autocast_dtype(x)), x.shape)
+        units = [x_unit, up8.unit]
+        factors, factor_unit, *h_operand = _fp8_mlp_up(x_rows, up8.rows, units, h_site, factor_site)
+        h8 = Operand(*h_operand)
+        for_up = (x_columns, x_unit, up8.columns, up8.unit)
+        for_down = (h8.columns, h8.unit, down8.columns, down8.unit)
+        ctx.save_for_backward(factors, factor_unit, *for_up, *for_down)
+        ctx.x_shape, ctx.up_shape, ctx.down_shape = x.shape, up.shape, down.shape
+        return cropped(project(h8, down8, autocast_dtype(x)), x.shape)
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        factors, factor_unit, *saved, down, down_unit = ctx.saved_tensors
-        g = fp8_cast(d_y.flatten(0, -2), E5M2, ctx.y_site)
+        factors, factor_unit, *for_matmuls = ctx.saved_tensors
+        x_columns, x_unit, up_columns, up_unit, *for_down = for_matmuls
+        h_columns, h_unit, down_columns, down_unit = for_down
+
+        g = fp8_cast(d_y.flatten(0, -2), E5M2, ctx.d_y_site)
         units = [g.unit, down_unit, factor_unit]
-        packed = Operand(*_fp8_mlp_down_backward(g.rows, down, factors, units, ctx.packed_site))
-        return (
-            cropped(input_gradient(packed, saved[2:4], d_y.dtype), ctx.shapes[0]),
-            cropped(weight_gradient(packed, saved[:2]), ctx.shapes[1]),
-            cropped(weight_gradient(g, saved[4:]), ctx.shapes[2]),
-            *[None] * 9,
+        d_packed = Operand(
+            *_fp8_mlp_down_backward(g.rows, down_columns, factors, units, ctx.d_packed_site)
         )
+        d_x = cropped(input_gradient(d_packed, up_columns, up_unit, d_y.dtype), ctx.x_shape)
+        d_up = cropped(weight_gradient(d_packed, x_columns, x_unit), ctx.up_shape)
+        d_down = cropped(weight_gradient(g, h_columns, h_unit), ctx.down_shape)
+        no_gradients = [None] * 9  # for the operand and the sites
+        return d_x, d_up, d_down, *no_gradients
 
 
 def fp8_mlp(
     x: Tensor | Written, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]
 ) -> Tensor:
     if is_hopper(up_weight.device) and down_weight.shape[1] % MULTIPLE == 0:
-        node, x8 = written(x, fp8_cast, sites[0])
-        return _Mlp.apply(node, up_weight, down_weight, *x8, *sites[1:])
+        x_site, *other_sites = sites
+        x = written(x, fp8_cast, x_site)
+        return _Mlp.apply(x.node, up_weight, down_weight, *x.operand, *other_sites)
     return _eager_fp8.fp8_mlp(x, up_weight, down_weight, sites, swiglu, fp8_linear)

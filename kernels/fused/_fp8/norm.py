@@ -27,7 +27,7 @@ from .._launch import INTERPRETED, as_rows, cdiv, launch, mutating_op, strided
 from .cast import empty_operand
 
 BLOCK_M = 256 if INTERPRETED else 32
-MAX_ROW_BYTES = 4096  # of the stream; more would not fit in registers
+MAX_ROW_BYTES = 4096  # of the residual stream; more would not fit in registers
 EPS = 1e-6
 
 
@@ -87,7 +87,7 @@ def _outputs(x: Tensor, residual: Tensor | None, *_: Any) -> tuple[Tensor, Tenso
 def _fp8_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, site: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    summed, by_rows, by_columns, unit = outputs = _outputs(x, residual)
+    summed, by_rows, by_columns, unit = _outputs(x, residual)
     block_n = 256 if 512 < x.shape[-1] <= 1024 else 128  # wider rows need the registers of 8 warps
     launch(
         fp8_norm_kernel,
@@ -110,7 +110,7 @@ def _fp8_norm(
         BLOCK_N=block_n,
         num_warps=block_n // 16,
     )
-    return outputs
+    return summed, by_rows, by_columns, unit
 
 
 _fp8_norm.register_fake(_outputs)
@@ -124,12 +124,16 @@ class _Norm(torch.autograd.Function):
         summed, *operand = _fp8_norm(x, residual, weight, site)
         node = x.new_empty((), dtype=contract.autocast_dtype(x)).expand(x.shape)
         _rms_norm.setup_context(ctx, (x, residual, weight, EPS, None), (node, summed))
-        ctx.mark_non_differentiable(*operand, *[summed] * (residual is None))
+        if residual is None:
+            ctx.mark_non_differentiable(*operand, summed)
+        else:
+            ctx.mark_non_differentiable(*operand)
         return node, summed, *operand
 
     @staticmethod
-    def backward(ctx: Any, d_normed: Tensor, d_summed: Tensor, *_: Any) -> tuple[Any, ...]:
-        return _rms_norm.backward(ctx, d_normed, d_summed)[:4]
+    def backward(ctx: Any, d_normed: Tensor, d_summed: Tensor, *d_operand: Any) -> tuple[Any, ...]:
+        d_x, d_residual, d_weight, _, _ = _rms_norm.backward(ctx, d_normed, d_summed)
+        return d_x, d_residual, d_weight, None
 
 
 def fp8_norm(

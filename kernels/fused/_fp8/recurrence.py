@@ -32,13 +32,17 @@ from .cast import empty_operand, fp8_cast, fp8_linear
 
 def _sequences(operand: Operand, like: Tensor, site: Tensor) -> list[tuple[Any, ...]]:
     """Each part of `operand` that has the shape of `like`, as an output of the kernels."""
-    rows = operand.rows.view(*like.shape[:2], -1).split(like.shape[2], dim=2)
-    pairs = zip(map(as_sequence, rows), operand.columns.split(like.shape[2]), strict=True)
-    return [(*(own or ()), columns, columns.stride(0), site) for own, columns in pairs]
+    batch, length, width = like.shape
+    by_rows = operand.rows.view(batch, length, -1).split(width, dim=2)
+    by_columns = operand.columns.split(width)
+    return [
+        (*as_sequence(rows), columns, columns.stride(0), site)
+        for rows, columns in zip(by_rows, by_columns, strict=True)
+    ]
 
 
 def _outputs(packed: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    final_state, checkpoints = scan_outputs([packed], fp8=True)[1:]
+    _y, final_state, checkpoints = scan_outputs([packed], fp8=True)
     y = empty_operand(packed, packed.shape[:2].numel(), packed.shape[2] // 3, E4M3)
     return final_state, checkpoints, *y
 
@@ -47,20 +51,23 @@ def _outputs(packed: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, T
 def _fp8_scan(
     packed: Tensor, gate_bias: Tensor, resets: Tensor | None, site: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    final_state, checkpoints, *y = outputs = _outputs(packed)
+    final_state, checkpoints, *y_operand = _outputs(packed)
+    y = Operand(*y_operand)
+    gate, _value, _out_gate = packed.chunk(3, dim=2)
+    (y_sequence,) = _sequences(y, gate, site)
     programs, shared = prepare([packed], gate_bias, resets, "logits", fp8=True)
     launch(
         scan_forward_kernel,
         programs,
         packed.device,
         state=None,
-        y=_sequences(Operand(*y), packed.chunk(3, dim=2)[0], site)[0],
-        unit=y[2],
+        y=y_sequence,
+        unit=y.unit,
         final_state=final_state,
         checkpoints=checkpoints,
         **shared,
     )
-    return outputs
+    return final_state, checkpoints, *y
 
 
 def _gradients(packed: Tensor, gate_bias: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -77,10 +84,11 @@ def _fp8_scan_backward(
     d_y: Tensor,
     site: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    d_bias, *d_packed = outputs = _gradients(packed, gate_bias)
+    d_bias, *d_packed_operand = _gradients(packed, gate_bias)
+    d_packed = Operand(*d_packed_operand)
     programs, shared = prepare([packed], gate_bias, resets, "logits", d_y, fp8=True)
     partials = d_bias.new_empty(len(d_y) * shared["splits"], len(d_bias))
-    d_gate, d_value, d_out_gate = _sequences(Operand(*d_packed), d_y, site)
+    d_gate, d_value, d_out_gate = _sequences(d_packed, d_y, site)
     launch(
         scan_backward_kernel,
         programs,
@@ -93,11 +101,11 @@ def _fp8_scan_backward(
         d_out_gate=d_out_gate,
         d_bias=partials,
         d_state=None,
-        unit=d_packed[2],
+        unit=d_packed.unit,
         **shared,
     )
     column_sum(partials, out=d_bias)
-    return outputs
+    return d_bias, *d_packed
 
 
 _fp8_scan.register_fake(_outputs)
@@ -107,28 +115,49 @@ _fp8_scan_backward.register_fake(_gradients)
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, w_in: Tensor, bias: Tensor, w_out: Tensor, resets: Any, *more: Tensor
+        ctx: Any,
+        x: Tensor,
+        w_in: Tensor,
+        bias: Tensor,
+        w_out: Tensor,
+        resets: Tensor | None,
+        x_rows: Tensor,
+        x_columns: Tensor,
+        x_unit: Tensor,
+        *sites: Tensor,
     ) -> Tensor:
-        x8, dtype = Operand(*more[:3]), autocast_dtype(x)
-        in_site, ctx.packed_site, y_site, out_site, ctx.output_site = more[3:]
+        in_site, ctx.d_packed_site, y_site, out_site, ctx.d_output_site = sites
+        dtype = autocast_dtype(x)
+        x8 = Operand(x_rows, x_columns, x_unit)
         in8, out8 = fp8_cast(w_in, E4M3, in_site), fp8_cast(w_out, E4M3, out_site)
         packed = project(x8, in8, dtype).unflatten(0, x.shape[:2])
-        _, checkpoints, *y = _fp8_scan(packed, bias, resets, y_site)
-        scanned = packed, bias, resets, checkpoints
-        ctx.save_for_backward(*scanned, *x8[1:], *in8[1:], *y[1:], *out8[1:])
-        return project(Operand(*y), out8, dtype).view(x.shape)
+        _, checkpoints, *y_operand = _fp8_scan(packed, bias, resets, y_site)
+        y8 = Operand(*y_operand)
+        for_scan = (packed, bias, resets, checkpoints)
+        for_in = (x8.columns, x8.unit, in8.columns, in8.unit)
+        for_out = (y8.columns, y8.unit, out8.columns, out8.unit)
+        ctx.save_for_backward(*for_scan, *for_in, *for_out)
+        return project(y8, out8, dtype).view(x.shape)
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        saved, shape, dtype = ctx.saved_tensors, d_output.shape, d_output.dtype
-        scanned, x, w_in, y, w_out = saved[:4], saved[4:6], saved[6:8], saved[8:10], saved[10:]
-        g = fp8_cast(d_output.flatten(0, 1), E5M2, ctx.output_site)
-        d_y = input_gradient(g, w_out, dtype).view(shape)
-        d_bias, *parts = _fp8_scan_backward(*scanned, d_y, ctx.packed_site)
-        d_packed = Operand(*parts)
-        d_x = input_gradient(d_packed, w_in, dtype).view(shape)
-        return d_x, weight_gradient(d_packed, x), d_bias, weight_gradient(g, y), *[None] * 9
+        packed, bias, resets, checkpoints, *for_matmuls = ctx.saved_tensors
+        x_columns, x_unit, in_columns, in_unit, *for_out = for_matmuls
+        y_columns, y_unit, out_columns, out_unit = for_out
+        shape, dtype = d_output.shape, d_output.dtype
+
+        g = fp8_cast(d_output.flatten(0, 1), E5M2, ctx.d_output_site)
+        d_y = input_gradient(g, out_columns, out_unit, dtype).view(shape)
+        d_bias, *d_packed_operand = _fp8_scan_backward(
+            packed, bias, resets, checkpoints, d_y, ctx.d_packed_site
+        )
+        d_packed = Operand(*d_packed_operand)
+        d_x = input_gradient(d_packed, in_columns, in_unit, dtype).view(shape)
+        d_w_in = weight_gradient(d_packed, x_columns, x_unit)
+        d_w_out = weight_gradient(g, y_columns, y_unit)
+        no_gradients = [None] * 9  # for the resets, the operand and the sites
+        return d_x, d_w_in, d_bias, d_w_out, *no_gradients
 
 
 def fp8_recurrence(
@@ -139,8 +168,12 @@ def fp8_recurrence(
     resets: Tensor | None,
     sites: Sequence[Tensor],
 ) -> Tensor:
-    node, x8 = x = written(x, fp8_cast, sites[0])
-    (batch, length, width), weights = node.shape, (w_in, gate_bias, w_out)
-    if length % STEPS or batch * length % MULTIPLE or width % MULTIPLE:
-        return _eager_fp8.fp8_recurrence(x, *weights, resets, sites, packed_scan, fp8_linear)
-    return _Recurrence.apply(node, *weights, resets, *x8, *sites[1:])
+    x_site, *other_sites = sites
+    x = written(x, fp8_cast, x_site)
+    batch, length, width = x.node.shape
+    needs_padding = length % STEPS or batch * length % MULTIPLE or width % MULTIPLE
+    if needs_padding:
+        return _eager_fp8.fp8_recurrence(
+            x, w_in, gate_bias, w_out, resets, sites, packed_scan, fp8_linear
+        )
+    return _Recurrence.apply(x.node, w_in, gate_bias, w_out, resets, *x.operand, *other_sites)

@@ -22,7 +22,7 @@ from .tiling import MAX_HEAD_DIM, launch_arguments
 from .top_k import fill_choices
 from .window import delta_kernel, window_dkdv_kernel, window_dq_kernel, window_forward_kernel
 
-MAX_PAIRS = 2**30  # for each row and head; tokens and pairs are counted in int32
+MAX_PAIRS = 2**30  # for each sequence and head; tokens and pairs are counted in int32
 
 
 def _choices(q: Tensor, k: Tensor, doc_start: Tensor, top: int, *_: Any) -> Tensor:
@@ -97,7 +97,8 @@ def _attend_chunks(
     y, lse, pairs, bucket_ends = _outputs(q, k, v, choices, chunk_size)
     if y.numel() == 0:
         return y, lse.zero_(), pairs.zero_(), bucket_ends.zero_()
-    doc_start, partial_y, partial_lse = doc_start.contiguous(), None, None
+    doc_start = doc_start.contiguous()
+    partial_y, partial_lse = None, None
     if pairs.numel():
         sort_pairs(
             choices.contiguous(), chunk_size, local, window, pairs=pairs, bucket_ends=bucket_ends
@@ -178,16 +179,17 @@ def _attend_chunks_backward(
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     q, k, v, choices, ctx.chunk_size, ctx.local, _, doc_start, doc_end = inputs
-    ctx.save_for_backward(q, k, v, choices, doc_start, doc_end, *output)
-    ctx.mark_non_differentiable(*output[1:])
+    y, lse, pairs, bucket_ends = output
+    ctx.save_for_backward(q, k, v, choices, doc_start, doc_end, y, lse, pairs, bucket_ends)
+    ctx.mark_non_differentiable(lse, pairs, bucket_ends)
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, d_y: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if d_y is None:
         return (None,) * 9
-    gradients = _attend_chunks_backward(*ctx.saved_tensors, ctx.chunk_size, ctx.local, d_y)
-    return *gradients, *(None,) * 6
+    d_q, d_k, d_v = _attend_chunks_backward(*ctx.saved_tensors, ctx.chunk_size, ctx.local, d_y)
+    return d_q, d_k, d_v, None, None, None, None, None, None
 
 
 _choose_chunks.register_fake(_choices)
@@ -224,7 +226,8 @@ def attend_chunks(
     window: int,
 ) -> Tensor:
     """See `eager.attend_chunks`. `choices` must be ones that `choose_chunks` could return."""
-    return _attend_chunks(q, k, v, choices, chunk_size, local, window, *bounds)[0]
+    y, *_ = _attend_chunks(q, k, v, choices, chunk_size, local, window, *bounds)
+    return y
 
 
 def pooled_attention(
@@ -243,9 +246,11 @@ def pooled_attention(
     contract.check_pooled_attention(q, k, v, resets, chunk_size, local, top, window, recency)
     if q.shape[3] > MAX_HEAD_DIM:
         raise ValueError(f"head_dim must be at most {MAX_HEAD_DIM}, got {q.shape[3]}")
-    if q.shape[1] * max(max_choices(q.shape[1], chunk_size, local, top, window), 1) > MAX_PAIRS:
-        raise ValueError(f"time * top must be at most {MAX_PAIRS}, got {q.shape[1]} * {top}")
+    length = q.shape[1]
+    pairs = length * max(max_choices(length, chunk_size, local, top, window), 1)
+    if pairs > MAX_PAIRS:
+        raise ValueError(f"time * top must be at most {MAX_PAIRS}, got {length} * {top}")
     q, k, v = (x.to(contract.autocast_dtype(x)) for x in (q, k, v))
-    bounds = document_bounds(resets, q)
-    choices = choose_chunks(q, k, bounds[0], chunk_size, local, top, window, recency)
-    return attend_chunks(q, k, v, choices, bounds, chunk_size, local, window)
+    doc_start, doc_end = document_bounds(resets, q)
+    choices = choose_chunks(q, k, doc_start, chunk_size, local, top, window, recency)
+    return attend_chunks(q, k, v, choices, (doc_start, doc_end), chunk_size, local, window)

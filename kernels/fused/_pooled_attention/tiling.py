@@ -1,8 +1,9 @@
 """Block sizes and indexing for the kernels of `pooled_attention`.
 
-Chunks count from their document's start, so they lie anywhere in a packed row. But whole chunks
-do not overlap, so the one that starts at token `s` has the slot `s // chunk_size` to itself. A row
-has `T // chunk_size` slots whatever its documents, and a document's chunks fill consecutive ones.
+Chunks count from their document's start, so they lie anywhere in a packed sequence. But whole
+chunks do not overlap, so the one that starts at token `s` has the slot `s // chunk_size` to itself.
+A sequence has `T // chunk_size` slots whatever its documents, and a document's chunks fill
+consecutive ones.
 """
 
 from typing import Any, NamedTuple

@@ -134,10 +134,11 @@ def fill_choices(
         q.device,
         keys=strided(k),
         **shared,
-        **{
-            name: arguments[name]
-            for name in ("length", "heads", "HEAD_DIM", "ACC_DTYPE", "BLOCK_D")
-        },
+        length=length,
+        heads=heads,
+        HEAD_DIM=head_dim,
+        ACC_DTYPE=arguments["ACC_DTYPE"],
+        BLOCK_D=arguments["BLOCK_D"],
         BLOCK_T=next_power_of_2(chunk_size, 1, 4096 // arguments["BLOCK_D"]),
         num_warps=2,
     )

@@ -4,8 +4,8 @@ Blocks outside the window or the document are skipped, and only those on an edge
 window has so few blocks that one loop serves both kinds: a loop for each would restart the software
 pipeline. The accumulators of y and dq start from the partial results of `chunks.py`, if any.
 
-Programs over queries run last block first. Those are the longest when the window covers the row,
-and their partial results are the likeliest to be in the L2 cache.
+Programs over queries run last block first. Those are the longest when the window covers the
+sequence, and their partial results are the likeliest to be in the L2 cache.
 """
 
 import triton

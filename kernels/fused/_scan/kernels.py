@@ -1,6 +1,6 @@
 """The device code of the scan; `ops.py` has the formulas, and `tiles.py` the layout.
 
-A program handles BLOCK_D channels of one row, and loops over its split of time in tiles. Each
+A program handles BLOCK_D channels of one sequence, and loops over its split of time in tiles. Each
 segment of a tile is reduced to a single step, only those steps are scanned across threads, and each
 thread then scans its own segment. A `carry` is a block in which every segment holds the state that
 enters the next tile.
@@ -103,7 +103,7 @@ def _scan_segments(
 def _program(
     width: tl.tensor, splits: tl.tensor, SEGMENTS: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's row, split, segments `[SEGMENTS, 1]` and channels `[1, BLOCK_D]`."""
+    """This program's sequence, split, segments `[SEGMENTS, 1]` and channels `[1, BLOCK_D]`."""
     blocks = (width + BLOCK_D - 1) // BLOCK_D
     channel = tl.program_id(0) % blocks * BLOCK_D + tl.arange(0, BLOCK_D)
     row_split = tl.program_id(0) // blocks
@@ -182,17 +182,21 @@ def scan_reduce_kernel(
     WHOLE: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    row, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
+    COORDS: tl.constexpr = 4 if WHOLE else 5  # only a masked tile needs the width
+    batch, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
     bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
     STRIDE: tl.constexpr = -SEGMENTS * STEPS if REVERSE else SEGMENTS * STEPS
     first_tile = (split + 1) * tiles_per_split - 1 if REVERSE else split * tiles_per_split
     first = (first_tile * SEGMENTS + segment) * STEPS
     zeros = tl.full((SEGMENTS, BLOCK_D), 0, ACC_DTYPE)
     carry, decays = zeros, zeros + 1
-    next_flags = load_resets(resets, row, first, length, STEPS)
+    next_flags = load_resets(resets, batch, first, length, STEPS)
     for tile in tl.range(tiles_per_split, num_stages=NUM_STAGES):
-        coords = (row, first + tile * STRIDE, channel, length, width)[: 5 - WHOLE]
-        flags, next_flags = next_flags, load_resets(resets, row, coords[1] + STRIDE, length, STEPS)
+        coords = (batch, first + tile * STRIDE, channel, length, width)[:COORDS]
+        flags, next_flags = (
+            next_flags,
+            load_resets(resets, batch, coords[1] + STRIDE, length, STEPS),
+        )
         g, a = _load_gates(gate, bias, coords, flags, FORM)
         b = load_tile(source, coords, STEPS, ACC_DTYPE)
         b = _gate_output(b, out_gate, coords) if REVERSE else _multiply(g, b)
@@ -202,7 +206,7 @@ def scan_reduce_kernel(
 
     _, decays = _scan_segments(decays, zeros, zeros + 1, REVERSE)
     writer = (segment == 0) & (channel < width)
-    pointer = _state_at(aggregates, 2 * (row * splits + split), segment, channel, width)
+    pointer = _state_at(aggregates, 2 * (batch * splits + split), segment, channel, width)
     tl.store(pointer, decays, writer)
     tl.store(pointer + width, carry, writer)
 
@@ -232,21 +236,24 @@ def scan_forward_kernel(
     WHOLE: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    row, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
+    COORDS: tl.constexpr = 4 if WHOLE else 5  # only a masked tile needs the width
+    batch, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
     bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
-    carry = _load_state(state, row, segment, channel, width, ACC_DTYPE)
-    carry = _apply_aggregates(carry, aggregates, row * splits, split, segment, channel, width, 1)
+    carry = _load_state(state, batch, segment, channel, width, ACC_DTYPE)
+    carry = _apply_aggregates(carry, aggregates, batch * splits, split, segment, channel, width, 1)
 
     BLOCK_T: tl.constexpr = SEGMENTS * STEPS
     tiles = (length + BLOCK_T - 1) // BLOCK_T
     begin = split * tiles_per_split
     writer, peak = (segment == 0) & (channel < width), tl.full(carry.shape, 0, ACC_DTYPE)
-    next_flags = load_resets(resets, row, begin * BLOCK_T + segment * STEPS, length, STEPS)
+    next_flags = load_resets(resets, batch, begin * BLOCK_T + segment * STEPS, length, STEPS)
     for tile in tl.range(begin, tl.minimum(begin + tiles_per_split, tiles), num_stages=NUM_STAGES):
-        coords = (row, tile * BLOCK_T + segment * STEPS, channel, length, width)[: 5 - WHOLE]
+        coords = (batch, tile * BLOCK_T + segment * STEPS, channel, length, width)[:COORDS]
         flags = next_flags
-        next_flags = load_resets(resets, row, coords[1] + BLOCK_T, length, STEPS)
-        tl.store(_state_at(checkpoints, row * tiles + tile, segment, channel, width), carry, writer)
+        next_flags = load_resets(resets, batch, coords[1] + BLOCK_T, length, STEPS)
+        tl.store(
+            _state_at(checkpoints, batch * tiles + tile, segment, channel, width), carry, writer
+        )
         g, a = _load_gates(gate, bias, coords, flags, FORM)
         b = _multiply(g, load_tile(value, coords, STEPS, ACC_DTYPE))
         decay, acc = _reduce_steps(a, b, False)
@@ -260,7 +267,7 @@ def scan_forward_kernel(
     if unit is not None:
         record_peak(y[6], unit, tl.max(peak))
     if split == splits - 1:
-        tl.store(_state_at(final_state, row, segment, channel, width), carry, writer)
+        tl.store(_state_at(final_state, batch, segment, channel, width), carry, writer)
 
 
 @triton.jit(do_not_specialize=["length", "splits", "tiles_per_split"])
@@ -292,10 +299,11 @@ def scan_backward_kernel(
     WHOLE: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    row, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
+    COORDS: tl.constexpr = 4 if WHOLE else 5  # only a masked tile needs the width
+    batch, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
     bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
-    carry = _load_state(d_final_state, row, segment, channel, width, ACC_DTYPE)
-    last_split = row * splits + splits - 1
+    carry = _load_state(d_final_state, batch, segment, channel, width, ACC_DTYPE)
+    last_split = batch * splits + splits - 1
     carry = _apply_aggregates(
         carry, aggregates, last_split, splits - 1 - split, segment, channel, width, -1
     )
@@ -304,18 +312,18 @@ def scan_backward_kernel(
     tiles = (length + BLOCK_T - 1) // BLOCK_T
     last = tl.minimum((split + 1) * tiles_per_split, tiles) - 1
     d_bias_acc, peak = tl.full(carry.shape, 0, ACC_DTYPE), tl.full(carry.shape, 0, ACC_DTYPE)
-    next_flags = load_resets(resets, row, last * BLOCK_T + segment * STEPS, length, STEPS)
+    next_flags = load_resets(resets, batch, last * BLOCK_T + segment * STEPS, length, STEPS)
     for iteration in tl.range(last + 1 - split * tiles_per_split, num_stages=NUM_STAGES):
         tile = last - iteration
-        coords = (row, tile * BLOCK_T + segment * STEPS, channel, length, width)[: 5 - WHOLE]
+        coords = (batch, tile * BLOCK_T + segment * STEPS, channel, length, width)[:COORDS]
         flags = next_flags
-        next_flags = load_resets(resets, row, coords[1] - BLOCK_T, length, STEPS)
+        next_flags = load_resets(resets, batch, coords[1] - BLOCK_T, length, STEPS)
 
         # Recompute the tile's forward pass from its checkpoint.
         g, a = _load_gates(gate, bias, coords, flags, FORM)
         v = load_tile(value, coords, STEPS, ACC_DTYPE)
         decay, acc = _reduce_steps(a, _multiply(g, v), False)
-        c = _load_state(checkpoints, row * tiles + tile, segment, channel, width, ACC_DTYPE)
+        c = _load_state(checkpoints, batch * tiles + tile, segment, channel, width, ACC_DTYPE)
         c, _ = _scan_segments(decay, acc, c, False)
         states, gate_grads = (), ()
         for step in tl.static_range(STEPS):
@@ -350,9 +358,9 @@ def scan_backward_kernel(
     if unit is not None:
         record_peak(d_gate[6], unit, tl.max(peak))
     if d_bias is not None:
-        pointer = d_bias + (row * splits + split) * width + channel
+        pointer = d_bias + (batch * splits + split) * width + channel
         tl.store(pointer, tl.sum(d_bias_acc, axis=0, keep_dims=True), channel < width)
     if d_state is not None:
         if split == 0:
             writer = (segment == 0) & (channel < width)
-            tl.store(_state_at(d_state, row, segment, channel, width), carry, writer)
+            tl.store(_state_at(d_state, batch, segment, channel, width), carry, writer)

@@ -5,8 +5,8 @@ Backward   h[t] = dy[t]·silu(o[t]) + a[t+1]·h[t+1],  da = h·c[t-1],  db = h, 
 Gated      a = 1 - g,  b = g·v,  so dg = h·(v - c[t-1]) and dv = h·g
 
 It moves 3 tensors forward and 5 backward, or 4 and 7 with the output gate. `c` is not saved: the
-backward pass recomputes it from one state per tile. Where rows and channels are too few to fill
-the GPU, time is split across programs, and a first pass reduces each split (reduce-then-scan).
+backward pass recomputes it from one state per tile. Where sequences and channels are too few to
+fill the GPU, time is split across programs, and a first pass reduces each split (reduce-then-scan).
 """
 
 from typing import Any, NamedTuple
@@ -38,7 +38,8 @@ class Config(NamedTuple):
     segments: int
     block_d: int
     num_warps: int
-    stages: tuple[int, int] = (3, 3)  # forward and backward, in 16 bits
+    forward_stages: int = 3  # for 16-bit values, like the two below
+    backward_stages: int = 3
     maxnreg: int | None = None  # 168 fits 12 warps on an SM
 
 
@@ -46,7 +47,7 @@ class Config(NamedTuple):
 # give more threads to the output gate's arithmetic, as long as all programs fit on the GPU at once.
 CONFIGS = {
     "split": Config(2, 128, 4),
-    "plain": Config(2, 32, 1, stages=(6, 5)),
+    "plain": Config(2, 32, 1, forward_stages=6, backward_stages=5),
     "few": Config(16, 16, 4, maxnreg=168),
     "some": Config(8, 32, 4, maxnreg=168),
     "many": Config(4, 32, 2),
@@ -57,7 +58,8 @@ def _pick_config(gate: Tensor, out_gate: Tensor | None, fp8: bool) -> Config:
     if INTERPRETED:  # the interpreter's cost is per tile, whatever its size
         return Config(8, 32, 4)
     programs, sms = gate.shape[0] * cdiv(gate.shape[2], 32), num_sms(gate.device)
-    if programs * (1 if out_gate is None else 2) < sms:
+    too_few = programs < sms if out_gate is None else 2 * programs < sms
+    if too_few:
         return CONFIGS["many" if fp8 else "split"]  # the transposed copy wants taller tiles
     if out_gate is None:
         return CONFIGS["plain"]
@@ -80,6 +82,8 @@ def _launch_arguments(
     if 0 < programs < sms:
         tiles_per_split = max(cdiv(tiles, PROGRAMS_PER_SM * sms // programs), MIN_SPLIT // block_t)
     splits = cdiv(tiles, tiles_per_split)
+    whole_tiles = length % (tiles_per_split * block_t) == 0 and width % config.block_d == 0
+    stages = config.backward_stages if backward else config.forward_stages
     return programs * splits, {
         **register_limit(config.maxnreg if dtype.itemsize == 2 else None, gate.device),
         "num_warps": config.num_warps,
@@ -92,25 +96,30 @@ def _launch_arguments(
         "SEGMENTS": config.segments,
         "STEPS": STEPS,
         "BLOCK_D": config.block_d,
-        "WHOLE": length % (tiles_per_split * block_t) == width % config.block_d == 0,
+        "WHOLE": whole_tiles,
         # Stages of wider values outgrow shared memory.
-        "NUM_STAGES": config.stages[backward] if dtype.itemsize == 2 else 1,
+        "NUM_STAGES": stages if dtype.itemsize == 2 else 1,
     }
 
 
 def _unpack(sequences: list[Any]) -> list[Any]:
     """Gate, value and output gate (or None), from separate tensors or from one packed tensor."""
-    if len(sequences) == 1:
-        return [None] * 3 if sequences[0] is None else list(sequences[0].chunk(3, dim=-1))
-    return [*sequences, None][:3]
+    if len(sequences) == 3:
+        return sequences
+    if len(sequences) == 2:
+        return [*sequences, None]
+    (packed,) = sequences
+    if packed is None:  # a gradient that is not needed
+        return [None, None, None]
+    return list(packed.chunk(3, dim=-1))
 
 
-def as_sequence(tensor: Tensor | None) -> tuple[Any, ...] | None:
+def as_sequence(tensor: Tensor | None) -> Any:
     """A constant time stride makes addresses immediates, which frees a third of the registers."""
     if tensor is None:
         return None
-    row, time, channel = tensor.stride()
-    return tensor, row, tl.constexpr(time), channel
+    batch_stride, time_stride, channel_stride = tensor.stride()
+    return tensor, batch_stride, tl.constexpr(time_stride), channel_stride
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -127,7 +136,8 @@ def prepare(
 ) -> tuple[int, dict[str, Any]]:
     """Run the reduce pass if needed. Returns the forward launch, or given `d_y` the backward."""
     gate, value, out_gate = _unpack(sequences)
-    dtype, config = contract.promoted(*sequences), _pick_config(gate, out_gate, fp8)
+    dtype = contract.promoted(*sequences)
+    config = _pick_config(gate, out_gate, fp8)
     reverse = d_y is not None
     programs, shared = _launch_arguments(gate, config, dtype, form, reverse)
     shared["gate"], shared["out_gate"] = as_sequence(gate), as_sequence(out_gate)
@@ -151,11 +161,10 @@ def scan_outputs(
     acc_dtype = contract.accumulator(dtype)
     block_t = _pick_config(gate, out_gate, fp8).segments * STEPS
     tiles = (length + block_t - 1) // block_t
-    return (
-        gate.new_empty(gate.shape, dtype=dtype),
-        gate.new_empty((batch, width), dtype=acc_dtype),
-        gate.new_empty((batch, tiles, width), dtype=acc_dtype),
-    )
+    y = gate.new_empty(gate.shape, dtype=dtype)
+    final_state = gate.new_empty((batch, width), dtype=acc_dtype)
+    checkpoints = gate.new_empty((batch, tiles, width), dtype=acc_dtype)
+    return y, final_state, checkpoints
 
 
 @custom_op
@@ -241,8 +250,9 @@ def _keep(gradients: list[Tensor], needs_grad: list[bool]) -> list[Tensor | None
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     sequences, gate_bias, state, resets, ctx.form = inputs
     ctx.needs_grad = [x is not None and x.requires_grad for x in (*sequences, gate_bias, state)]
-    ctx.save_for_backward(output[2], gate_bias, resets, *sequences)
-    ctx.mark_non_differentiable(output[2])
+    _y, _final_state, checkpoints = output
+    ctx.save_for_backward(checkpoints, gate_bias, resets, *sequences)
+    ctx.mark_non_differentiable(checkpoints)
     ctx.set_materialize_grads(False)
 
 
@@ -251,7 +261,8 @@ def _backward(
 ) -> tuple[Any, ...]:
     checkpoints, gate_bias, resets, *sequences = ctx.saved_tensors
     if d_y is None:
-        d_y = torch.zeros_like(_unpack(sequences)[0])
+        gate, _value, _out_gate = _unpack(sequences)
+        d_y = torch.zeros_like(gate)
     gradients = _scan_backward(
         sequences, checkpoints, ctx.needs_grad, gate_bias, resets, ctx.form, d_y, d_final_state
     )
@@ -269,7 +280,8 @@ def linear_scan(
 ) -> tuple[Tensor, Tensor]:
     """`c[t] = a[t]·c[t-1] + b[t]` and the final state. See `eager.linear_scan`."""
     contract.check_scan(state, resets, a=a, b=b)
-    return _scan([a, b], None, state, resets, "linear")[:2]
+    y, final_state, _ = _scan([a, b], None, state, resets, "linear")
+    return y, final_state
 
 
 def gated_scan(
@@ -286,12 +298,15 @@ def gated_scan(
     contract.check_scan(state, resets, gate=gate, value=value)
     contract.check_gates(gate, logits, gate_bias, out_gate)
     sequences = [gate, value] if out_gate is None else [gate, value, out_gate]
-    return _scan(sequences, gate_bias, state, resets, "logits" if logits else "gated")[:2]
+    y, final_state, _ = _scan(sequences, gate_bias, state, resets, "logits" if logits else "gated")
+    return y, final_state
 
 
 def packed_scan(
     packed: Tensor, gate_bias: Tensor, state: Tensor | None, resets: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The model's scan of one projection, whose gradient is written packed and needs no `cat`."""
-    contract.check_scan(state, resets, x=_unpack([packed])[0])
-    return _scan([packed], gate_bias, state, resets, "logits")[:2]
+    gate, _value, _out_gate = _unpack([packed])
+    contract.check_scan(state, resets, x=gate)
+    y, final_state, _ = _scan([packed], gate_bias, state, resets, "logits")
+    return y, final_state

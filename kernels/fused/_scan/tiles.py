@@ -1,10 +1,10 @@
 """Loads and stores of the scan's tiles.
 
 A tile is SEGMENTS segments of STEPS steps, held as a tuple of STEPS blocks `[SEGMENTS, BLOCK_D]`,
-so that consecutive steps lie in one thread's registers. `coords` locates it: `(row, each segment's
-first step, channels, length)`, and the width unless every tile is whole.
+so that consecutive steps lie in one thread's registers. `coords` locates it: `(batch, each
+segment's first step, channels, length)`, and the width unless every tile is whole.
 
-A `sequence` is `(pointer, row stride, time stride, channel stride)`. An output in fp8 has three
+A `sequence` is `(pointer, batch stride, time stride, channel stride)`. An output in fp8 has three
 more entries: its transpose, the row stride of that, and its site.
 """
 
@@ -30,8 +30,8 @@ def step_mask(coords: tl.tuple, step: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _first_step(sequence: tl.tuple, coords: tl.tuple) -> tl.tensor:
     """Pointers to the first step of each segment."""
-    row, first, channel = coords[:3]
-    pointer = sequence[0] + row * sequence[1] + channel.to(tl.int64) * sequence[3]
+    batch, first, channel = coords[:3]
+    pointer = sequence[0] + batch * sequence[1] + channel.to(tl.int64) * sequence[3]
     return pointer + first.to(tl.int64) * sequence[2]
 
 
@@ -80,13 +80,13 @@ def _store_transposed(
 ) -> tuple[tl.tuple, tl.tensor]:
     """Returns the tile in fp8, and the raised peak. STEPS must divide the length."""
     STEPS: tl.constexpr = len(tile)
-    row, first, channel, length = coords[:4]
+    batch, first, channel, length = coords[:4]
     scale, mask = tl.load(sequence[6]), step_mask(coords, 0)
     cast, largest = (), peak
     for step in tl.static_range(STEPS):
         cast += (fp8_for_two_stores(tile[step] * scale, sequence[0].dtype.element_ty),)
         largest = tl.maximum(largest, tl.abs(tile[step]))
-    offset = channel.to(tl.int64) * sequence[5] + row * (length // STEPS) * STEPS + first
+    offset = channel.to(tl.int64) * sequence[5] + batch * (length // STEPS) * STEPS + first
     block = _joined(cast).reshape(peak.shape[0], peak.shape[1], STEPS)
     tl.store(sequence[4] + offset[:, :, None] + tl.arange(0, STEPS), block, mask[:, :, None])
     return cast, tl.where(mask, largest, peak)
@@ -109,7 +109,7 @@ def store_tile(sequence: tl.tuple, coords: tl.tuple, tile: tl.tuple, peak: tl.te
 
 @triton.jit
 def load_resets(
-    resets: tl.tuple, row: tl.tensor, first: tl.tensor, length: tl.tensor, STEPS: tl.constexpr
+    resets: tl.tuple, batch: tl.tensor, first: tl.tensor, length: tl.tensor, STEPS: tl.constexpr
 ) -> tl.tuple:
     """Callers prefetch these a tile ahead: Triton does not pipeline loads of single bytes."""
     flags = ()
@@ -118,6 +118,6 @@ def load_resets(
             flags += (tl.full(first.shape, 0, tl.int8),)
         else:
             time = first + step
-            pointer = resets[0] + row * resets[1] + time.to(tl.int64) * resets[2]
+            pointer = resets[0] + batch * resets[1] + time.to(tl.int64) * resets[2]
             flags += (tl.load(pointer, (time >= 0) & (time < length), other=0),)
     return flags
