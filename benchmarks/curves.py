@@ -13,7 +13,6 @@ from collections import defaultdict
 from pathlib import Path
 
 from gatefuse.recipes.reporting import plots
-from gatefuse.recipes.reporting.page import write_png
 
 AXES = {"step": "step", "share": "share of the run", "seconds": "seconds of steady training"}
 
@@ -30,8 +29,11 @@ def mean_curve(folder: Path, metric: str, axis: str) -> tuple[list[float], list[
             sys.exit(f"error: the runs under {folder} have not logged {key}")
         return [statistics.fmean(row[key] for row in rows[step]) for step in sorted(rows)]
 
-    y, x = means(metric), means("perf/steady_seconds" if axis == "seconds" else "step")
-    return [each / x[-1] for each in x] if axis == "share" else x, y
+    y = means(metric)
+    x = means("perf/steady_seconds" if axis == "seconds" else "step")
+    if axis == "share":
+        x = [step / x[-1] for step in x]
+    return x, y
 
 
 def main() -> None:
@@ -47,7 +49,7 @@ def main() -> None:
         )
     given = parser.parse_args()
     curves = {each.name: mean_curve(each, given.metric, given.axis) for each in given.folders}
-    write_png(given.output, plots.lines(given.title, AXES[given.axis], given.metric, curves))
+    plots.lines(given.title, AXES[given.axis], given.metric, curves).write_png(given.output)
 
 
 if __name__ == "__main__":

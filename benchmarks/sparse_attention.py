@@ -17,7 +17,9 @@ from gatefuse.kernels import eager, fused
 from gatefuse.recipes.measuring.ops.timing import seconds_per_call
 from gatefuse.recipes.reporting.tables import Table, show
 
-SHAPES, HEADS, HEAD_DIM, ROUNDS = [(16, 2048), (1, 32768)], 16, 64, 3
+SHAPES = [(16, 2048), (1, 32768)]  # batch size and sequence length
+HEADS, HEAD_DIM = 16, 64
+ROUNDS = 3
 
 
 def nsa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -35,7 +37,7 @@ FORMS: dict[str, tuple[Callable[..., Tensor], int]] = {  # each with its heads o
     "fused": (fused.pooled_attention, HEADS),
     "flex_attention": (torch.compile(eager.pooled_attention, dynamic=False), HEADS),
     "fla's NSA": (nsa, 1),
-    "SDPA over the whole row": (dense, HEADS),
+    "SDPA over the whole sequence": (dense, HEADS),
 }
 
 

@@ -1,4 +1,4 @@
-"""`recipe=ablate`: train each arm in a fresh process, compare them, and judge parity."""
+"""`recipe=ablate`: train each variant in a fresh process, compare them, and judge parity."""
 
 import tempfile
 from dataclasses import replace
@@ -18,7 +18,8 @@ def run(settings: Settings) -> Record:
     if settings.trainer.world_size > 1:
         raise UserError("an ablation compares kernels on one device: leave out trainer.devices")
     job = Job.prepare(settings)
-    settings, arms = job.settings, plan(job.settings)
+    settings = job.settings
+    arms = plan(settings)
 
     from .measuring.ablation import gate, publishing, report, results, running
 
@@ -32,7 +33,8 @@ def run(settings: Settings) -> Record:
     with folder.locked(), tempfile.TemporaryDirectory() as caches:
         if folder.checkpoints():
             raise UserError(f"{folder} holds a training run: choose another run_dir")
-        records = results.earlier_records(file := folder.claim("results.json"), conditions)
+        file = folder.claim("results.json")
+        records = results.earlier_records(file, conditions)
         folder.write_settings(settings)
         group = settings.wandb.group or f"ablate-{folder.run_id()}-{key}"
         shared = replace(settings, wandb=replace(settings.wandb, group=group))
@@ -40,12 +42,12 @@ def run(settings: Settings) -> Record:
 
         missing = [arm for arm in arms if records.get(arm.name, {}).get("steps", 0) < arm.steps]
         for arm in missing:
-            say(f"\nArm {arm.name}: {arm.steps} steps", "bold")
+            say(f"\nVariant {arm.name}: {arm.steps} steps", "bold")
             own = folder / "arms" / key / arm.name.replace("#", "-")
             records[arm.name] = running.run_arm(arm, shared, own, Path(caches), labels)
             atomic.write_json(file, results.assemble(job, conditions, arms, records))
         final = atomic.finite(results.assemble(job, conditions, arms, records))
-        final["gate"] = baseline and gate.judge(final, baseline)
+        final["gate"] = gate.judge(final, baseline) if baseline else None
         atomic.write_json(file, final)
         report.report(final, folder.path)
         if missing:

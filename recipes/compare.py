@@ -7,6 +7,7 @@ from .config.settings import Settings
 from .folders.run import RunFolder
 from .measuring.comparison.groups import describe, differing_keys, find_runs, grouped
 from .measuring.comparison.ranking import rank
+from .measuring.comparison.report import report
 
 
 def run(settings: Settings, command: str | None = None) -> Record:
@@ -20,8 +21,5 @@ def run(settings: Settings, command: str | None = None) -> Record:
     }
     folder = RunFolder.at(settings.run_dir).expecting("comparison.html")
     atomic.write_json(folder.claim("comparison.json"), comparison)
-
-    from .measuring.comparison.report import report  # matplotlib is slow to import
-
     report(comparison, groups, folder.path, settings.wandb)
     return comparison

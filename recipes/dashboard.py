@@ -18,7 +18,7 @@ def run(settings: Settings) -> Record:
     if history:
         page = RunFolder.at(settings.run_dir).claim("dashboard.html")
         write_history(history, page)
-        say(f"The history of {len(history)} ablation{'s' * (len(history) > 1)} is in {page}")
+        say(f"The history of the ablations under {folder} is in {page}")
     else:
         say(f"No results.json under {folder}: run recipe=ablate, or set dashboard.results")
 
@@ -35,13 +35,10 @@ def run(settings: Settings) -> Record:
 
 
 def _save_workspace(destination: Record) -> str:
-    import wandb
-
-    from .measuring.ablation.workspace import save_workspace
+    from .measuring.ablation.workspace import save_workspace  # slow to import
 
     try:
-        entity = destination["entity"] or wandb.Api().default_entity
-        return save_workspace(str(entity), destination["project"])
+        return save_workspace(destination["entity"], destination["project"])
     except Exception as error:  # from the network, the server or the client
         raise UserError(
             f"wandb did not save the workspace: {reason(error)}. "

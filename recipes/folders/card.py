@@ -4,20 +4,18 @@ It is meant to be published, so it names files without their folders, and what a
 escaped so that it shows as text.
 """
 
-import html
 import re
 from pathlib import PureWindowsPath
 from typing import Any
 
 from ..base.formats import Record, read_json
 from ..config.stored import Values, flatten, read_values
+from ..reporting.tables import Table
 from .model import StoredModel
-
-__all__ = ["model_card"]
 
 SETTINGS = {
     "recipe": "Recipe",
-    "train.batch_size": "Rows a step",
+    "train.batch_size": "Batch size",
     "optimizer.name": "Optimiser",
     "optimizer.lr": "Peak learning rate",
     "precision": "Precision",
@@ -32,7 +30,6 @@ SCORES = {
     "val_rmse": "RMSE",
     "val_spearman": "Spearman",
 }
-MARKUP = re.compile(r"[\\`*\[\]|~$:@#!{}]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 CARD = """\
 ---
 library_name: transformers
@@ -56,7 +53,7 @@ print(model({text}, {options}))
 
 def model_card(stored: StoredModel, parameters: int) -> str:
     settings, results = _records(stored)
-    sizes = stored.config
+    sizes, task = stored.config, stored.task
     model = {
         "Architecture": stored.architecture,
         "Parameters": parameters,
@@ -64,14 +61,13 @@ def model_card(stored: StoredModel, parameters: int) -> str:
         "Blocks": sizes.layers,
         "Mixers": ", ".join(sizes.mixers),
         "Vocabulary": stored.tokenizer.vocab_size,
-        "Tokens in a training row": stored.seq_len,
-        "Task": stored.task.name + ", on pairs of texts" * stored.task.pairs,
-        "Labels": ", ".join(stored.task.labels),
+        "Sequence length": stored.seq_len,
+        "Task": f"{task.name}, on pairs of texts" if task.pairs else task.name,
+        "Labels": ", ".join(task.labels),
     }
+    files = _file_names(settings.get("data.train"))
     training = {
-        "Data": settings.get("data.name")
-        or _file_names(settings.get("data.train"))
-        or settings.get("data.source"),
+        "Data": settings.get("data.name") or files or settings.get("data.source"),
         "Started from": _file_names(settings.get("checkpoint")),
         "Steps": results.get("best_step") or results.get("steps"),
         **{title: settings.get(key) for key, title in SETTINGS.items()},
@@ -79,8 +75,8 @@ def model_card(stored: StoredModel, parameters: int) -> str:
         "Commit of gatefuse": results.get("commit"),
     }
     scores = {title: results.get(key) for key, title in SCORES.items()}
-    sections = {"Model": model, "Training": training, "Validation": scores}
-    return _opening(stored) + "".join(_section(title, rows) for title, rows in sections.items())
+    tables = [_table("Model", model), _table("Training", training), _table("Validation", scores)]
+    return "\n".join([_opening(stored), *(table.markdown() for table in tables)])
 
 
 def _opening(stored: StoredModel) -> str:
@@ -108,7 +104,8 @@ def _records(stored: StoredModel) -> tuple[Values, Record]:
     path = stored.path.resolve()
     kept = re.fullmatch(r"step-(\d+)", path.name) if path.parent.name == "models" else None
     run = path.parents[1] if kept else path.parent
-    if not ((kept or path.name in ("model", "best")) and (run / ".run_id").exists()):
+    named_by_a_run = kept or path.name in ("model", "best")
+    if not named_by_a_run or not (run / ".run_id").exists():
         return {}, {}
     settings = read_values(run / "config.yaml") if (run / "config.yaml").exists() else {}
     if path.name == "model" and (run / "summary.json").exists():
@@ -122,16 +119,13 @@ def _file_names(paths: Any) -> str:
     return ", ".join(PureWindowsPath(str(path)).name for path in listed if path)
 
 
-def _section(title: str, rows: Record) -> str:
-    lines = [
-        f"| {key} | {_cell(value)} |" for key, value in rows.items() if value not in (None, "")
-    ]
-    body = ["| | |", "|---|---|", *lines] if lines else ["No record came with these weights."]
-    return "\n".join(["", f"## {title}", "", *body, ""])
+def _table(title: str, facts: Record) -> Table:
+    rows = [(name, _text(value)) for name, value in facts.items() if value not in (None, "")]
+    notes = [] if rows else ["No record came with these weights."]
+    return Table(title, ("", ""), rows, notes)
 
 
-def _cell(value: Any) -> str:
-    if isinstance(value, int | float):
-        return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-    line = "".join(each if each.isprintable() else " " for each in str(value))
-    return html.escape(MARKUP.sub(r"\\\g<0>", line), quote=False)
+def _text(value: Any) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

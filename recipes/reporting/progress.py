@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from ..base.terminal import console, say
 
@@ -19,10 +19,11 @@ LINES = 20
 
 class ProgressBar(Progress):
     def __init__(self, step: int, last_step: int) -> None:
-        counts = (BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn())
-        text, hidden = TextColumn("{task.description}"), not console.is_terminal
-        super().__init__(*counts, text, console=console, disable=hidden, refresh_per_second=4)
-        self.last_step, self.printed = last_step, -1
+        columns = (BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
+        hidden = not console.is_terminal
+        super().__init__(*columns, console=console, disable=hidden, refresh_per_second=4)
+        self.last_step = last_step
+        self.printed = -1  # the last of the log file's lines
         self.latest: dict[str, Any] = {}
         self.task = self.add_task("first step", total=last_step, completed=step)
 

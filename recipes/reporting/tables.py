@@ -1,5 +1,6 @@
-"""A table of text, made once and shown in the terminal, on a page or as Markdown."""
+"""A table of text, made once and shown in the terminal, on a page, in wandb or as Markdown."""
 
+import html
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +8,12 @@ from dataclasses import dataclass
 import rich.table
 from rich import box
 
+from ..base.formats import Record
 from ..base.terminal import console, say
 
 ABSENT = "–"
+# What Markdown could take for markup or a link. An underscore inside a word is safe.
+MARKUP = re.compile(r"[\\`*\[\]|~$:@#!{}]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 
 
 @dataclass(frozen=True)
@@ -20,12 +24,40 @@ class Table:
     notes: Sequence[str] = ()
 
     def markdown(self) -> str:
-        def line(cells: Sequence[str]) -> str:
-            escaped = (re.sub(r"([|<*`\[\\])", r"\\\1", " ".join(cell.split())) for cell in cells)
-            return f"| {' | '.join(escaped)} |"
+        rule = ["---"] * len(self.header)
+        rows = [self.header, rule, *self.rows] if self.rows else []
+        grid = "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows)
+        paragraphs = [f"## {_escaped(self.title)}", grid, *map(_escaped, self.notes)]
+        return "\n\n".join(filter(None, paragraphs)) + "\n"
 
-        lines = [line(self.header), "|---" * len(self.header) + "|", *map(line, self.rows)]
-        return "\n\n".join(["\n".join(lines), *self.notes]) + "\n"
+
+@dataclass(frozen=True)
+class Column:
+    """How one key of a record is shown, in a table or in a bar chart."""
+
+    key: str
+    heading: str
+    form: str = "{:,.0f}"
+    unit: float = 1
+    resolved: str = ""  # the key that is false where the figure is within the noise
+
+    def value(self, record: Record) -> float | None:
+        return None if record.get(self.key) is None else record[self.key] / self.unit
+
+    def text(self, record: Record) -> str:
+        if isinstance(record.get(self.key), str):
+            return record[self.key]
+        text = number(self.value(record), self.form)
+        return f"{text} unresolved" if record.get(self.resolved) is False else text
+
+
+def tabulate(
+    title: str, records: Sequence[Record], columns: Sequence[Column], notes: Sequence[str] = ()
+) -> Table:
+    """A row for each record. A column that would be empty is left out."""
+    shown = [c for c in columns if any(record.get(c.key) is not None for record in records)]
+    rows = [[column.text(record) for column in shown] for record in records]
+    return Table(title, [column.heading for column in shown], rows, notes)
 
 
 def number(value: float | None, form: str, unit: float = 1) -> str:
@@ -45,3 +77,8 @@ def show(table: Table) -> None:
     console.print(grid, crop=False)
     for note in table.notes:
         say(note)
+
+
+def _escaped(text: str) -> str:
+    line = "".join(character if character.isprintable() else " " for character in text)
+    return html.escape(MARKUP.sub(r"\\\g<0>", line), quote=False)

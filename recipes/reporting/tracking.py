@@ -1,11 +1,9 @@
 """wandb: online only for a user who is logged in, never a prompt, and never fatal."""
 
-import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from ..base.errors import reason
 from ..base.terminal import warn
@@ -16,24 +14,35 @@ QUIET = {"silent": True, "console": "off", "init_timeout": 30}
 
 
 def resolved(settings: WandbSettings) -> dict[str, Any]:
-    """The mode, project and entity: ours where they were typed, and else wandb's own."""
+    """The mode, project and entity: ours where they were overridden, or else wandb's own."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # else offline runs call home
     import wandb
 
     own = wandb.setup().settings
     mode = settings.mode or own.mode
-    if mode == "online" and not own.api_key:
-        with patch.dict(vars(own), mode=mode, silent=True):
-            mode = mode if wandb.login(prompt=False, verify=False) else "offline"
-        if mode == "offline" and (settings.mode or "WANDB_MODE" in os.environ):
+    if mode == "online" and not own.api_key and not _finds_login(own):
+        mode = "offline"
+        if settings.mode or "WANDB_MODE" in os.environ:
             warn("wandb is not logged in, so it logs offline: run `wandb login`, then `wandb sync`")
     project = (settings.project_is_default and own.project) or settings.project
     return {"mode": mode, "project": project, "entity": settings.entity or own.entity}
 
 
+def _finds_login(own: Any) -> bool:
+    """`wandb.login` obeys wandb's global settings, and does not look while they say offline."""
+    import wandb
+
+    before = {"mode": own.mode, "silent": own.silent}
+    own.update_from_dict({"mode": "online", "silent": True})
+    try:
+        return wandb.login(prompt=False, verify=False)
+    finally:
+        own.update_from_dict(before)
+
+
 def _unless_set(defaults: dict[str, Any]) -> dict[str, Any]:
-    """Those for which the user has set no variable. wandb reads the others itself."""
-    variables = {name: f"WANDB_{'RUN_' * (name == 'id')}{name.upper()}" for name in defaults}
+    """Those for which the user has set no environment variable. wandb reads the others itself."""
+    variables = {name: f"WANDB_{name.upper()}" for name in defaults} | {"id": "WANDB_RUN_ID"}
     return {name: value for name, value in defaults.items() if not os.getenv(variables[name])}
 
 
@@ -43,55 +52,46 @@ class Tracker:
     def __init__(
         self, settings: WandbSettings, folder: Path, *, one_of_many: bool = False, **run: Any
     ) -> None:
-        """`run` yields to wandb's own variables, but not in what tells `one_of_many` apart."""
-        self.run: Any = None
-        if settings.mode == "disabled":
-            return
-        with self._never_fatal():
-            destination = resolved(settings)
-            import wandb
+        """wandb's variables override `run`, except for the id and the name of `one_of_many`."""
+        self.active = settings.mode != "disabled"
+        self._attempt(lambda: self._start(settings, folder, one_of_many, run))
 
-            resume = "allow" if destination["mode"] == "online" else None
-            own = {name: run.pop(name) for name in ("id", "name") if one_of_many}
-            self.run = wandb.init(
-                **destination,
-                **_unless_set(run | {"dir": folder.absolute(), "resume": resume}) | own,
-                group=settings.group,
-                reinit="create_new",
-                settings=wandb.Settings(**_unless_set(QUIET)),
-            )
+    def _start(self, settings: WandbSettings, folder: Path, one_of_many: bool, run: Any) -> None:
+        destination = resolved(settings)
+        import wandb
 
-    @contextlib.contextmanager
-    def _never_fatal(self) -> Iterator[None]:
+        resume = "allow" if destination["mode"] == "online" else None
+        options = _unless_set(run | {"dir": folder.absolute(), "resume": resume})
+        if one_of_many:
+            options |= {"id": run["id"], "name": run["name"]}
+        quiet = wandb.Settings(**_unless_set(QUIET))
+        self.run = wandb.init(
+            **destination, **options, group=settings.group, reinit="create_new", settings=quiet
+        )
+
+    def _attempt(self, action: Callable[[], Any]) -> None:
         try:
-            yield
+            if self.active:
+                action()
         except Exception as error:
-            self.run = None
+            self.active = False
             warn(f"going on without wandb, which failed: {reason(error)}")
 
     def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        if self.run is not None:
-            with self._never_fatal():
-                self.run.log(metrics, step=step, commit=True)
+        self._attempt(lambda: self.run.log(metrics, step=step, commit=True))
 
     def log_table(self, name: str, table: Table) -> None:
-        if self.run is not None:
+        if self.active:
             import wandb
 
-            with self._never_fatal():
-                self.run.log(
-                    {name: wandb.Table(list(table.header), [list(row) for row in table.rows])}
-                )
+            rows = [list(row) for row in table.rows]
+            self._attempt(lambda: self.run.log({name: wandb.Table(list(table.header), rows)}))
 
     def summarise(self, summary: dict[str, Any]) -> None:
-        if self.run is not None:
-            with self._never_fatal():
-                self.run.summary.update(summary)
+        self._attempt(lambda: self.run.summary.update(summary))
 
     def __enter__(self) -> "Tracker":
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
-        if self.run is not None:
-            with self._never_fatal():
-                self.run.finish(exit_code=1 if failure else 0)
+        self._attempt(lambda: self.run.finish(exit_code=1 if failure else 0))

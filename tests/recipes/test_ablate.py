@@ -33,7 +33,7 @@ SCAN = fused.packed_scan
 
 
 def dropped_carry(packed, bias, state, resets):
-    """The gradient does not pass from the second half of a row to the first."""
+    """The gradient does not pass from the second half of a sequence to the first."""
     (early, late), (early_resets, late_resets) = packed.chunk(2, 1), resets.chunk(2, 1)
     first, state = SCAN(early, bias, state, early_resets)
     second, state = SCAN(late, bias, state.detach(), late_resets)
@@ -109,7 +109,7 @@ def test_only_what_is_missing_runs_unless_the_workload_differs(
 ):
     def arms_run(*arguments):
         train(*ablation, *arguments, "run_dir=run")
-        return re.findall(r"^Arm (\S+): ", capsys.readouterr().out, re.MULTILINE)
+        return re.findall(r"^Variant (\S+): ", capsys.readouterr().out, re.MULTILINE)
 
     assert arms_run("ablate.arms=[eager]") == ["eager"]
     assert arms_run("ablate.arms=[eager,eager]") == ["eager#2"]
@@ -160,7 +160,7 @@ def test_arms_that_fail_or_lack_memory_are_reported_and_the_others_finish(
 
 
 def test_unknown_arm_is_refused(ablation):
-    assert "'fast' is no arm" in refusal(*ablation, "ablate.arms=[fast]")
+    assert "'fast' is no variant" in refusal(*ablation, "ablate.arms=[fast]")
 
 
 def test_dashboard_without_a_login_writes_a_page_and_says_how_to_sync(

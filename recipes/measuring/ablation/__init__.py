@@ -1,1 +1,1 @@
-"""The parts of `recipe=ablate`: its arms, their processes, the parity verdict and the results."""
+"""The parts of `recipe=ablate`. A variant is called an arm in its keys and files, and so here."""

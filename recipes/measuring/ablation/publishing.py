@@ -1,11 +1,25 @@
-"""The summary run of an ablation in wandb. `dashboard.py` charts these names."""
+"""The summary run of an ablation in wandb, and the dashboard's charts of its metrics."""
 
 from pathlib import Path
 
 from ...base.formats import Record
 from ...config.settings import WandbSettings
+from ...reporting.scores import PEAK_MEMORY, THROUGHPUT
 from ...reporting.tracking import Tracker
-from .tables import GIB, arms_table, revision
+from .arms import MAIN, OPS
+from .report import OVER_COMPILED, SAVED_MEMORY, SAVED_TIME, SPEEDUP, arms_table, meaningful
+from .results import revision
+
+# A metric's name is `PREFIX/VARIANT` or `PREFIX/OP`. By prefix: its figure, the title of its chart,
+# and the variants or ops that the chart shows.
+METRICS = {
+    "speedup": (SPEEDUP, "Speedup over eager", MAIN[1:]),
+    "speedup_over_compiled": (OVER_COMPILED, "Speedup over compiled eager", MAIN[2:]),
+    "tokens_per_second": (THROUGHPUT, "Tokens a second", MAIN),
+    "peak_memory_gib": (PEAK_MEMORY, "Peak GiB", MAIN),
+    "saved_ms": (SAVED_TIME, "ms a step that each kernel saves", OPS),
+    "saved_gib": (SAVED_MEMORY, "Peak GiB that each kernel saves", OPS),
+}
 
 
 def labels_of(conditions: Record) -> Record:
@@ -16,21 +30,13 @@ def labels_of(conditions: Record) -> Record:
 
 
 def summary_metrics(results: Record) -> dict[str, float]:
+    records = {arm["name"]: meaningful(arm) for arm in results["arms"]}
+    records |= {saving["op"]: saving for saving in results["per_op"]}
     metrics = {"parity/passed": results["parity"]["passed"]}
-    metrics["gate/passed"] = (results.get("gate") or {}).get("passed")
-    for arm in results["arms"]:
-        memory = arm.get("peak_memory_bytes")
-        timed = arm.get("execution") != "interpreter"
-        metrics |= {
-            f"speedup/{arm['name']}": arm["speedup"],
-            f"speedup_over_compiled/{arm['name']}": arm["speedup_over_compiled"],
-            f"tokens_per_second/{arm['name']}": arm.get("tokens_per_second") if timed else None,
-            f"peak_memory_gib/{arm['name']}": memory and memory / GIB,
-        }
-    for saving in results["per_op"]:
-        memory = saving["memory_bytes"]
-        metrics[f"saved_ms/{saving['op']}"] = 1e3 * saving["seconds"]
-        metrics[f"saved_gib/{saving['op']}"] = memory and memory / GIB
+    if gate := results.get("gate"):
+        metrics["gate/passed"] = gate["passed"]
+    for prefix, (figure, _, _) in METRICS.items():
+        metrics |= {f"{prefix}/{name}": figure.value(record) for name, record in records.items()}
     return {name: float(value) for name, value in metrics.items() if value is not None}
 
 

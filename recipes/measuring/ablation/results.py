@@ -1,4 +1,4 @@
-"""`results.json`: the conditions of an ablation, its arms, and what follows from them."""
+"""`results.json`: the conditions of an ablation, its variants, and what follows from them."""
 
 import time
 from dataclasses import asdict
@@ -15,26 +15,25 @@ from ...config.settings import SECTIONS
 from ...training import hardware
 from ...training.job import Job
 from . import parity, speed
-from .arms import PERTURBED_REFERENCE, Arm, twin_of
+from .arms import PERTURBED_REFERENCE, Arm
 
 TRAIN_KEYS = ["steps", "seq_len", "batch_size", "micro_batch_size"]
 TRAIN_KEYS += ["log_every", "validate_every", "validation_tokens"]
+REQUIRED = {"created", "commit", "device", "arms", "unlisted", "per_op", "parity"}
 
 
 def conditions_of(job: Job) -> Record:
-    """What arms must share to be compared. The workload key leaves out the code and the card."""
+    """What variants must share to be compared. The workload key omits the code and the GPU."""
     settings = job.settings
-    train = {key: getattr(settings.train, key) for key in TRAIN_KEYS}
-    finetune = asdict(settings.finetune)
     workload = {
         "model": asdict(settings.model),
         "optimizer": asdict(settings.optimizer),
-        "train": train,
+        "train": {key: getattr(settings.train, key) for key in TRAIN_KEYS},
         "timing_steps": settings.ablate.timing_steps,
         "precision": settings.precision,
         "cuda_graphs": settings.cuda_graphs,
         "activation_checkpointing": settings.activation_checkpointing,
-        "finetune": finetune if settings.training_recipe == "finetune" else None,
+        "finetune": asdict(settings.finetune) if settings.training_recipe == "finetune" else None,
         "seed": settings.seed,
         "data_fingerprint": job.corpus.fingerprint,
         "vocab_size": job.corpus.tokenizer.vocab_size,
@@ -58,6 +57,9 @@ def _workload_key(experiment: str, workload: Record) -> str:
 def read_results(path: Path) -> Record:
     """A key that the workload lacks takes its default, so a history outlasts a new setting."""
     results = read_json(path, "results")
+    mistake = UserError(f"{path} does not hold the results of an ablation")
+    if not REQUIRED.issubset(results):
+        raise mistake
     try:
         workload = dict(results["workload"])
         for name in ("model", "optimizer", "finetune"):
@@ -65,29 +67,26 @@ def read_results(path: Path) -> Record:
                 workload[name] = asdict(SECTIONS[name](**workload[name]))
         experiment = results["workload_key"].rpartition("-")[0]
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise UserError(f"{path} does not hold the results of an ablation") from None
+        raise mistake from None
     return results | {"workload": workload, "workload_key": _workload_key(experiment, workload)}
 
 
 def earlier_records(path: Path, conditions: Record) -> dict[str, Record]:
-    """The finished arms of an earlier ablation under the same conditions. Others are set aside."""
+    """The finished runs of an earlier ablation under the same conditions. Others are set aside."""
     if not path.exists():
         return {}
     earlier = read_results(path)
     if differing := [key for key, value in conditions.items() if earlier.get(key) != value]:
         kept = path.replace(claim(path.parent, f"results-{digest(earlier)[:8]}.json"))
-        say(f"Running every arm anew ({', '.join(differing)} changed); the old results are {kept}")
+        say(f"Starting over ({', '.join(differing)} changed); the old results are {kept}")
         return {}
-    records = [*earlier["arms"], *earlier["unlisted"]]
-    return {record["name"]: record for record in records if record["status"] == "ok"}
+    return finished_runs(earlier)
 
 
 def assemble(job: Job, conditions: Record, arms: list[Arm], records: dict[str, Record]) -> Record:
-    """Arms that have not run yet are left out, so this also serves between two arms."""
-    names = [arm.name for arm in arms]
-    listed = {
-        name: records[name] for name in names if name in records and name != PERTURBED_REFERENCE
-    }
+    """Variants that have not run yet are left out, so this also serves between two of them."""
+    names = [arm.name for arm in arms if arm.name != PERTURBED_REFERENCE]
+    listed = {name: records[name] for name in names if name in records}
     return {
         "format_version": VERSIONS["results"],
         "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
@@ -96,12 +95,19 @@ def assemble(job: Job, conditions: Record, arms: list[Arm], records: dict[str, R
         "arms": speed.with_speedups(listed),
         "per_op": speed.per_op_savings(listed, job.step_tokens),
         "repeats": speed.repeats(listed),
-        "parity": parity.verdict(arms, records, twin_of(names), str(job.settings.precision)),
+        "parity": parity.verdict(arms, records, str(job.settings.precision)),
         "unlisted": [record for name, record in records.items() if name not in listed],
     }
 
 
-def find_record(results: Record, name: str | None) -> Record | None:
-    """The finished run of that name, be it an arm or the parity twin."""
+def finished_runs(results: Record) -> dict[str, Record]:
+    """By name, be it a variant or the noise baseline."""
     records = [*results["arms"], *results["unlisted"]]
-    return next((r for r in records if r["name"] == name and r["status"] == "ok"), None)
+    return {record["name"]: record for record in records if record["status"] == "ok"}
+
+
+def revision(results: Record) -> str:
+    """The commit, flagged if dirty; after an install, which has none, a hash of the code."""
+    if results["commit"] is None:
+        return f"source {results['source_digest'][:7]}"
+    return results["commit"][:7] + ("-dirty" if results["dirty"] else "")

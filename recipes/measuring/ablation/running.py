@@ -1,4 +1,4 @@
-"""Runs one arm in a process of its own, whatever becomes of it."""
+"""Runs one variant in a process of its own, whatever becomes of it."""
 
 import math
 import shutil
@@ -19,54 +19,66 @@ from ...training.loop import train
 from ...training.preflight import check_plugins
 from ...training.state import initial_model
 from . import speed
-from .arms import CANDIDATE, PERTURBED_REFERENCE, Arm
+from .arms import CANDIDATE, MAIN, PERTURBED_REFERENCE, Arm, unnumbered
 from .gradients import compare_gradients
 
 BF16_STEP = 2**-8
 
 
 def check_arms(arms: list[Arm], job: Job) -> None:
-    """A plugin's fault is a mistake to report at once, and not a result of its arm."""
+    """A plugin's fault is a mistake to report at once, and not a result of its variant."""
+    device = torch.device(job.settings.device)
     for arm in arms:
-        check_plugins(
-            replace(job, settings=arm.settings(job.settings)), torch.device(job.settings.device)
-        )
+        check_plugins(replace(job, settings=arm.settings(job.settings)), device)
 
 
 def run_arm(arm: Arm, shared: Settings, folder: Path, caches: Path, labels: Record) -> Record:
-    """The arm's record. Out of memory, it tries smaller micro-batches."""
-    settings, rows = replace(arm.settings(shared), run_dir=str(folder)), shared.train
-    cache = caches / (arm.kind if arm.cold_start or "#" in arm.name else CANDIDATE)
+    """The variant's record. Out of memory, it tries smaller micro-batches."""
+    settings = replace(arm.settings(shared), run_dir=str(folder))
+    # A main variant starts with empty compiler caches. A repeat has those of its first run.
+    cold_start = arm.name in MAIN
+    cache = caches / (unnumbered(arm.name) if cold_start or "#" in arm.name else CANDIDATE)
     compilers = {f"{name}_CACHE_DIR": str(cache / name) for name in ("TRITON", "TORCHINDUCTOR")}
-    sizes = range(rows.rows_per_pass or rows.batch_size, 0, -1)
-    for size in (size for size in sizes if rows.batch_size % size == 0):
-        settings = replace(settings, train=replace(rows, micro_batch_size=size))
+    batch_size = shared.train.batch_size
+    for size in range(shared.train.rows_per_pass or batch_size, 0, -1):
+        if batch_size % size:
+            continue
+        settings = replace(settings, train=replace(shared.train, micro_batch_size=size))
         RunFolder(folder).forget_logs()
-        if arm.cold_start:
+        if cold_start:
             shutil.rmtree(cache, ignore_errors=True)
         try:
             record = processes.call(_train, arm, settings, labels, environment=compilers)
         except OutOfMemory:
-            warn(f"{arm.name} ran out of memory with {size} rows a pass")
+            warn(f"{arm.name} ran out of memory with micro-batches of {size}")
         except UserError as error:
             warn(f"{arm.name} failed: {error}")
             return {"name": arm.name, "status": "failed", "error": str(error)}
         else:
-            return {"name": arm.name, "status": "ok", "cold_start": arm.cold_start, **record}
-    return {"name": arm.name, "status": "out_of_memory", "error": "one row a pass does not fit"}
+            return {"name": arm.name, "status": "ok", "cold_start": cold_start, **record}
+    return {"name": arm.name, "status": "out_of_memory", "error": "one sequence does not fit"}
 
 
 def _train(arm: Arm, settings: Settings, labels: Record) -> Record:
     plugins.load(settings)
     job = Job.prepare(settings)
-    model, generator = initial_model(job), torch.Generator().manual_seed(0)
-    for weight in model.parameters() if arm.name == PERTURBED_REFERENCE else ():
+    model = initial_model(job)
+    if arm.name == PERTURBED_REFERENCE:
+        _perturb(model, str(settings.precision))
+    state, steps, summary = train(job, model, arm.steps, labels | {"arm": arm.name})
+    record = summary | {"losses": [step.loss for step in steps]}
+    record["step_seconds"] = [step.seconds for step in steps]
+    if arm.checks_gradients:
+        record["gradients"] = compare_gradients(state)
+    return speed.timed(record, settings.ablate.timing_steps, job.step_tokens)
+
+
+def _perturb(model: torch.nn.Module, precision: str) -> None:
+    """Moves each weight by one rounding step, up or down at random."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
         upward = torch.rand(weight.shape, generator=generator) < 0.5
-        if settings.precision == "fp8":  # whose casts would round an fp32 step away
+        if precision == "fp8":  # whose casts would round an fp32 step away
             weight.data *= torch.where(upward, 1 + BF16_STEP, 1 - BF16_STEP)
         else:
             weight.data = weight.data.nextafter(torch.where(upward, math.inf, -math.inf))
-    state, steps, summary = train(job, model, arm.steps, labels | {"arm": arm.name})
-    curves = {"losses": [s.loss for s in steps], "step_seconds": [s.seconds for s in steps]}
-    gradients = {"gradients": compare_gradients(state)} if arm.checks_gradients else {}
-    return speed.timed(summary | curves | gradients, settings.ablate.timing_steps, job.step_tokens)

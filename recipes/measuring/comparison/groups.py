@@ -37,42 +37,43 @@ PACE = ("tokens_per_second", "steady_seconds", "steps")
 class Run:
     folder: Path
     settings: Record  # by dotted key, less what sets no group apart
-    typed: set[str]
+    typed: set[str]  # the keys of its command-line overrides
     seed: int
+    parameters: int
     summary: Record
     metrics: list[Record]
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Run":
-        stored, summary = folder.stored_run(), read_json(folder / "summary.json", "summary")
+        stored = folder.stored_run()
+        summary = read_json(folder / "summary.json", "summary")
         try:
             assert stored is not None
             values = DEFAULTS | stored.values
             metrics = [migrate.metrics_row(row) for row in JsonLines(folder / "metrics.jsonl")]
-            float(summary["val_loss"] or 0), summary["data_fingerprint"], summary["parameters"]
+            float(summary["val_loss"] or 0)  # raises here, and not in the middle of a ranking
+            parameters = summary["parameters"]
+            fingerprint, device = summary["data_fingerprint"], summary["device"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"cannot read the run in {folder}: {reason(error)}") from None
         settings = with_source_keys({k: values[k] for k in DEFAULTS if not within(k, *IRRELEVANT)})
         if any(settings[key] for key in BUDGETS[1:]):
-            settings["train.steps"] = None  # the budget as typed
-        # The same settings on other data or another card make another experiment.
-        settings |= {
-            "data_fingerprint": summary["data_fingerprint"][:8],
-            "device": summary["device"],
-        }
+            settings["train.steps"] = None  # the budget counts in the unit that was given
+        # The same settings on other data or another GPU make another experiment.
+        settings |= {"data_fingerprint": fingerprint[:8], "device": device}
         typed = set(by_key(stored.typed))
-        return cls(folder.path, settings, typed, values["seed"], summary, metrics)
+        return cls(folder.path, settings, typed, values["seed"], parameters, summary, metrics)
 
 
 def find_runs(entries: list[str]) -> list[Run]:
-    """The finished runs in or under each entry, once each. An ablation's arms are not runs."""
+    """The finished runs in or under each entry, once each. An ablation's variants are not."""
     found: dict[Path, Run] = {}
     for entry in entries:
         named = user_path(entry)
         matches = [named] if named.exists() else map(Path, glob.glob(str(named)))  # noqa: PTH207
         logs = [log for top in sorted(matches) for log in sorted(top.rglob("metrics.jsonl"))]
-        trained = [each for log in logs if (each := RunFolder(log.parent)).stored_run()]
-        trained = [each for each in trained if each.checkpoints() or (each / "model").exists()]
+        stored = filter(RunFolder.stored_run, (RunFolder(log.parent) for log in logs))
+        trained = [each for each in stored if each.checkpoints() or (each / "model").exists()]
         if not trained:
             raise UserError(f"compare.runs: {entry} holds no training run")
         for folder in trained:
@@ -86,24 +87,26 @@ def find_runs(entries: list[str]) -> list[Run]:
 
 
 def grouped(runs: list[Run]) -> dict[str, list[Run]]:
-    """By name: the typed keys that differ, and as few others as tell all the groups apart."""
+    """By name: the overrides that differ, and as few other keys as tell all the groups apart."""
     by_settings = defaultdict(list)
     for run in runs:
         by_settings[digest(run.settings)].append(run)
-    firsts, named = [group[0].settings for group in by_settings.values()], list[str]()
+    groups = list(by_settings.values())
+
+    def name(group: list[Run], keys: list[str]) -> str:
+        settings = group[0].settings
+        return " ".join(f"{CHOICES.get(key, key)}={_text(settings.get(key))}" for key in keys)
 
     def told_apart(keys: list[str]) -> int:
-        return len({digest([settings.get(key) for key in keys]) for settings in firsts})
+        return len({name(group, keys) for group in groups})
 
-    typed = [key for key in differing_keys(runs) if any(key in run.typed for run in runs)]
-    for key in dict.fromkeys([*CHOICES, *typed, *differing_keys(runs)]):
+    differing = differing_keys(runs)
+    typed = [key for key in differing if any(key in run.typed for run in runs)]
+    named: list[str] = []
+    for key in dict.fromkeys([*CHOICES, *typed, *differing]):
         if key in typed or told_apart([*named, key]) > told_apart(named):
             named.append(key)
-    return {
-        " ".join(f"{CHOICES.get(k, k)}={_text(group[0].settings.get(k))}" for k in named)
-        or "all runs": group
-        for group in by_settings.values()
-    }
+    return {name(group, named) or "all runs": group for group in groups}
 
 
 def differing_keys(runs: list[Run]) -> list[str]:
@@ -140,4 +143,4 @@ def describe(name: str, runs: list[Run], keys: list[str]) -> Record:
         if loss is not None
     }
     memory = max(values("peak_memory_bytes"), default=None)
-    return entry | {"parameters": runs[0].summary["parameters"], "peak_memory_bytes": memory}
+    return entry | {"parameters": runs[0].parameters, "peak_memory_bytes": memory}

@@ -9,36 +9,39 @@ UNITS = {"val_loss": "nats", "val_bits_per_byte": "bits per byte"}
 
 
 def _scored_on(run: Run, runs: list[Run]) -> Record:
-    """A summary may not say, but one with the same tokens and the same cap may."""
+    """The validation text. If the summary lacks it, one with the same tokens and cap may not."""
     tokens, cap = run.summary["data_fingerprint"], run.settings["train.validation_tokens"]
     for other in (run, *runs):
-        same = (other.summary["data_fingerprint"], other.settings["train.validation_tokens"])
-        if same == (tokens, cap) and (known := other.summary.get("validation")) and known["text"]:
-            return known
+        theirs = other.summary["data_fingerprint"], other.settings["train.validation_tokens"]
+        validation = other.summary.get("validation")
+        if theirs == (tokens, cap) and validation and validation["text"]:
+            return validation
     return {"text": tokens, "tokenizer": tokens, "size": cap}
+
+
+def _comparable(entries: list[Record], scored: dict[str, Record]) -> list[Record]:
+    """The most groups that were scored on one text, if they are at least two."""
+    by_text = defaultdict(list)
+    for entry in entries:
+        if entry["val_loss"] is not None:
+            by_text[scored[entry["name"]]["text"]].append(entry)
+    # One tokenizer with two caps scored two texts. Two tokenizers cannot cut at the same place.
+    by_tokenizer: dict[str, dict[int, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for entry in max(by_text.values(), key=len, default=[]):
+        own = scored[entry["name"]]
+        by_tokenizer[own["tokenizer"]][own["size"]].append(entry)
+    found = [entry for sizes in by_tokenizer.values() for entry in max(sizes.values(), key=len)]
+    return found if len(found) > 1 else []
 
 
 def rank(entries: list[Record], groups: dict[str, list[Run]]) -> Record:
     """`groups`, best first and each with its `rank`; `ranked_by`; and the `answer`."""
     runs = [run for group in groups.values() for run in group]
     scored = {name: _scored_on(group[0], runs) for name, group in groups.items()}
-    by_text = defaultdict(list)
-    for entry in entries:
-        if entry["val_loss"] is not None:
-            by_text[scored[entry["name"]]["text"]].append(entry)
-    alike = max(by_text.values(), key=len, default=[])
-    # One tokenizer with two caps scored two texts. Two tokenizers cannot cut at the same place.
-    by_tokenizer: dict[str, dict[int, list[Record]]] = defaultdict(lambda: defaultdict(list))
-    for entry in alike:
-        own = scored[entry["name"]]
-        by_tokenizer[own["tokenizer"]][own["size"]].append(entry)
-    ranked = [entry for sizes in by_tokenizer.values() for entry in max(sizes.values(), key=len)]
-    ranked = ranked if len(ranked) > 1 else []
-    key = (
-        "val_bits_per_byte"
-        if len(by_tokenizer) > 1 and alike[0]["val_bits_per_byte"]
-        else "val_loss"
-    )
+    ranked = _comparable(entries, scored)
+    tokenizers = {scored[entry["name"]]["tokenizer"] for entry in ranked}
+    by_bytes = len(tokenizers) > 1 and ranked[0]["val_bits_per_byte"]
+    key = "val_bits_per_byte" if by_bytes else "val_loss"
     ranked.sort(key=lambda entry: entry[key])
 
     same_text = len({scored[entry["name"]]["size"] for entry in ranked}) == 1
@@ -77,5 +80,6 @@ def _answer(ranked: list[Record], others: list[Record], key: str, same_text: boo
         answer = f"{best['name']} leads {second['name']} by {gap}, which is unresolved: {doubt}."
     else:
         answer = f"{best['name']} beats {second['name']} by {gap}, more than the seeds' spread."
-    left_out = "; ".join(entry["name"] for entry in others)
-    return answer + f" Scored on other text, and not ranked: {left_out}." * bool(others)
+    if left_out := "; ".join(entry["name"] for entry in others):
+        answer += f" Scored on other text, and not ranked: {left_out}."
+    return answer

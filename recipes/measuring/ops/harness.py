@@ -1,6 +1,7 @@
 """One implementation on one workload: check it against fp32 eager, then time it."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from .timing import seconds_per_call
 from .workloads import Workload
 
 TOLERANCE = {2: 3e-2, 4: 1e-4}  # relative error, by bytes per element
-FIGURES = ("forward_seconds", "seconds", "memory_bytes")
+UNTIMED = dict.fromkeys(("forward_seconds", "seconds", "memory_bytes"))
 CACHE_DEFEATING_BYTES = 2**28  # inputs are rotated until there are this many
 
 
@@ -46,7 +47,7 @@ class Harness:
         self.workload, self.rounds = workload, rounds
         self.inputs = workload.inputs()
         self.device, self.dtype = self.inputs[0].device, self.inputs[0].dtype
-        exact = _leaves(tuple(each.float() if _is_float(each) else each for each in self.inputs))
+        exact = _leaves([each.float() if _is_float(each) else each for each in self.inputs])
         outputs = _outputs(workload.op, eager(*exact))
         # A loss gets 1, as in training, which lets some implementations skip a scaling pass.
         self.d_outputs = [
@@ -61,7 +62,7 @@ class Harness:
             error = self._error(entry)
             if not error <= TOLERANCE[self.dtype.itemsize]:
                 return {"status": "wrong", "error": error}
-            figures = self._time(entry) if timed else dict.fromkeys(FIGURES)
+            figures = self._time(entry) if timed else UNTIMED
             return {"status": "ok", "error": error, **figures}
         except ModuleNotFoundError as failure:
             return {"status": "missing", "reason": reason(failure)}
@@ -82,7 +83,7 @@ class Harness:
     def _time(self, entry: Implementation) -> Record:
         on_gpu = self.device.type == "cuda"
         size = sum(each.nbytes for each in filter(_is_float, self.inputs))
-        copies = -(-CACHE_DEFEATING_BYTES // size) if on_gpu else 1
+        copies = math.ceil(CACHE_DEFEATING_BYTES / size) if on_gpu else 1
         sets = itertools.cycle([_leaves(entry.arrange(*self.inputs)) for _ in range(copies)])
 
         def forward(inputs: list[Any]) -> tuple[Tensor, ...]:
@@ -98,12 +99,12 @@ class Harness:
             inputs = next(sets)
             torch.autograd.grad(forward(inputs), list(filter(_is_float, inputs)), d_outputs)
 
-        figures: Record = dict.fromkeys(FIGURES)
-        for key, call in {"forward_seconds": lambda: forward(next(sets)), "seconds": both}.items():
-            figures[key] = seconds_per_call(call, self.device, self.rounds)
+        forward_seconds = seconds_per_call(lambda: forward(next(sets)), self.device, self.rounds)
+        seconds = seconds_per_call(both, self.device, self.rounds)
+        memory = None
         if on_gpu:
             before = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             both()
-            figures["memory_bytes"] = torch.cuda.max_memory_allocated() - before
-        return figures
+            memory = torch.cuda.max_memory_allocated() - before
+        return {"forward_seconds": forward_seconds, "seconds": seconds, "memory_bytes": memory}

@@ -1,4 +1,4 @@
-"""The table and the plots of a bench."""
+"""A bench in the terminal, in `bench.md` and in `bench.html`."""
 
 import itertools
 from pathlib import Path
@@ -7,26 +7,35 @@ from ...base import atomic
 from ...base.formats import Record
 from ...base.ownership import claim
 from ...reporting import plots
-from ...reporting.page import Command, write_page, write_png
-from ...reporting.tables import ABSENT, Table, number
+from ...reporting.page import present
+from ...reporting.tables import Column, Table, tabulate
 
-HEADER = ["Op", "Shape", "Implementation", "Forward ms", "Total ms", "Floor ms", "Share of floor"]
-HEADER += ["MiB", "Error"]
-TIMES = ("forward_seconds", "seconds", "floor_seconds")
+TOTAL = Column("seconds", "Total ms", "{:.3f}", 1e-3)
+SHARE = Column("share_of_floor", "Share of floor", "{:.0%}")
+COLUMNS = (
+    Column("op", "Op"),
+    Column("shape", "Shape"),
+    Column("name", "Implementation"),
+    Column("forward_seconds", "Forward ms", "{:.3f}", 1e-3),
+    TOTAL,
+    Column("floor_seconds", "Floor ms", "{:.3f}", 1e-3),
+    SHARE,
+    Column("memory_bytes", "MiB", unit=2**20),
+    Column("error", "Error", "{:.0e}"),
+)
 
 
-def bench_table(results: Record) -> Table:
+def failed_rows(results: Record) -> list[Record]:
+    """Of ours and of the user's plugins. A peer's failure is only shown."""
+    own = [row for row in results["rows"] if row["name"] in ("fused", *results["plugins"])]
+    return [row for row in own if row["status"] in ("wrong", "failed", "missing")]
+
+
+def _table(results: Record) -> Table:
     rows, notes = [], []
     for row in results["rows"]:
-        cells = [row["op"], row["shape"], row["name"]]
-        if row.get("seconds") is None:
-            status = "interpreted" if row["status"] == "ok" else row["status"]
-            cells += [ABSENT, status, ABSENT, ABSENT, ABSENT]
-        else:
-            cells += [number(row[key], "{:.3f}", 1e-3) for key in TIMES]
-            cells += [number(row["share_of_floor"], "{:.0%}")]
-            cells += [number(row["memory_bytes"], "{:,.0f}", 2**20)]
-        rows.append([*cells, number(row.get("error"), "{:.0e}")])
+        status = "interpreted" if row["status"] == "ok" else row["status"]
+        rows.append(row | {"seconds": status} if row.get("seconds") is None else row)
         if "reason" in row:
             notes.append(f"{row['name']} on {row['op']}: {row['reason'][:200]}")
     if results["copy_bytes_per_second"]:
@@ -38,20 +47,13 @@ def bench_table(results: Record) -> Table:
     else:
         notes.append("Without a GPU the fused kernels are interpreted: checked, and not timed.")
     title = f"{results['precision']} on {results['device']}"
-    return Table(title, HEADER, rows, list(dict.fromkeys(notes)))
+    return tabulate(title, rows, COLUMNS, list(dict.fromkeys(notes)))
 
 
-def failed_rows(results: Record) -> list[Record]:
-    """Of ours and of the user's plugins. A peer's failure is only shown."""
-    own = [row for row in results["rows"] if row["name"] in ("fused", *results["plugins"])]
-    return [row for row in own if row["status"] in ("wrong", "failed", "missing")]
-
-
-def answer(results: Record) -> str:
-    """The bench in a sentence."""
+def _answer(results: Record, fused: list[Record]) -> str:
+    """The bench in a sentence. `fused` are those of our rows that were timed."""
     if failed := dict.fromkeys(f"{row['name']} {row['op']}" for row in failed_rows(results)):
         return f"These kernels are wrong, or failed to run: {', '.join(failed)}."
-    fused = [row for row in results["rows"] if row["name"] == "fused" and row["share_of_floor"]]
     if not fused:
         return "Every kernel gives eager's results; without a GPU, the fused ones are not timed."
     ratios = [1 / row["share_of_floor"] for row in fused]
@@ -61,28 +63,21 @@ def answer(results: Record) -> str:
     )
 
 
-def write_report(results: Record, folder: Path) -> None:
+def report(results: Record, folder: Path) -> None:
+    timed = [row for row in results["rows"] if row["share_of_floor"]]
+    fused = [row | {"name": _workload(row)} for row in timed if row["name"] == "fused"]
     figures = []
-    timed = [row for row in results["rows"] if row.get("share_of_floor")]
-    for (op, shape), group in itertools.groupby(timed, lambda row: (row["op"], row["shape"])):
+    if fused:
+        figures.append(plots.bars("The floor, as a share of the fused time", fused, SHARE))
+    for workload, group in itertools.groupby(timed, _workload):
         rows = list(group)
-        bars = [("floor", 1e3 * rows[0]["floor_seconds"])]
-        bars += [(row["name"], 1e3 * row["seconds"]) for row in rows]
-        labelled = [(name, ms, f"{ms:.3f}") for name, ms in bars]
-        figures.append(plots.bars(f"{op} {shape}", "ms, forward and backward", labelled))
-    if fused := [row for row in timed if row["name"] == "fused"]:
-        shares = [
-            (f"{r['op']} {r['shape']}", 100 * r["share_of_floor"], f"{r['share_of_floor']:.0%}")
-            for r in fused
-        ]
-        overview = plots.bars("Fused kernels: the floor as a share of their time", "%", shares, 7.5)
-        write_png(claim(folder, "share_of_floor.png"), overview)
-        figures.insert(0, overview)
-    table = bench_table(results)
+        floor = {"name": "floor", "seconds": rows[0]["floor_seconds"]}
+        figures.append(plots.bars(workload, [floor, *rows], TOTAL))
+    table = _table(results)
     atomic.write_text(claim(folder, "bench.md"), table.markdown())
-    title = "Kernels against their floors"
-    write_page(
-        claim(folder, "bench.html"),
-        title,
-        [answer(results), Command(results["command"]), *figures[:1], table, *figures[1:]],
-    )
+    page, title = claim(folder, "bench.html"), "Kernels against their floors"
+    present(page, title, _answer(results, fused), results["command"], [table], figures)
+
+
+def _workload(row: Record) -> str:
+    return f"{row['op']} {row['shape']}"

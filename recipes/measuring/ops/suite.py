@@ -1,4 +1,4 @@
-"""Every workload through the harness, beside its floor on this card."""
+"""Every workload through the harness, beside its floor on this GPU."""
 
 import gc
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from .harness import Harness, Implementation
 from .timing import copy_bandwidth, matmul_seconds
 from .workloads import Workload, workloads
 
-SQUARE = 8192  # the side of the matmuls that give the card's rate
+SQUARE = 8192  # the side of the matmuls that give the GPU's FLOP/s
 
 
 def measure_ops(
@@ -26,10 +26,11 @@ def measure_ops(
 ) -> Iterator[Record]:
     """The results so far, after each workload."""
     device, dtype = torch.device(settings.device), DTYPES[str(settings.precision)]
-    gpu, rounds = device.type == "cuda", settings.bench.rounds
+    gpu = device.type == "cuda"
+    rounds = settings.bench.rounds
     compiled = gpu if settings.bench.compiled is None else settings.bench.compiled
     torch.manual_seed(settings.seed)
-    square = matmul_seconds((SQUARE,) * 3, device, dtype, rounds) if gpu else None
+    flops = 6 * SQUARE**3 / matmul_seconds((SQUARE,) * 3, device, dtype, rounds) if gpu else None
     bandwidth = copy_bandwidth(device, rounds) if gpu else None
     results: Record = {
         "format_version": VERSIONS["bench"],
@@ -40,7 +41,7 @@ def measure_ops(
         "versions": machine.versions(),
         **machine.source_state(),
         "copy_bytes_per_second": bandwidth,
-        "matmul_flops_per_second": square and 6 * SQUARE**3 / square,
+        "matmul_flops_per_second": flops,
         "rows": [],
     }
     for workload in workloads(ops, device, dtype):
@@ -49,7 +50,7 @@ def measure_ops(
         try:
             results["rows"] += _rows(workload, implementations, bandwidth, rounds)
         except torch.OutOfMemoryError:
-            warn("left out: its fp32 reference does not fit on this card")
+            warn("left out: its fp32 reference does not fit on this GPU")
         gc.collect()
         yield results
 
@@ -79,7 +80,8 @@ def _rows(
         floor = workload.elements_moved * harness.dtype.itemsize / bandwidth
     rows = []
     for entry in implementations:
-        figures = harness.measure(entry, timed=bool(bandwidth) or entry.name != "fused")
+        interpreted = entry.name == "fused" and harness.device.type != "cuda"
+        figures = harness.measure(entry, timed=not interpreted)
         share = floor / figures["seconds"] if floor and figures["status"] == "ok" else None
         names = {"op": workload.op, "shape": workload.label, "name": entry.name}
         rows.append(names | figures | {"floor_seconds": floor, "share_of_floor": share})

@@ -9,7 +9,7 @@ import pytest
 from gatefuse.recipes.config.settings import WandbSettings
 from gatefuse.recipes.measuring.ablation import arms, gate, speed
 from gatefuse.recipes.measuring.ablation.publishing import publish
-from gatefuse.recipes.measuring.ablation.tables import answer, arms_table
+from gatefuse.recipes.measuring.ablation.report import answer, arms_table
 from gatefuse.recipes.measuring.ablation.workspace import build_workspace
 from running import settings_of, train, wandb_runs
 

@@ -68,4 +68,6 @@ def test_dashboard_is_one_view_however_often_it_is_saved(server):
     for _ in range(2):
         gatefuse.run("recipe=dashboard")
     assert sum("upsertView" in query for query in server.requests) == 2
-    assert [view["displayName"] for view in server.views.values()] == ["Fused against eager"]
+    # Both rest on private names of wandb-workspaces: `_internal_id`, and `_internal_name`.
+    (view,) = server.views.values()
+    assert (view["name"], view["displayName"]) == ("nw-gatefuse-v", "Fused against eager")
