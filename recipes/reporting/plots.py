@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -48,7 +49,7 @@ def lines(title: str, x_label: str, y_label: str, curves: Mapping[str, Curve]) -
     plot.axes.set_prop_cycle(color=OTHERS)
     for name, (x, y) in curves.items():
         style = "o-" if len(x) < 15 else "-"
-        plot.axes.plot(x, y, style, label=name, color=FIXED.get(name), linewidth=1.2)
+        plot.axes.plot(x, y, style, label=textwrap.fill(name, 60), color=FIXED.get(name), lw=1.2)
     plot.axes.set(xlabel=x_label, ylabel=y_label)
     plot.axes.grid(alpha=0.25)
     for label in plot.axes.legend(frameon=False).get_texts():
