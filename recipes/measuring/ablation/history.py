@@ -52,7 +52,8 @@ def _charts(series: list[Record]) -> list[plots.Plot]:
             axes.set_xticks(range(len(series)), commits, rotation=30, ha="right", parse_math=False)
             axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
     curves = {}
-    for index in range(len(series))[-len(plots.OTHERS) :]:  # as many as there are colours
+    first = max(len(series) - len(plots.OTHERS), 0)  # the latest, as many as there are colours
+    for index in range(first, len(series)):
         if fused := finished_runs(series[index]).get(CANDIDATE):
             curves[f"{index + 1}. {commits[index]}"] = range(1, fused["steps"] + 1), fused["losses"]
     if curves:

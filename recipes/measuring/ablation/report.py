@@ -119,7 +119,9 @@ def _loss_plots(results: Record) -> list[plots.Plot]:
     """Of the runs whose curves the verdict compares."""
     runs, noise = finished_runs(results), results["parity"]["twin"]
     candidates = [arm["name"] for arm in results["arms"] if is_candidate(arm["name"])]
-    by_step, by_time, gaps = {}, {}, {}
+    by_step: dict[str, plots.Curve] = {}
+    by_time: dict[str, plots.Curve] = {}
+    gaps: dict[str, plots.Curve] = {}
     clock = "seconds, compilation included"
     for name in (name for name in (REFERENCE, noise, *candidates) if name in runs):
         losses = runs[name]["losses"]

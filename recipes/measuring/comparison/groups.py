@@ -124,7 +124,7 @@ def describe(name: str, runs: list[Run], keys: list[str]) -> Record:
     """An entry of `groups` in `comparison.json`."""
 
     def values(key: str) -> list[float]:
-        return [value for run in runs if (value := run.summary.get(key)) is not None]
+        return [run.summary[key] for run in runs if run.summary.get(key) is not None]
 
     entry: Record = {
         "name": name,

@@ -22,7 +22,8 @@ SIZE = (Column("parameters", "Parameters"), PEAK_MEMORY)
 
 
 def _table(comparison: Record) -> Table:
-    rows, sources = [], set()
+    rows = []
+    sources: set[str] = set()
     for group in comparison["groups"]:
         losses = {f"Loss on {name}": loss for name, loss in group["val_loss_by_source"].items()}
         sources |= losses.keys()

@@ -92,7 +92,8 @@ def _workload(
         case "cross_entropy":
             return Workload(op, shape, lambda: (normal(), classes()), 3 * size)
         case "linear_cross_entropy":
-            return Workload(op, shape, head, 0, (rows, shape[1], width + -width % 64))
+            padded = 64 * math.ceil(width / 64)
+            return Workload(op, shape, head, matmuls=(rows, shape[1], padded))
         case "mean_pool":
             moved = 2 * (size + size // POOL_CHUNK)
             return Workload(op, shape, lambda: (normal(), POOL_CHUNK), moved)
