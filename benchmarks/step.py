@@ -25,7 +25,7 @@ from transformer import Transformer
 from gatefuse.kernels import select
 from gatefuse.models import LanguageModel, ModelConfig
 from gatefuse.models.cuda_graph import graphed_backward
-from gatefuse.models.fp8 import Fp8Scales
+from gatefuse.models.fp8_scales import Fp8Scales
 from gatefuse.models.precision import autocast
 from gatefuse.recipes import cli
 from gatefuse.recipes.base import atomic, machine
@@ -117,7 +117,7 @@ MODELS: dict[str, Callable[[ModelConfig, Text], Built]] = {
     "Transformer": transformer,
     "HGRN": hgrn,
 }
-PEERS = ("Transformer", "HGRN")  # in which Muon would not find the matrices
+PEERS = ("Transformer", "HGRN")  # whose heads would count as matrices, and go to Muon
 
 
 def measure(name: str, settings: Settings, text: Text) -> dict[str, Any]:
@@ -150,7 +150,7 @@ def measure(name: str, settings: Settings, text: Text) -> dict[str, Any]:
         marks.append(Timestamp(device))
         _, clip = norm_and_clip(model, settings.optimizer.clip)
         for optimizer in optimizers:
-            optimizer.step(clip)
+            optimizer.step(clip)  # type: ignore[arg-type, call-overload]
         if fp8:
             fp8.update()
         if not graphs:

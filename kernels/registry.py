@@ -4,11 +4,12 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 Entry = TypeVar("Entry")
+Function = TypeVar("Function")
 
 
 class Origin(NamedTuple):
@@ -52,12 +53,16 @@ class Registry(Mapping[str, Entry]):
     def __len__(self) -> int:
         return len(self.built_in) + len(self.plugins)
 
-    def check_name(self, name: object) -> None:
+    def decorator(self, name: str) -> Callable[[Function], Function]:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]*", name, re.ASCII):
-            raise ValueError(
-                f'a new {self.kind} takes a name of letters, digits, _ and -, such as "mine"; '
-                f"got {name!r}"
-            )
+            call = f'@register_{self.kind.lower()}("mine")'
+            raise ValueError(f"a new {self.kind} takes a name, as in {call}; got {name!r}")
+
+        def register(function: Any) -> Any:
+            self.add(name, function, function)
+            return function
+
+        return register
 
     def add(self, name: str, entry: Entry, function: Any) -> None:
         """`function` is the entry or a part of it. It shows whether the same code runs again."""

@@ -1,46 +1,28 @@
-"""The language model and its layers, as ordinary `torch.nn` modules.
+"""The language model and its layers, as ordinary `torch.nn` modules. Start at `trunk.py`."""
 
-The modules are imported on first use, so that a configuration can be checked without torch.
-"""
-
-import importlib
-from typing import TYPE_CHECKING, Any
-
+from .check import check_mixer, check_mlp
+from .classifier import Classifier
 from .config import ModelConfig
-
-if TYPE_CHECKING:
-    from .classifier import Classifier
-    from .language_model import LanguageModel
-    from .layers import AddRMSNorm, SwiGLUMLP
-    from .mixers.check import check_mixer
-    from .mixers.pooled_means import PooledHeads
-    from .mixers.recurrence import Recurrence
-    from .mixers.registry import register_mixer
+from .context import Context
+from .language_model import LanguageModel
+from .layers import AddRMSNorm, SwiGLUMLP
+from .mixers.pooled_means import PooledHeads
+from .mixers.recurrence import Recurrence
+from .registry import register_mixer, register_mlp
+from .roles import set_role
 
 __all__ = [
     "AddRMSNorm",
     "Classifier",
+    "Context",
     "LanguageModel",
     "ModelConfig",
     "PooledHeads",
     "Recurrence",
     "SwiGLUMLP",
     "check_mixer",
+    "check_mlp",
     "register_mixer",
+    "register_mlp",
+    "set_role",
 ]
-_MODULES = {
-    "AddRMSNorm": ".layers",
-    "Classifier": ".classifier",
-    "LanguageModel": ".language_model",
-    "PooledHeads": ".mixers.pooled_means",
-    "Recurrence": ".mixers.recurrence",
-    "SwiGLUMLP": ".layers",
-    "check_mixer": ".mixers.check",
-    "register_mixer": ".mixers.registry",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name], __name__), name)

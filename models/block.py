@@ -1,92 +1,96 @@
-"""A block: a mixer and an MLP, each behind a norm, on the residual stream."""
+"""A block: layers on the residual stream, each behind a norm."""
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ..kernels import Ops
-from .config import BUILT_IN_MIXERS, ModelConfig
-from .layers import INIT_STD, AddRMSNorm, SwiGLUMLP, output_std
+from .config import ModelConfig
+from .context import Context, Report, takes_context
+from .layers import AddRMSNorm, fp8_sites, has_hooks
 from .mixers.pooled_index import IndexedHeads
 from .mixers.pooled_means import PooledHeads
-from .mixers.registry import build_mixer
+from .promises import input_projection
+from .registry import Choice
+from .states import BlockState
+
+POOLED_HEADS = {"index": IndexedHeads.from_config, "means": PooledHeads.from_config}
 
 
-class BlockState(NamedTuple):
-    mixer: Any = None
-    pooled: Any = None
+def layers_of_block(
+    config: ModelConfig, index: int, vocab_size: int, ops: Ops
+) -> dict[str, nn.Module]:
+    """In their order, under the names by which weights and adapters are stored."""
+    mixer = Choice.mixer(config.mixers[index % len(config.mixers)], config)
+    mlp = Choice.mlp(config.mlps[index % len(config.mlps)], config)
+    has_heads = index + 1 in config.pooled_blocks()
+
+    layers: dict[str, nn.Module] = {}
+    if has_heads and config.pooled_kind == "index" and mixer.name == "recurrence":
+        layers["mixer"] = IndexedHeads.from_config(config, ops=ops)  # in the recurrence's place
+    else:
+        name = "recurrence" if mixer.name == "recurrence" else "mixer"
+        layers[name] = mixer.build(config, vocab_size, ops)
+        if has_heads:
+            layers["pooled"] = POOLED_HEADS[config.pooled_kind](config, ops=ops)
+    layers["mlp"] = mlp.build(config, vocab_size, ops)
+    return layers
+
+
+class Pair(NamedTuple):
+    """A norm and its layer, by name, since peft and users replace a block's modules."""
+
+    norm: str
+    layer: str
+    is_mixer: bool  # it takes `resets` and a state, and returns a state
+    takes_context: bool
 
 
 class Block(nn.Module):
     """Takes and returns the stream as `x + residual`: each add is left to the norm after it."""
 
-    def __init__(self, config: ModelConfig, mixer: str, pooled: bool, ops: Ops) -> None:
+    def __init__(self, config: ModelConfig, index: int, vocab_size: int, ops: Ops) -> None:
         super().__init__()
-        width, out_std = config.width, output_std(config)
+        self.index = index
         self.dropout = nn.Dropout(config.dropout)
-        indexed = pooled and config.pooled_kind == "index"
-        replaced = indexed and mixer == "recurrence"  # indexed heads follow any other mixer
-        # The mixer's name in stored weights.
-        self.slot = "recurrence" if mixer == "recurrence" and not replaced else "mixer"
-        self.add_module(f"{self.slot}_norm", AddRMSNorm(width, ops=ops))
-        self.add_module(
-            self.slot, IndexedHeads(config, ops) if replaced else build_mixer(mixer, config, ops)
-        )
-        self.pooled: PooledHeads | IndexedHeads | None = None
-        if pooled and not replaced:
-            self.pooled_norm = AddRMSNorm(width, ops=ops)
-            self.pooled = (
-                IndexedHeads(config, ops)
-                if indexed
-                else PooledHeads(
-                    width,
-                    head_dim=config.pooled_head_dim,
-                    chunk=config.pooled_chunk,
-                    window=config.pooled_window,
-                    recency=config.pooled_recency,
-                    ops=ops,
-                    out_std=out_std,
-                )
-            )
-        self.mlp_norm = AddRMSNorm(width, ops=ops)
-        self.mlp = SwiGLUMLP(width, config.mlp_width, ops=ops, out_std=out_std)
-        if config.zero_init:
-            for layer in self.children():
-                if mixer in BUILT_IN_MIXERS or layer is not self.mixing:  # a plugin starts its own
-                    _zero_init(layer, width)
+        self.pairs: list[Pair] = []
+        for name, layer in layers_of_block(config, index, vocab_size, ops).items():
+            pair = Pair(f"{name}_norm", name, name != "mlp", takes_context(layer))
+            self.add_module(pair.norm, AddRMSNorm(config.width, ops=ops))
+            self.add_module(pair.layer, layer)
+            self.pairs.append(pair)
 
-    @property
-    def mixing(self) -> Any:
-        return getattr(self, self.slot)
-
-    @property
-    def stateful(self) -> tuple[Any, Any]:
-        """The layer behind each field of its state."""
-        return self.mixing, self.pooled
-
-    def initial_state(self, batch: int) -> BlockState:
-        return BlockState(
-            *(None if layer is None else layer.initial_state(batch) for layer in self.stateful)
-        )
+    def layers(self) -> list[Any]:
+        return [getattr(self, pair.layer) for pair in self.pairs]
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, resets: Tensor | None, state: BlockState
-    ) -> tuple[Tensor, Tensor, BlockState]:
-        x, stream = getattr(self, f"{self.slot}_norm")(self.dropout(x), residual)
-        dtype = x.dtype
-        x, mixer_state = self.mixing(x, resets, state.mixer)
-        x, pooled_state = x.to(dtype), None  # a plugin's fp32 result would widen the stream
-        if self.pooled is not None:
-            x, stream = self.pooled_norm(self.dropout(x), stream)
-            x, pooled_state = self.pooled(x, resets, state.pooled)
-        x, stream = self.mlp_norm(self.dropout(x), stream)
-        return self.mlp(x), stream, BlockState(mixer_state, pooled_state)
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        tokens: Tensor | None,
+        resets: Tensor | None,
+        state: BlockState | None,
+    ) -> tuple[Tensor, Tensor | None, BlockState, Report]:
+        # Its own, so that the second run of activation checkpointing reports to nobody.
+        context = Context(tokens, resets, self.index, x.device)
+        states = []
+        for place, pair in enumerate(self.pairs):
+            norm, layer = getattr(self, pair.norm), getattr(self, pair.layer)
+            normed, residual = norm(self.dropout(x), residual, _fp8_input_site(norm, layer))
+            extra = {"context": context} if pair.takes_context else {}
+            if pair.is_mixer:
+                x, after = layer(normed, resets, None if state is None else state[place], **extra)
+            else:
+                x, after = layer(normed, **extra), None
+            x = x.to(normed.dtype)  # a result in fp32 would widen the stream
+            states.append(after)
+        return x, residual, tuple(states), context.report
 
 
-@torch.no_grad()
-def _zero_init(layer: nn.Module, width: int) -> None:
-    """Projections that write to the stream start at zero, and the others at 1/√width."""
-    for name, child in layer.named_children():
-        if isinstance(child, nn.Linear):
-            child.weight *= 0 if name in ("out", "down") else width**-0.5 / INIT_STD
+def _fp8_input_site(norm: nn.Module, layer: nn.Module) -> Tensor | None:
+    """Where the norm may cast the layer's input, if nothing but an fp8 projection will see that."""
+    projection = input_projection(layer)
+    if projection is None or has_hooks(norm) or has_hooks(layer):
+        return None
+    sites = fp8_sites(projection)
+    return None if sites is None else sites.input

@@ -6,36 +6,44 @@ from torch import Tensor
 
 from ..kernels import Ops
 from .config import ModelConfig
-from .language_model import LanguageModel
+from .language_model import IGNORED, LanguageModel
 from .layers import linear
+from .roles import record_roles, set_role
 
 
 class Classifier(LanguageModel):
-    """Takes packed rows. A document's target stands at its last token, and -100 at every other."""
+    """Takes packed sequences. A document's target stands at its last token, and -100 elsewhere."""
 
     def __init__(
         self, config: ModelConfig, vocab_size: int, classes: int, *, ops: Ops | None = None
     ) -> None:
         super().__init__(config, vocab_size, ops=ops)
         self.head = linear(config.width, classes)
+        set_role(self.head.weight, "head")  # type: ignore[arg-type]
+        record_roles(self.head)
+        for module in (self.head, self.cross_entropy):
+            vars(module)["fp8"] = False  # too small to gain from it
         self.label_smoothing = 0.0
 
     def document_means(self, tokens: Tensor, lasts: Tensor, resets: Tensor | None) -> Tensor:
-        """`[B, T, width]`: a document's mean where `lasts` marks its last token, and else zeros.
+        """`[B, T, width]`: a document's mean where `lasts` marks its last token, and else zeros."""
+        return self._pooled(self.read(tokens, resets).hidden, lasts, resets)
 
-        Giving every token a segment, empty for most, keeps the shapes static.
-        """
-        hidden, _ = self(tokens, resets)
-        time = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+    def _pooled(self, hidden: Tensor, lasts: Tensor, resets: Tensor | None) -> Tensor:
+        """Giving every token a segment, empty for most, keeps the shapes static."""
+        time = torch.arange(lasts.shape[1], device=lasts.device).expand_as(lasts)
         starts = torch.zeros_like(time) if resets is None else (time * resets).cummax(1).values
         return self.ops.segment_mean(hidden, starts, (time + 1 - starts) * lasts)
 
-    def loss(
-        self, tokens: Tensor, targets: Tensor, resets: Tensor | None = None, reduction: str = "mean"
+    def task_loss(
+        self, hidden: Tensor, targets: Tensor, resets: Tensor | None, reduction: str
     ) -> Tensor:
-        means = self.document_means(tokens, targets != -100, resets)
+        means = self._pooled(hidden, targets != IGNORED, resets)
         smoothing = {"label_smoothing": self.label_smoothing} if self.label_smoothing else {}
-        return self._score(means, self.head.weight, targets, reduction=reduction, **smoothing)
+        return self.cross_entropy(means, self.head.weight, targets, reduction, **smoothing)
+
+    def head_flops(self) -> float:
+        return 0  # once a document
 
 
 class _DenseHead(Classifier):
@@ -44,11 +52,14 @@ class _DenseHead(Classifier):
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def loss(
-        self, tokens: Tensor, targets: Tensor, resets: Tensor | None = None, reduction: str = "mean"
+    def count_targets(self, targets: Tensor) -> Tensor:
+        return (~targets[..., 0].isnan()).sum()
+
+    def task_loss(
+        self, hidden: Tensor, targets: Tensor, resets: Tensor | None, reduction: str
     ) -> Tensor:
         lasts = ~targets[..., 0].isnan()
-        means = self.document_means(tokens, lasts, resets).to(self.head.weight.dtype)
+        means = self._pooled(hidden, lasts, resets).to(self.head.weight.dtype)
         with torch.autocast(means.device.type, enabled=False):  # 16 bits would round a prediction
             losses = self.errors(self.head(means), targets.nan_to_num().to(means.dtype)).sum(-1)
         losses = losses * lasts

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-BUILT_IN_MIXERS = ("recurrence", "attention", "window")
 LARGEST_HEAD = 256
 MINIMUM = {
     "width": 1,

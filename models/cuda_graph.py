@@ -1,6 +1,8 @@
 """CUDA graphs, which replay hundreds of kernels at the cost of one launch."""
 
-from collections.abc import Callable
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import torch
@@ -16,7 +18,8 @@ class CudaGraph(Generic[Result]):
     """
 
     def __init__(self, function: Callable[..., Result]) -> None:
-        self.function, self.calls = function, 0
+        self.function = function
+        self.calls = 0
         self.graph = torch.cuda.CUDAGraph()
 
     def __call__(self, *inputs: Tensor) -> Result:
@@ -33,11 +36,27 @@ class CudaGraph(Generic[Result]):
         return self.result
 
 
+@contextlib.contextmanager
+def refusing_to_wait(device: torch.device) -> Iterator[None]:
+    """Makes an op that waits for the GPU, which a graph cannot hold, raise a RuntimeError."""
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 def side_by_side(parts: list[Callable[[], Result]]) -> list[Result]:
-    """Runs independent `parts`. In a capture each gets a branch, so small kernels fill the card."""
+    """Runs independent `parts`. In a capture each gets a branch, so small kernels fill the GPU."""
     if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return [part() for part in parts]
-    trunk, branches = torch.cuda.current_stream(), [torch.cuda.Stream() for _ in parts]
+    trunk = torch.cuda.current_stream()
+    branches = [torch.cuda.Stream() for _ in parts]
     results = []
     for branch in branches:
         branch.wait_stream(trunk)
@@ -52,8 +71,8 @@ def side_by_side(parts: list[Callable[[], Result]]) -> list[Result]:
 
 
 def graphed_backward(
-    backward: Callable[[Tensor], Tensor], model: nn.Module, batch: Tensor
-) -> CudaGraph[Tensor]:
+    backward: Callable[[Tensor], Result], model: nn.Module, batch: Tensor
+) -> CudaGraph[Result]:
     """`backward(batch)` returns the loss and leaves gradients, which each replay overwrites."""
     graph = CudaGraph(backward)
     graph(batch)

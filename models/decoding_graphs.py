@@ -5,25 +5,26 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..kernels.tokens import CLASS_MULTIPLE
-from .block import BlockState
-from .cuda_graph import CudaGraph
+from .cuda_graph import CudaGraph, refusing_to_wait
 from .language_model import LanguageModel
 from .precision import autocast
+from .states import State, map_tensors, tensors_of
 
 KEPT_GRAPHS = 4  # each holds a state, and a pool of memory
+HEAD = "embedding.weight"
 
-State = list[BlockState]
 Step = Callable[[Tensor], Tensor]  # from the next tokens `[B, 1]` to the logits after them
 
 
 class DecodingGraphs:
     def __init__(self, model: LanguageModel, end_of_text: int, dtype: torch.dtype) -> None:
-        self.model, self.end_of_text, self.dtype = model, end_of_text, dtype
+        self.model = model
+        self.end_of_text = end_of_text
+        self.dtype = dtype
         self.idle: dict[Any, tuple[Step, State]] = {}  # by the state's shapes, the oldest first
         self.copies: dict[str, Tensor] = {}
         self.addresses: list[int] = []
@@ -34,27 +35,45 @@ class DecodingGraphs:
     def refresh(self) -> None:
         """The weights may have changed since the last call, or moved."""
         weights = dict(self.model.named_parameters())
-        if (addresses := [weight.data_ptr() for weight in weights.values()]) != self.addresses:
-            self.idle, self.addresses = {}, addresses
+        addresses = [weight.data_ptr() for weight in weights.values()]
+        if addresses != self.addresses:
+            self.idle = {}
+            self.addresses = addresses
             self.copies = self._buffers(weights) if self.dtype.itemsize == 2 else {}
         for name, copy in self.copies.items():
             copy[: len(weights[name])] = weights[name]
 
     @torch.inference_mode(False)
     def _buffers(self, weights: dict[str, Any]) -> dict[str, Tensor]:
-        matrices = {n: w for n, w in weights.items() if w.ndim == 2 and n.startswith("blocks.")}
-        buffers = {name: torch.empty_like(w, dtype=self.dtype) for name, w in matrices.items()}
-        head = weights["embedding.weight"]
-        shape = len(head) + -len(head) % CLASS_MULTIPLE, head.shape[1]
-        return buffers | {"embedding.weight": head.new_zeros(shape, dtype=self.dtype)}
+        """For the weights that autocast would otherwise cast again in every step."""
+        buffers = {}
+        for name, module in self.model.blocks.named_modules(prefix="blocks"):
+            if type(module) is nn.Linear and f"{name}.weight" in weights:
+                buffers[f"{name}.weight"] = torch.empty_like(module.weight, dtype=self.dtype)
+        classes, width = weights[HEAD].shape
+        padded = classes + -classes % CLASS_MULTIPLE
+        return buffers | {HEAD: weights[HEAD].new_zeros(padded, width, dtype=self.dtype)}
+
+    def can_capture(self, state: State, tokens: Tensor) -> bool:
+        """Not if a step waits for the GPU or grows its state, which only a trial step shows."""
+        if self.model.is_traceable or self._key(state) in self.idle:
+            return True
+        try:
+            with refusing_to_wait(tokens.device):
+                _, after = self._forward()(tokens, map_tensors(torch.clone, state))
+        except RuntimeError:  # a real fault shows again without the graph
+            return False
+        layouts = [map_tensors(lambda x: (x.shape, x.device), each) for each in (state, after)]
+        return layouts[0] == layouts[1] and all(
+            x.device == tokens.device for x in tensors_of(after)
+        )
 
     @contextlib.contextmanager
     def stepping(self, state: State) -> Iterator[tuple[Step, State]]:
         """A step, and the copy of `state` that it updates. No other text gets them meanwhile."""
-        shapes = [(leaf.shape, leaf.dtype) for leaf in _tensors(state)]
-        key, idle = (*shapes, self.model.training, torch.is_inference_mode_enabled()), self.idle
+        key, idle = self._key(state), self.idle
         step, own = idle.pop(key) if key in idle else self._new(state)
-        torch._foreach_copy_(_tensors(own), _tensors(state))
+        _copy(own, state)
         try:
             yield step, own
         except (Exception, KeyboardInterrupt):  # the graph may be half made
@@ -65,32 +84,47 @@ class DecodingGraphs:
             if len(idle) > KEPT_GRAPHS:
                 del idle[next(iter(idle))]
 
-    def _new(self, like: State) -> tuple[Step, State]:
-        state = tree_map_only(Tensor, torch.clone, like)
+    def _key(self, state: State) -> tuple[Any, ...]:
+        shapes = [(tensor.shape, tensor.dtype) for tensor in tensors_of(state)]
+        return *shapes, self.model.training, torch.is_inference_mode_enabled()
+
+    def _forward(self) -> Callable[[Tensor, State], tuple[Tensor, State]]:
+        """It does not hold `self`, so a dropped model frees its graphs at once."""
         model, end_of_text, dtype = self.model, self.end_of_text, self.dtype
-        matrices = dict(self.copies)
-        head = matrices.pop("embedding.weight", None)
+        matrices = {name: copy for name, copy in self.copies.items() if name != HEAD}
+
+        def forward(tokens: Tensor, state: State) -> tuple[Tensor, State]:
+            with autocast(tokens.device, dtype):
+                return functional_call(model, matrices, (tokens, tokens == end_of_text, state))
+
+        return forward
+
+    def _new(self, like: State) -> tuple[Step, State]:
+        state = map_tensors(torch.clone, like)
+        model, forward, head = self.model, self._forward(), self.copies.get(HEAD)
 
         def step(tokens: Tensor) -> Tensor:
-            with autocast(tokens.device, dtype):
-                inputs = tokens, tokens == end_of_text, state
-                hidden, after = functional_call(model, matrices, inputs)
-            _update(state, after)
+            hidden, after = forward(tokens, state)
+            _copy(state, after)
             if head is None:
                 return model.logits(hidden[:, -1].float())
-            logits = torch.mm(hidden[:, -1].to(dtype), head.T, out_dtype=torch.float32)
-            return logits[:, : len(model.embedding.weight)]
+            logits = torch.mm(hidden[:, -1].to(head.dtype), head.T, out_dtype=torch.float32)
+            return logits[:, : model.embedding.num_embeddings]
 
         return CudaGraph(step), state
 
 
-def _update(state: State, after: State) -> None:
-    """One launch for each dtype, and none for what the step has changed in place."""
-    pairs = [(a, b) for a, b in zip(_tensors(state), _tensors(after), strict=True) if a is not b]
-    for dtype in {old.dtype for old, _ in pairs}:
-        olds, news = zip(*(pair for pair in pairs if pair[0].dtype == dtype), strict=True)
-        torch._foreach_copy_(olds, news)
-
-
-def _tensors(state: State) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(state) if leaf is not None]
+def _copy(state: State, source: State) -> None:
+    """One launch for each dtype, and none for what a step has changed in place."""
+    olds, news = tensors_of(state), tensors_of(source)
+    # A new entry may be an old one in another place, which must be read before it is written.
+    overwritten = {old.untyped_storage().data_ptr() for old in olds}
+    by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+    for old, new in zip(olds, news, strict=True):
+        if old is not new:
+            targets, sources = by_dtype.setdefault(old.dtype, ([], []))
+            targets.append(old)
+            is_alias = new.untyped_storage().data_ptr() in overwritten
+            sources.append(new.clone() if is_alias else new)
+    for targets, sources in by_dtype.values():
+        torch._foreach_copy_(targets, sources)

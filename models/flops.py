@@ -1,27 +1,23 @@
 """The arithmetic that a training step does for each token, for MFU."""
 
-from .classifier import Classifier
+from torch import nn
+
 from .language_model import LanguageModel
-from .mixers.attention import Attention
-from .mixers.pooled_index import IndexedHeads
+from .roles import roles_of
 
 
 def flops_per_token(model: LanguageModel, seq_len: int) -> float:
-    """Six per multiply-add, or two if it is frozen, of the matmul weights and of attention.
+    return model.head_flops() + sum(_of_layer(layer, seq_len) for layer in model.all_layers())
 
-    Attention counts the keys that a causal query sees in a row of one document.
-    """
-    config = model.config
-    chunk, has_head = config.pooled_chunk, isinstance(model, Classifier)
-    flops = sum(
-        (6 if weight.requires_grad else 2) * weight.numel() / (chunk if "key_value" in name else 1)
-        for name, weight in model.named_parameters()
-        if weight.ndim == 2 and (name.startswith("blocks.") or not has_head)
+
+def _of_layer(layer: nn.Module, seq_len: int) -> float:
+    """A frozen weight has no backward pass, which is two thirds of the work."""
+    if hasattr(layer, "flops"):
+        is_trained = any(weight.requires_grad for weight in layer.parameters())
+        return layer.flops(seq_len) / (1 if is_trained else 3)  # type: ignore[operator]
+    roles = roles_of(layer)
+    return sum(
+        (6 if weight.requires_grad else 2) * weight.numel()
+        for name, weight in layer.named_parameters()
+        if roles[name] in ("matrix", "head")
     )
-    chosen = config.pooled_local + config.pooled_top * config.pooled_chunk
-    for layer in model.modules():
-        if isinstance(layer, Attention | IndexedHeads):
-            most = min(layer.window or seq_len if isinstance(layer, Attention) else chosen, seq_len)
-            keys = most - most * (most - 1) / (2 * seq_len)
-            flops += (6 if layer.key_shift.requires_grad else 2) * 2 * layer.width * keys
-    return flops

@@ -7,20 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .block import Block, BlockState
-from .decoding_graphs import DecodingGraphs, State, Step
-from .language_model import LanguageModel, has_plugins, has_state
-from .mixers.heads import Heads
+from .decoding_graphs import DecodingGraphs, Step
+from .language_model import LanguageModel
 from .precision import autocast
+from .states import State
 
-PREFILL_TOKENS = 8192  # a pass, over all rows, so that memory does not grow with a text's length
-PACKED_TOKENS = 2048  # of several documents in a row, since a dense mask costs its square
+PREFILL_TOKENS = 8192  # at a time, over all sequences, so that memory stays bounded
+PACKED_TOKENS = 2048  # of several documents in a sequence, since a dense mask costs its square
 GRAPH_STEPS = 512  # by which a KV cache grows; each size has a graph of its own
 
 
@@ -42,7 +40,9 @@ class Sampling:
         """One token `[B, 1]` for each row of `logits`."""
         if self.temperature == 0:
             return logits.argmax(-1, keepdim=True)
-        logits, tokens = logits if logits.is_mps else logits.double(), None
+        if not logits.is_mps:  # which has no fp64
+            logits = logits.double()
+        tokens = None
         if self.top_k or self.top_p:
             logits, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
         weights = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
@@ -66,8 +66,7 @@ class Decoder:
 
     @property
     def uses_graphs(self) -> bool:
-        """A plugin's state may grow, and its code may wait for the GPU."""
-        return self.device.type == "cuda" and not has_plugins(self.model)
+        return self.device.type == "cuda" and self.model.allows_cuda_graphs
 
     @cached_property
     def graphs(self) -> DecodingGraphs:
@@ -77,36 +76,17 @@ class Decoder:
         return max(PREFILL_TOKENS // length, 1)
 
     @torch.no_grad()
-    def prefill(self, tokens: Tensor) -> Iterator[tuple[Tensor, list[BlockState] | None]]:
+    def prefill(self, tokens: Tensor) -> Iterator[tuple[Tensor, State | None]]:
         """The hidden states of `tokens` `[B, T]` chunk by chunk, each with the state after it."""
-        if not has_state(self.model):
+        if not self.model.has_state:
             yield self._forward(tokens.to(self.device), None)
             return
-        state: list[BlockState] | None = self._by_layer(
-            lambda layer, _: (
-                layer.empty_cache if isinstance(layer, Heads) else layer.initial_state
-            )(len(tokens))
-        )
+        state: State | None = self.model.prefill_state(len(tokens))
         for chunk in tokens.split(max(PREFILL_TOKENS // len(tokens), 1), dim=1):
             hidden, state = self._forward(chunk.to(self.device), state)
             yield hidden, state
 
-    def _by_layer(self, make: Callable[[Any, Any], Any], state: Any = None) -> list[BlockState]:
-        """A state with `make(layer, its part of state)` for each layer that has one."""
-        blocks = cast(list[Block], self.model.blocks)
-        return [
-            BlockState(
-                *(
-                    None if layer is None else make(layer, own)
-                    for layer, own in zip(block.stateful, parts, strict=True)
-                )
-            )
-            for block, parts in zip(blocks, state or [BlockState()] * len(blocks), strict=True)
-        ]
-
-    def _forward(
-        self, tokens: Tensor, state: list[BlockState] | None
-    ) -> tuple[Tensor, list[BlockState] | None]:
+    def _forward(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State | None]:
         with autocast(self.device, self.dtype):
             return self.model(tokens, tokens == self.end_of_text, state)
 
@@ -115,10 +95,11 @@ class Decoder:
         """The loss of each target, `[B, T]`."""
         parts, done = [], 0
         for hidden, _ in self.prefill(torch.from_numpy(tokens)):
-            wanted = torch.from_numpy(targets[:, done : (done := done + hidden.shape[1])])
+            wanted = torch.from_numpy(targets[:, done : done + hidden.shape[1]]).to(self.device)
+            done += hidden.shape[1]
             with autocast(self.device, self.dtype):
-                operands = (hidden, self.model.embedding.weight, wanted.to(self.device))
-                parts.append(self.model.ops.linear_cross_entropy(*operands, reduction="none"))
+                weight = self.model.embedding.weight
+                parts.append(self.model.cross_entropy(hidden, weight, wanted, "none"))
         return torch.cat(parts, dim=1).cpu().double().numpy()
 
     @torch.no_grad()
@@ -130,13 +111,16 @@ class Decoder:
         if len(documents) > 1 and sum(map(len, documents)) > PACKED_TOKENS:
             halves = documents[: len(documents) // 2], documents[len(documents) // 2 :]
             return torch.cat([self.document_means(half) for half in halves])
-        row = np.concatenate([part for ids in documents for part in ([self.end_of_text], ids)])
-        bounds, offset = np.cumsum([0, *(1 + len(ids) for ids in documents)]), 0
-        for hidden, _ in self.prefill(torch.from_numpy(row.astype(np.int64))[None]):
+        packed = np.concatenate([part for ids in documents for part in ([self.end_of_text], ids)])
+        bounds = np.cumsum([0, *(1 + len(ids) for ids in documents)])
+        offset = 0
+        for hidden, _ in self.prefill(torch.from_numpy(packed.astype(np.int64))[None]):
             end = offset + hidden.shape[1]
-            first, stop = bounds.searchsorted(offset, "right") - 1, bounds.searchsorted(end)
+            first = bounds.searchsorted(offset, "right") - 1  # of the documents in this chunk
+            stop = bounds.searchsorted(end)
             edges = torch.from_numpy(bounds[first : stop + 1].clip(offset, end) - offset)
-            starts, lengths = edges[None, :-1].to(self.device), edges.diff()[None].to(self.device)
+            starts = edges[None, :-1].to(self.device)
+            lengths = edges.diff()[None].to(self.device)
             means = self.model.ops.segment_mean(hidden.float(), starts, lengths)
             sums[first:stop] += means[0] * lengths.T
             offset = end
@@ -148,20 +132,20 @@ class Decoder:
     ) -> Iterator[list[int]]:
         """Without end, the next token of every prompt."""
         # An end-of-text token resets the state, so padding with it on the left changes nothing.
-        rows = np.full((len(prompts), 1 + max(map(len, prompts))), self.end_of_text)
-        for row, prompt in zip(rows, prompts, strict=True):
-            row[len(row) - len(prompt) :] = prompt
-        ((hidden, state),) = deque(self.prefill(torch.from_numpy(rows)), maxlen=1)
+        padded = np.full((len(prompts), 1 + max(map(len, prompts))), self.end_of_text)
+        for sequence, prompt in zip(padded, prompts, strict=True):
+            sequence[len(sequence) - len(prompt) :] = prompt
+        hidden, state = deque(self.prefill(torch.from_numpy(padded)), maxlen=1).pop()  # the last
         logits = self.model.logits(hidden[:, -1].float())
         generator = torch.Generator(self.device).manual_seed(seed)
         del hidden
         if self.uses_graphs:
             self.graphs.refresh()
-        length = rows.shape[1]
+        length = padded.shape[1]
         while True:
             # A cache grows to a round size, so that prompts of like length share a graph.
             room = GRAPH_STEPS - length % GRAPH_STEPS
-            with self._stepping(rows, state, room) as (advance, state):
+            with self._stepping(padded, state, room) as (advance, state):
                 for _ in itertools.count() if state is None else range(room):
                     tokens = sampling.choose(logits, generator)
                     if tokens.is_cuda:  # the next step runs while the host takes these tokens
@@ -179,11 +163,9 @@ class Decoder:
         """A step, and the state that it updates, whose KV caches have `room` for more tokens."""
         if state is None:
             return nullcontext((self._rereading(prompts), None))
-        static = self._by_layer(
-            lambda layer, own: layer.for_steps(own, room) if isinstance(layer, Heads) else own,
-            state,
-        )
-        if self.uses_graphs:
+        static = self.model.state_for_steps(state, room)
+        last = torch.from_numpy(prompts[:, -1:].copy()).to(self.device)
+        if self.uses_graphs and self.graphs.can_capture(static, last):
             return self.graphs.stepping(static)
 
         def step(tokens: Tensor) -> Tensor:

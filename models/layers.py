@@ -1,15 +1,19 @@
-"""The norm and the MLP. Each takes the ops to run on, eager by default."""
+"""The norm, the MLP and their linear layers. Each takes the ops to run on, eager by default."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..kernels import Ops, select
 from .config import ModelConfig
+from .fp8 import Fp8Linear, Sites
+from .promises import only_projects, traceable
 
 INIT_STD = 0.02
+
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
 def output_std(config: ModelConfig) -> float:
@@ -25,6 +29,42 @@ def linear(inputs: int, outputs: int, std: float = INIT_STD, *, parts: int = 1) 
     return layer
 
 
+@torch.no_grad()
+def initialised(layer: Layer, config: ModelConfig, output: nn.Linear) -> Layer:
+    """With `zero_init`, `output` starts at zero, and the layer's other projections at 1/√width."""
+    if config.zero_init:
+        for child in layer.children():
+            if isinstance(child, nn.Linear):
+                child.weight *= 0 if child is output else config.width**-0.5 / INIT_STD
+    return layer
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether a fused op may take its weight and not call it: no adapter, bias, hook or patch."""
+    return (
+        type(layer) in (nn.Linear, Fp8Linear)
+        and layer.bias is None
+        and "forward" not in layer.__dict__
+        and not has_hooks(layer)
+    )
+
+
+def fp8_sites(layer: nn.Module) -> Sites | None:
+    """For a fused op that takes a plain layer's place. None unless that is to run in fp8 now."""
+    if isinstance(layer, Fp8Linear) and layer.casts and is_plain(layer):
+        return layer.fp8_sites
+    return None
+
+
 class AddRMSNorm(nn.Module):
     """Adds a layer's output to the residual stream, and norms the sum for the next layer."""
 
@@ -33,7 +73,13 @@ class AddRMSNorm(nn.Module):
         self.ops = ops or select()
         self.weight = nn.Parameter(torch.ones(width))
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    @traceable
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, fp8_site: Tensor | None = None
+    ) -> tuple[Any, Tensor]:
+        """With `fp8_site`, the normed result may be cast already, and fit only for `Fp8Linear`."""
+        if fp8_site is not None:
+            return self.ops.fp8_norm(x, residual, self.weight, fp8_site)
         return self.ops.add_rms_norm(x, residual, self.weight)
 
 
@@ -48,18 +94,19 @@ class SwiGLUMLP(nn.Module):
         self.up = linear(width, hidden, parts=2)
         self.down = linear(hidden, width, out_std)
 
+    @classmethod
+    def from_config(cls, config: ModelConfig, *, ops: Ops) -> "SwiGLUMLP":
+        mlp = cls(config.width, config.mlp_width, ops=ops, out_std=output_std(config))
+        return initialised(mlp, config, output=mlp.down)
+
+    @traceable
+    @only_projects("up")
     def forward(self, x: Tensor) -> Tensor:
-        if _is_plain(self.up) and _is_plain(self.down):
+        is_empty = isinstance(x, Tensor) and not x.numel()
+        up, down = fp8_sites(self.up), fp8_sites(self.down)
+        if up and down and not is_empty:
+            sites = [*up.of_matmul(), *down.of_matmul(), up.output]
+            return self.ops.fp8_mlp(x, self.up.weight, self.down.weight, sites)
+        if is_plain(self.up) and is_plain(self.down) and not (up or down):
             return self.ops.swiglu_mlp(x, self.up.weight, self.down.weight)
         return self.down(self.ops.swiglu(self.up(x)))
-
-
-def _is_plain(layer: nn.Module) -> bool:
-    """Whether its weight is all there is to it: no adapter, hook or `forward` of its own."""
-    return (
-        type(layer) is nn.Linear
-        and layer.bias is None
-        and "forward" not in layer.__dict__
-        and not (layer._forward_pre_hooks or layer._forward_hooks)
-        and not (layer._backward_pre_hooks or layer._backward_hooks)
-    )

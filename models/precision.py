@@ -6,5 +6,5 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """With no cache: a pass casts each weight once, and a CUDA graph must hold its own casts."""
+    """With no cache: each weight is cast once anyway, and a CUDA graph must hold its casts."""
     return torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2, cache_enabled=False)

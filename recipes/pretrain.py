@@ -9,6 +9,7 @@ from .base.formats import Record
 from .base.terminal import say
 from .config.settings import Settings
 from .data.mixture import corpora_of
+from .inference.loading import load
 from .training.job import Job
 from .training.launch import launch
 
@@ -23,8 +24,6 @@ def run(settings: Settings) -> Record:
 
 
 def _show_sample(job: Job) -> None:
-    from .inference.loading import load
-
     # Eager kernels write the sample: it is short, and they have nothing to compile.
     model = load(job.folder / "model", "eager", job.settings.device)
     prompt = job.corpus.tokenizer.decode(corpora_of(job.corpus)[0].valid.tokens[:12].tolist())
@@ -36,21 +35,13 @@ def _show_sample(job: Job) -> None:
 
 def _show_next_commands(settings: Settings) -> None:
     program = ["python", "train.py"] if Path(sys.argv[0]).name == "train.py" else ["gatefuse"]
-    plugins = [f"plugins=[{','.join(settings.plugins)}]"] * bool(settings.plugins)
+    plugins = [f"plugins=[{','.join(settings.plugins)}]"] if settings.plugins else []
+    generate = ["recipe=generate", f"checkpoint={settings.run_dir}", *plugins, "prompt=The"]
+    sweep = ["-m", "architecture=gated,transformer", "seed=0,1,2", "train.seconds=10"]
     commands = {
-        "continue a text": [
-            "recipe=generate",
-            f"checkpoint={settings.run_dir}",
-            *plugins,
-            "prompt=The",
-        ],
+        "continue a text": generate,
         "fused against eager": ["recipe=ablate"],
-        "against a Transformer": [
-            "-m",
-            "architecture=gated,transformer",
-            "seed=0,1,2",
-            "train.seconds=10",
-        ],
+        "against a Transformer": sweep,
     }
     say("\nNext", "bold")
     for purpose, arguments in commands.items():

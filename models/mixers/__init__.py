@@ -1,5 +1,1 @@
-"""Layers that mix information along time, a file each. Importing them registers them."""
-
-from . import attention, recurrence
-
-__all__ = ["attention", "recurrence"]
+"""Layers that mix information along time, a file each. `registry.py` gives them their names."""

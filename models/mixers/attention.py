@@ -14,15 +14,26 @@ from torch import Tensor
 from ...kernels import Ops, flex
 from ..config import ModelConfig
 from .heads import Heads, document_starts
-from .registry import register_mixer
 
 
 class Attention(Heads):
     rope = True
 
     def __init__(self, config: ModelConfig, ops: Ops, window: int | None) -> None:
-        super().__init__(config, ops, reach=window and window - 1)
-        self.window, self.scale = window, config.attention_scale / self.head_dim**0.5
+        super().__init__(config, ops, reach=None if window is None else window - 1)
+        self.window = window
+        self.scale = config.attention_scale / self.head_dim**0.5
+
+    @classmethod
+    def over_the_document(cls, config: ModelConfig, *, ops: Ops) -> "Attention":
+        return cls(config, ops, None)
+
+    @classmethod
+    def over_a_window(cls, config: ModelConfig, *, ops: Ops) -> "Attention":
+        return cls(config, ops, config.attention_window)
+
+    def most_keys(self, seq_len: int) -> int:
+        return self.window or seq_len
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, resets: Tensor) -> Tensor:
         if not flex.suits(q):
@@ -33,7 +44,8 @@ class Attention(Heads):
         return attend(q, k, v, resets, window, self.scale)
 
     def attend_last(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
-        key, queries = torch.arange(k.shape[1], device=q.device), slice(-q.shape[1], None)
+        key = torch.arange(k.shape[1], device=q.device)
+        queries = slice(-q.shape[1], None)
         age = key[queries, None] - key
         visible = (
             (age >= 0) & (age < (self.window or len(key))) & (key >= doc_start[:, queries, None])
@@ -55,13 +67,3 @@ def _attend(
 def _compiled_attend() -> Callable[..., Tensor]:
     """Made on first use, since `torch.compile` takes seconds to import."""
     return torch.compile(_attend, dynamic=False)
-
-
-@register_mixer("attention")
-def _whole_document(config: ModelConfig, *, ops: Ops) -> Attention:
-    return Attention(config, ops, None)
-
-
-@register_mixer("window")
-def _sliding_window(config: ModelConfig, *, ops: Ops) -> Attention:
-    return Attention(config, ops, config.attention_window)

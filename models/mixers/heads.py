@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from ...kernels import Ops, eager
 from ..config import ModelConfig
-from ..layers import linear, output_std
+from ..layers import initialised, linear, output_std
+from ..promises import only_projects, traceable
+from ..states import zeros_beside
 
 QUERY_BLOCK = 512  # queries that share a dense mask
 
@@ -35,20 +37,35 @@ class Heads(nn.Module):
     def __init__(self, config: ModelConfig, ops: Ops, reach: int | None) -> None:
         """`reach` is the most tokens before its own that a query may read; None for all."""
         super().__init__()
-        self.ops, self.reach = ops, reach
-        self.width, self.head_dim = config.width, config.pooled_head_dim
+        self.ops = ops
+        self.reach = reach
+        self.width = config.width
+        self.head_dim = config.pooled_head_dim
         self.project = linear(config.width, config.width, parts=3)  # q, k and v
         self.out = linear(config.width, config.width, output_std(config))
         self.key_shift = nn.Parameter(torch.full((config.width,), 0.5))
+        initialised(self, config, output=self.out)
+
+    def most_keys(self, seq_len: int) -> int:
+        """That one query reads."""
+        raise NotImplementedError
+
+    def flops(self, seq_len: int) -> float:
+        """Attention counts the keys that a causal query sees in a sequence of one document."""
+        most = min(self.most_keys(seq_len), seq_len)
+        mean_keys = most - most * (most - 1) / (2 * seq_len)
+        return 6 * (4 * self.width**2 + 2 * self.width * mean_keys)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, resets: Tensor) -> Tensor:
-        """Over whole rows `[B, T, heads, dim]`."""
+        """Over whole sequences `[B, T, heads, dim]`."""
         raise NotImplementedError
 
     def attend_last(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
         """`q` is of the last tokens of `k`. `doc_start` is of every key, and may be negative."""
         raise NotImplementedError
 
+    @traceable
+    @only_projects("project")
     def forward(
         self, x: Tensor, resets: Tensor | None = None, state: KVCache | None = None
     ) -> tuple[Tensor, KVCache | None]:
@@ -63,16 +80,16 @@ class Heads(nn.Module):
 
     def _extend(self, packed: Tensor, resets: Tensor, cache: KVCache) -> tuple[Tensor, KVCache]:
         length, cached = packed.shape[1], cache.keys.shape[1]
-        time, before = torch.arange(length, device=packed.device), cache.position[:, None]
+        time = torch.arange(length, device=packed.device)
+        before = cache.position[:, None]
         starts = document_starts(resets, before)
         q, k, v = eager.qk_norm(
             packed, self.key_shift, resets, self.rope, time - starts, cache.last_key
         )
         if cached:
             k, v = torch.cat([cache.keys.to(k), k], 1), torch.cat([cache.values.to(v), v], 1)
-            y = self.attend_in_blocks(
-                q, k, v, cached + torch.cat([-before.expand(-1, cached), starts], 1)
-            )
+            doc_start = cached + torch.cat([-before.expand(-1, cached), starts], 1)
+            y = self.attend_in_blocks(q, k, v, doc_start)
         else:
             y = self.attend(q, k, v, resets)
         kept = cached if isinstance(cache, StaticKVCache) else self._within_reach(cached + length)
@@ -81,9 +98,11 @@ class Heads(nn.Module):
 
     def attend_in_blocks(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
         """`attend_last` on blocks of queries, each with only the keys that it reaches."""
-        parts, stop = [], k.shape[1] - q.shape[1]
+        parts = []
+        stop = k.shape[1] - q.shape[1]
         for block in q.split(QUERY_BLOCK, dim=1):
-            first, stop = stop - self._within_reach(stop), stop + block.shape[1]
+            first = stop - self._within_reach(stop)
+            stop += block.shape[1]
             keys = slice(first, stop)
             parts.append(
                 self.attend_last(block, k[:, keys], v[:, keys], doc_start[:, keys] - first)
@@ -93,27 +112,30 @@ class Heads(nn.Module):
     def _within_reach(self, tokens: int) -> int:
         return tokens if self.reach is None else min(tokens, self.reach)
 
-    def empty_cache(self, batch: int) -> KVCache:
-        key = self.key_shift.new_zeros(batch, self.width // self.head_dim, self.head_dim)
-        none = key[:, None][:, :0]
-        return KVCache(key.new_zeros(batch, dtype=torch.int64), key, none, none)
+    def prefill_state(self, batch: int) -> KVCache:
+        heads = self.width // self.head_dim
+        position = zeros_beside(self.key_shift, batch, dtype=torch.int64)
+        last_key = zeros_beside(self.key_shift, batch, heads, self.head_dim)
+        empty = zeros_beside(self.key_shift, batch, 0, heads, self.head_dim)
+        return KVCache(position, last_key, empty, empty)
 
     def with_room(self, cache: KVCache, tokens: int) -> StaticKVCache:
         """`cache` at a fixed size, at which so many more tokens push out nothing of use."""
         cached = cache.keys.shape[1]
         padding = (0, 0, 0, 0, self._within_reach(cached + tokens) - cached, 0)
-        return StaticKVCache(*cache[:2], F.pad(cache.keys, padding), F.pad(cache.values, padding))
+        keys, values = F.pad(cache.keys, padding), F.pad(cache.values, padding)
+        return StaticKVCache(cache.position, cache.last_key, keys, values)
 
     def for_steps(self, cache: Any, steps: int) -> Any:
         """`cache` as so many decoding steps of one token take it. They may change it in place."""
         return self.with_room(cache, steps)
 
     def initial_state(self, batch: int) -> KVCache:
-        cache = self.empty_cache(batch)
+        cache = self.prefill_state(batch)
         return cache if self.reach is None else self.with_room(cache, self.reach)
 
 
 def document_starts(resets: Tensor, before: Tensor | int = 0) -> Tensor:
-    """`[B, T]`: where each token's document starts. `before` of its tokens precede the row."""
+    """`[B, T]`: where each token's document starts. `before` of its tokens come before."""
     time = torch.arange(resets.shape[1], device=resets.device)
     return torch.where(resets, time, -before).cummax(1).values

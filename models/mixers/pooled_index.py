@@ -37,6 +37,13 @@ class IndexedHeads(Heads):
         if config.pooled_recency:  # a plugin's function need not take it
             self.options["recency"] = config.pooled_recency
 
+    @classmethod
+    def from_config(cls, config: ModelConfig, *, ops: Ops) -> "IndexedHeads":
+        return cls(config, ops)
+
+    def most_keys(self, seq_len: int) -> int:
+        return self.options["local"] + self.options["top"] * self.options["chunk_size"]
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, resets: Tensor) -> Tensor:
         return self.ops.pooled_attention(q, k, v, resets=resets, **self.options)
 

@@ -14,7 +14,10 @@ from torch import Tensor, nn
 
 from ...kernels import Ops, select
 from ...kernels.contract import accumulator
-from ..layers import INIT_STD, linear
+from ..config import ModelConfig
+from ..layers import INIT_STD, initialised, linear, output_std
+from ..promises import traceable
+from ..states import zeros_beside
 
 NO_CHUNK = -(2**62)  # the end of an empty slot: before every document
 QUERY_BLOCK = 256  # tokens that share one slice of the slots
@@ -50,14 +53,32 @@ class PooledHeads(nn.Module):
         self.key_value = linear(width, width, parts=2)
         self.out = linear(width, width, out_std)
 
+    @classmethod
+    def from_config(cls, config: ModelConfig, *, ops: Ops) -> "PooledHeads":
+        layer = cls(
+            config.width,
+            head_dim=config.pooled_head_dim,
+            chunk=config.pooled_chunk,
+            window=config.pooled_window,
+            recency=config.pooled_recency,
+            ops=ops,
+            out_std=output_std(config),
+        )
+        return initialised(layer, config, output=layer.out)
+
+    def flops(self, seq_len: int) -> float:
+        """Keys and values are projected once a chunk. The attention to them is not counted."""
+        return 6 * self.width**2 * (2 + 2 / self.chunk)
+
     def initial_state(self, batch: int) -> PooledState:
-        like = self.query.weight
+        weight = self.query.weight
         return PooledState(
-            like.new_zeros(batch, dtype=torch.int64),
-            like.new_zeros(batch, self.width),
-            like.new_zeros(batch, self.window, 2 * self.width),
+            zeros_beside(weight, batch, dtype=torch.int64),
+            zeros_beside(weight, batch, self.width),
+            zeros_beside(weight, batch, self.window, 2 * self.width),
         )
 
+    @traceable
     def forward(
         self, x: Tensor, resets: Tensor | None = None, state: PooledState | None = None
     ) -> tuple[Tensor, PooledState | None]:

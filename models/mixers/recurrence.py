@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from ...kernels import Ops, select
 from ..config import ModelConfig
-from ..layers import INIT_STD, linear, output_std
-from .registry import register_mixer
+from ..layers import INIT_STD, fp8_sites, initialised, linear, output_std
+from ..promises import only_projects, traceable
+from ..states import zeros_beside
 
 TIME_CONSTANTS = (2.0, 256.0)  # in tokens, of the fastest and the slowest channel at the start
 
@@ -25,17 +26,24 @@ class Recurrence(nn.Module):
         time_constants = torch.linspace(fastest, slowest, width).exp()
         self.gate_bias = nn.Parameter(torch.logit(1 / time_constants))
 
-    def initial_state(self, batch: int) -> Tensor:
-        return self.gate_bias.new_zeros(batch, len(self.gate_bias))
+    @classmethod
+    def from_config(cls, config: ModelConfig, *, ops: Ops) -> "Recurrence":
+        layer = cls(config.width, ops=ops, out_std=output_std(config))
+        return initialised(layer, config, output=layer.out)
 
+    def initial_state(self, batch: int) -> Tensor:
+        return zeros_beside(self.gate_bias, batch, len(self.gate_bias))
+
+    @traceable
+    @only_projects("project")
     def forward(
         self, x: Tensor, resets: Tensor | None = None, state: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         """`x` is `[B, T, width]`, `resets` marks document starts, and `state` is `c[-1]`."""
+        project, out = fp8_sites(self.project), fp8_sites(self.out)
+        if project and out and state is None:  # the same as below, but the scan writes fp8
+            weights = self.project.weight, self.gate_bias, self.out.weight
+            sites = [*project.of_matmul(), *out.of_matmul()]
+            return self.ops.fp8_recurrence(x, *weights, resets, sites), None
         y, state = self.ops.packed_scan(self.project(x), self.gate_bias, state, resets)
         return self.out(y), state
-
-
-@register_mixer("recurrence")
-def _recurrence(config: ModelConfig, *, ops: Ops) -> Recurrence:
-    return Recurrence(config.width, ops=ops, out_std=output_std(config))

@@ -152,7 +152,7 @@ def _checkpoint(stored: Record) -> Record:
     """`with_vocabulary` and `for_model` finish this, since they need more than the file."""
     if stored["format_version"] >= 3:
         return stored
-    stored = {"tokenizer": None, "best": None, "fp8": None, "plugins": {}} | _task(stored)
+    stored = {"tokenizer": None, "best": None, "fp8": None, "plugins": None} | _task(stored)
     stored["settings"] = settings(stored["settings"])
     if stored["format_version"] == 1:
         train, figures = stored["settings"]["train"], stored["metrics"]["figures"]
@@ -199,11 +199,74 @@ def with_vocabulary(
             tokenizer, labels = corpus.tokenizer, sorted(corpus.train.label_names)
     except UserError as error:
         raise UserError(
-            f"{path} is from gatefuse 0.1, and its tokenizer and labels must be rebuilt from the "
+            f"{path} is of an early format, so its tokenizer and labels must be rebuilt from the "
             f"data that it was trained on, but {error}. Put that back, or give a model folder"
         ) from None
     task = "classify" if labels else "pretrain"
     return checkpoint | {"tokenizer": tokenizer.to_json(), "labels": labels, "task": task}
+
+
+def for_model(checkpoint: Record, model: Any) -> Record:
+    """Optimiser state and fp8 scales were stored by position, and `model` says of what.
+
+    The roles are those that give each weight the optimiser and the options that it had.
+    """
+    if checkpoint["format_version"] >= 3:
+        return checkpoint
+    stored_order = [name.removeprefix("model.") for name in checkpoint["state_dict"]]
+    weights = dict(model.named_parameters())
+    roles = {}
+    for name in stored_order:
+        if name in weights and weights[name].requires_grad:
+            roles[name] = _role(name, weights[name].ndim)
+
+    has_muon = checkpoint["settings"]["optimizer"]["name"] != "adamw"
+    in_muon = [name for name in roles if has_muon and roles[name] == "matrix"]
+    vectors = [name for name in roles if roles[name] == "vector"]
+    in_adamw = [name for name in roles if name not in (*in_muon, *vectors)] + vectors
+    state = {}
+    for names, optimizer in zip([in_adamw, in_muon], checkpoint["optimizer_states"], strict=False):
+        state |= {names[index]: own for index, own in optimizer["state"].items()}
+
+    fp8 = checkpoint["fp8"]
+    if fp8:
+        peaks = _fp8_peaks(fp8["expected"].tolist(), stored_order, model)
+        fp8 = {"peaks": peaks, "overflows": int(fp8["overflows"]), "kernels": fp8["kernels"]}
+    return checkpoint | {"roles": roles, "optimizer": {"state": state, "groups": []}, "fp8": fp8}
+
+
+def _role(name: str, axes: int) -> str:
+    if axes <= 1:
+        return "vector"
+    if name.startswith("blocks."):
+        return "matrix" if axes == 2 else "table"
+    return name.removesuffix(".weight")  # embedding or head
+
+
+def _fp8_peaks(expected: list[float], stored_order: list[str], model: Any) -> Record:
+    """Three for each linear layer of a built-in class, one after each MLP, then the head's."""
+    peaks: Record = {}
+    remaining = iter(expected)
+
+    def of_matmul() -> Record:
+        own = {field: next(remaining) for field in ("input", "weight", "gradient")}
+        return own | {"output": 0.0}
+
+    for name in stored_order:
+        match = re.fullmatch(r"(blocks\.\d+\.\w+)\.(\w+)\.weight", name)
+        if not match:
+            continue
+        layer = model.get_submodule(match[1])
+        ours = {c.__name__ for c in type(layer).__mro__ if c.__module__.startswith("gatefuse.")}
+        is_linear = type(getattr(layer, match[2])).__name__ == "Linear"
+        is_mlp = match[1].endswith(".mlp")
+        if is_linear and (is_mlp or ours & {"Recurrence", "Heads", "PooledHeads"}):
+            peaks[f"{match[1]}.{match[2]}"] = of_matmul()
+        if is_mlp and match[2] == "down":
+            peaks[f"{match[1]}.up"]["output"] = next(remaining)
+    if "head.weight" not in stored_order:
+        peaks["cross_entropy"] = of_matmul()
+    return peaks
 
 
 def files_of_unlisted_folder(folder: Path) -> set[str]:

@@ -1,31 +1,44 @@
-"""`plugins=`: imports the user's files, which register mixers and backends."""
+"""`plugins=`: imports the user's files, which register layers, optimisers and backends."""
 
 import contextlib
-import hashlib
 import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import torch
 
 from ...kernels.plugins import PLUGINS, offering
 from ...kernels.registry import Registry
-from ...models.config import BUILT_IN_MIXERS, ModelConfig
-from ...models.mixers.registry import MIXERS
+from ...models.config import ModelConfig
+from ...models.registry import MIXERS, MLPS, choices_of
 from ..base import machine
 from ..base.errors import UserError, reason
+from ..base.formats import sha256_of
 from ..base.machine import user_path
 from ..base.terminal import warn
-from .settings import Settings
+from .settings import OptimizerSettings, Settings
 
 CAPTURE_REMEDY = (
     "A CUDA graph cannot hold code that waits for the GPU, such as .item() or a shape that "
-    "depends on data: avoid that, or set cuda_graphs=false"
+    "depends on data: avoid that, give its layer `cuda_graphs = False`, or set cuda_graphs=false"
 )
-REGISTRIES: list[Registry[Any]] = [PLUGINS, MIXERS]
+Factory = TypeVar("Factory", bound=Callable[..., torch.optim.Optimizer])
+# The built-in ones are built in training/optimizer.py.
+OPTIMIZERS = Registry[Any]("optimizer", dict.fromkeys(["adamw", "muon", "tuned"]))
+REGISTRIES: list[Registry[Any]] = [PLUGINS, MIXERS, MLPS, OPTIMIZERS]
 _from_files: list[tuple[Registry[Any], str]] = []  # each registry and name that a file has filled
+
+
+def register_optimizer(name: str) -> Callable[[Factory], Factory]:
+    """A decorator that makes a function a choice of `optimizer.name`, for the role `matrix`.
+
+    It is called as `f(parameters, lr=lr, **optimizer.options)`, and returns a torch optimiser.
+    """
+    return OPTIMIZERS.decorator(name)
 
 
 def load(settings: Settings) -> None:
@@ -45,7 +58,8 @@ def load(settings: Settings) -> None:
             else:
                 importlib.import_module(entry)
     for switch, backend in settings.kernels.per_op().items():
-        if backend not in ("fused", "eager") and backend not in (known := backends_of(switch)):
+        known = offering(switch)
+        if backend not in ("fused", "eager", *known):
             raise UserError(
                 f"kernels.{switch} must be one of {', '.join(['fused', 'eager', 'auto', *known])}; "
                 f"got {backend!r}. A plugin's backend needs plugins=[FILE.py], and a function "
@@ -87,42 +101,40 @@ def blaming(culprit: str, remedy: str = "Mend it, or leave it out") -> Iterator[
     """Turns an error in the user's code into a message, with the last line of theirs that ran."""
     try:
         yield
-    except UserError:
+    except (UserError, torch.OutOfMemoryError):  # each has its own advice
         raise
     except Exception as error:
-        if type(error).__name__ == "OutOfMemoryError":  # torch's, which has its own advice
-            raise
         ours: tuple[str, ...] = ("<", sys.prefix, sys.base_prefix, str(Path(__file__).parents[2]))
         ours += tuple(str(machine.ROOT / top) for top in ("kernels", "models", "recipes"))
         frames = traceback.extract_tb(error.__traceback__)
-        places = [
-            f" at {f.filename}, line {f.lineno}" for f in frames if not f.filename.startswith(ours)
-        ]
+        theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+        place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
         cause = f"{type(error).__name__}: {reason(error).rstrip('.')}"
-        raise UserError(f"{culprit} failed{''.join(places[-1:])}: {cause}. {remedy}") from error
+        raise UserError(f"{culprit} failed{place}: {cause}. {remedy}") from error
 
 
-def backends_of(switch: str) -> list[str]:
-    """The plugins' backends that have a function for `switch`."""
-    return offering(switch)
+def require_registered(model: ModelConfig, optimizer: OptimizerSettings | None = None) -> None:
+    """Raises unless each layer and the optimiser is built in, or a loaded plugin's."""
+    for kind, names, options in (
+        ("mixer", model.mixers, model.mixer_options),
+        ("mlp", model.mlps, model.mlp_options),
+    ):
+        for name in options.keys() - set(names):
+            warn(f"nothing reads model.{kind}_options.{name}: model.{kind}s is {names}")
+    try:
+        for choice in choices_of(model):
+            choice.factory()
+        if optimizer:
+            OPTIMIZERS.require("optimizer.name", optimizer.name)
+    except ValueError as error:
+        raise UserError(str(error)) from None
 
 
-def require_mixers(model: ModelConfig) -> None:
-    for name in model.mixer_options.keys() - set(model.mixers):
-        warn(f"nothing reads model.mixer_options.{name}: model.mixers is {model.mixers}")
-    for name in set(model.mixers) - set(BUILT_IN_MIXERS):
-        from ...models.mixers.registry import factory_of
-
-        try:
-            factory_of(name)
-        except ValueError as error:
-            raise UserError(str(error)) from None
-
-
-def source_digests(settings: Settings) -> list[str]:
-    """Of the plugins' files, once they are loaded."""
-    files = [
-        each if each.endswith(".py") else sys.modules[each].__file__ for each in settings.plugins
-    ]
-    paths = [user_path(file) for file in files if file]
-    return [hashlib.sha256(path.read_bytes()).hexdigest()[:12] for path in paths]
+def source_digests(settings: Settings) -> dict[str, str]:
+    """The hash of each loaded plugin's file, by its name."""
+    digests = {}
+    for entry in settings.plugins:
+        file = entry if entry.endswith(".py") else sys.modules[entry].__file__
+        if file:
+            digests[Path(entry).name] = sha256_of(user_path(file))[:12]
+    return digests

@@ -1,6 +1,5 @@
 """Checkpoints of plain values: written whole, pruned late, and verified before use."""
 
-import itertools
 import pickle
 import zipfile
 from pathlib import Path
@@ -18,8 +17,9 @@ DAMAGE = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, pickl
 
 def save(folder: RunFolder, content: Record, keep: int) -> None:
     stem = f"checkpoints/step-{content['step']:09d}"
-    names = (f"{stem}{'.own' * tries}.ckpt" for tries in itertools.count())  # the user may have one
-    path = folder.claim(next(name for name in names if ownership.is_free(folder.path, name)))
+    while not ownership.is_free(folder.path, f"{stem}.ckpt"):  # the user has a file of that name
+        stem += ".own"
+    path = folder.claim(f"{stem}.ckpt")
     with atomic.replacing(path) as draft, draft.open("wb") as stream:
         try:
             torch.save({"format_version": VERSIONS["checkpoint"], **content}, stream)
@@ -55,7 +55,8 @@ def newest(folder: RunFolder, quiet: bool = False) -> Record | None:
         raise UserError(
             f"no checkpoint in {folder / 'checkpoints'} is whole: choose another run_dir"
         )
-    if not quiet and (others := sorted((folder / "checkpoints").glob("*.ckpt"))):
+    others = sorted((folder / "checkpoints").glob("*.ckpt"))
+    if others and not quiet:
         warn(
             f"{others[-1]} is not of this run, which starts from step 0. To start from its "
             f"weights, give another run_dir and checkpoint={others[-1]}"

@@ -8,10 +8,10 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ... import __version__
-from ...models.config import BUILT_IN_MIXERS
+from ...models import LanguageModel
+from ...models.registry import choices_of
 from ..base import atomic
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, Record, read_json, sha256_of
@@ -19,29 +19,26 @@ from .card import model_card
 from .model import StoredModel
 from .remote_code import flat_name, flat_sources
 
-if TYPE_CHECKING:
-    from ...models import LanguageModel
-
-__all__ = ["check_export", "export"]
-
 MANIFEST = "export.json"
 CLASSES = {
-    "AutoConfig": "gatefuse.hf.config.GatefuseConfig",
-    "AutoModel": "gatefuse.hf.model.GatefuseModel",
-    "AutoModelForCausalLM": "gatefuse.hf.causal_lm.GatefuseForCausalLM",
+    "AutoConfig": ("gatefuse.hf.config", "GatefuseConfig"),
+    "AutoModel": ("gatefuse.hf.model", "GatefuseModel"),
+    "AutoModelForCausalLM": ("gatefuse.hf.causal_lm", "GatefuseForCausalLM"),
     "AutoModelForSequenceClassification": (
-        "gatefuse.hf.classifier.GatefuseForSequenceClassification"
+        "gatefuse.hf.classifier",
+        "GatefuseForSequenceClassification",
     ),
-    "AutoTokenizer": "gatefuse.hf.tokenizer.GatefuseTokenizer",
+    "AutoTokenizer": ("gatefuse.hf.tokenizer", "GatefuseTokenizer"),
 }
 COPIED = ("generation_config.json", "chat_template.jinja")  # if the model's folder has them
 
 
 def check_export(stored: StoredModel, folder: Path) -> None:
     """Raises if `stored` cannot be exported, or if that would change a file of the user's."""
-    if plugins := [name for name in stored.config.mixers if name not in BUILT_IN_MIXERS]:
+    plugins = [choice for choice in choices_of(stored.config) if not choice.is_built_in]
+    if plugins:
         raise UserError(
-            f"{stored.path} cannot be exported: its mixer {plugins[0]!r} is a plugin's, whose code "
+            f"{stored.path} cannot be exported: its {plugins[0]} is a plugin's, whose code "
             "needs gatefuse. In transformers, import gatefuse.hf and the plugin, and load the model"
         )
     try:
@@ -51,9 +48,7 @@ def check_export(stored: StoredModel, folder: Path) -> None:
         ours = read_json(folder / MANIFEST, "export") if folder / MANIFEST in found else {}
         hashes = ours.get("files", {})
         for file in found:
-            is_ours = (
-                file.name in hashes and file.is_file() and sha256_of(file) == hashes[file.name]
-            )
+            is_ours = file.is_file() and sha256_of(file) == hashes.get(file.name)
             if not is_ours and file.name != MANIFEST:
                 raise UserError(
                     f"{file} is not as an export left it, and would be lost: choose another run_dir"
@@ -62,13 +57,12 @@ def check_export(stored: StoredModel, folder: Path) -> None:
         raise UserError(f"cannot use {folder}: {error.strerror}; choose another run_dir") from None
 
 
-def export(stored: StoredModel, model: "LanguageModel", folder: Path) -> Record:
+def export(stored: StoredModel, model: LanguageModel, folder: Path) -> Record:
     """Write `model`, loaded from `stored`, to `folder`. Returns the content of `export.json`."""
     check_export(stored, folder)
     card = model_card(stored, sum(weight.numel() for weight in model.parameters()))
-    places = {auto: path.rpartition(".") for auto, path in CLASSES.items()}
-    auto_map = {auto: f"{flat_name(module)}.{name}" for auto, (module, _, name) in places.items()}
-    texts = flat_sources(module for module, _, _ in places.values()) | {"README.md": card}
+    auto_map = {auto: f"{flat_name(module)}.{name}" for auto, (module, name) in CLASSES.items()}
+    texts = flat_sources(module for module, _ in CLASSES.values()) | {"README.md": card}
 
     atomic.make_folder(folder.resolve().parent, "run_dir")
     with atomic.replacing(folder.resolve()) as draft:
@@ -96,8 +90,9 @@ def _write_configs(stored: StoredModel, draft: Path, auto_map: dict[str, str]) -
         _read_if_there(stored.path / "tokenizer_config.json")
         | {"tokenizer_class": "GatefuseTokenizer", "auto_map": tokenizer},
     )
-    config = _read_if_there(draft / "config.json") | _read_if_there(stored.path / "config.json")
-    config.pop("kernels", None)
+    config = read_json(draft / "config.json", "model")
+    if not stored.checkpoint:
+        config |= read_json(stored.path / "config.json", "model")
     head = "SequenceClassification" if stored.task.has_head else "CausalLM"
     models = {auto: name for auto, name in auto_map.items() if auto not in tokenizer}
     config |= {"architectures": [f"GatefuseFor{head}"], "auto_map": models, "dtype": "float32"}

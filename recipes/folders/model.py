@@ -9,9 +9,13 @@ import json
 from dataclasses import asdict, dataclass, replace
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ...models.config import ModelConfig
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+
+from ...models import LanguageModel, ModelConfig
 from ..base import atomic, machine, migrate
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, Record, read_json, sha256_of
@@ -26,10 +30,8 @@ from ..data.loading import load
 from ..data.mixture import corpora_of
 from ..data.tokens.markers import CHAT
 from ..data.tokens.tokenizer import Tokenizer
+from . import checkpoints
 from .run import RunFolder
-
-if TYPE_CHECKING:  # reading a model folder's sizes and tokenizer needs no torch
-    from ...models import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,16 @@ class StoredModel:
     config: ModelConfig
     architecture: str
     tokenizer: Tokenizer
-    seq_len: int  # of the rows that it was trained on
+    seq_len: int  # of the sequences that it was trained on
     task: TaskSpec
     checkpoint: dict[str, Any] | None = None  # mapped, so that a live run may prune the file
 
     @classmethod
     def open(cls, given: str | Path) -> "StoredModel":
-        from_run, path = RunFolder.at(given), user_path(given)
+        path = user_path(given)
         if (path / "config.json").exists():
             return cls._of_folder(path)
-        if path.is_file() or from_run.is_unfinished():
+        if path.is_file() or RunFolder(path).is_unfinished():
             return cls._of_checkpoint(path)
         if (path / "model/config.json").exists():
             return cls._of_folder(path / "model")
@@ -67,8 +69,6 @@ class StoredModel:
 
     @classmethod
     def _of_checkpoint(cls, path: Path) -> "StoredModel":
-        from . import checkpoints
-
         stored = checkpoints.read(path) if path.is_file() else checkpoints.newest(RunFolder(path))
         if stored is None:
             raise UserError(
@@ -100,15 +100,11 @@ class StoredModel:
             return hashlib.sha256(b"".join(w.numpy().tobytes() for w in weights)).hexdigest()
         return sha256_of(self.path / "model.safetensors")
 
-    def load_weights(self, model: "LanguageModel", task: TaskSpec) -> None:
+    def load_weights(self, model: LanguageModel, task: TaskSpec) -> None:
         """`task` is that of `model`, which keeps its own head unless the stored one fits it.
 
         A marker that the task adds to the vocabulary starts near the mean of the other tokens.
         """
-        import torch
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-
         file = self.path if self.checkpoint else self.path / "model.safetensors"
         try:
             if self.checkpoint:
@@ -120,9 +116,14 @@ class StoredModel:
             if (task.name, task.labels) != (self.task.name, self.task.labels):
                 weights.pop("head.weight", None)
                 weights |= {k: w for k, w in model.state_dict().items() if k == "head.weight"}
-            if len(added := model.embedding.weight.detach()[self.tokenizer.vocab_size :]):
+            added = model.embedding.weight.detach()[self.tokenizer.vocab_size :]
+            if len(added):
                 known = weights["embedding.weight"]
                 weights["embedding.weight"] = torch.cat([known, known.mean(0) + added])
+                # A layer's table for the whole vocabulary grows too, and keeps its new rows.
+                for name, own in model.state_dict().items():
+                    if own.ndim and len(own) - len(weights[name]) == len(added):
+                        weights[name] = torch.cat([weights[name], own[-len(added) :]])
             model.load_state_dict(weights)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {file}: {reason(error)}") from None
@@ -130,8 +131,6 @@ class StoredModel:
             raise UserError(f"{file} does not fit its stored sizes, tokenizer or plugin") from None
 
     def save(self, weights: Record) -> None:
-        from safetensors.torch import save
-
         config = {
             "format_version": VERSIONS["model"],
             "model_type": "gatefuse",

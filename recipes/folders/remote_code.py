@@ -10,8 +10,6 @@ from pathlib import Path
 
 from ... import __path__, __version__
 
-__all__ = ["flat_name", "flat_sources"]
-
 
 def flat_name(module: str) -> str:
     return module.replace("._", ".").replace(".", "_")

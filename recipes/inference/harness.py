@@ -115,8 +115,7 @@ class HarnessModel(TemplateLM):
         texts = []
         with counter("Generating", "texts") as advance:
             for number, request in enumerate(requests):
-                prompt, options = request.args
-                texts.append(self._generate(prompt, options, self.seed + number))
+                texts.append(self._generate(*request.args, seed=self.seed + number))
                 advance(1)
         return texts
 

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from ...kernels import Ops, select
-from ...models.config import BUILT_IN_MIXERS
 from ...models.generation import Sampling
 from ...models.precision import DTYPES
 from .. import tasks
 from ..base.errors import UserError
 from ..base.formats import Record
 from ..config.hardware import auto_kernels
-from ..config.plugins import require_mixers
+from ..config.plugins import require_registered
 from ..config.settings import GenerateSettings, Settings
 from ..data.reading.conversations import turns_of
 from ..data.tokens.markers import CHAT, PAIR, ROLES, chat_parts
@@ -38,15 +37,17 @@ class LoadedModel:
     def __init__(self, folder: StoredModel, ops: Ops, device: torch.device, precision: str) -> None:
         if precision not in DTYPES:
             raise ValueError(f"precision must be one of {', '.join(DTYPES)}, got {precision!r}")
-        self._folder, self.labels = folder, folder.task.labels
+        self._folder = folder
+        self.labels = folder.task.labels
         task = tasks.stored_task(folder.task)
         self._chats = folder.task.name == "chat"
-        require_mixers(folder.config)
-        # The meta device spares the random start, but a plugin may have unstored tensors.
-        own = set(folder.config.mixers) <= set(BUILT_IN_MIXERS)
-        with torch.random.fork_rng([]), torch.device("meta" if own else "cpu"):
+        require_registered(folder.config)
+        with torch.random.fork_rng([]), torch.device("meta"):  # which spares the random start
             model = task.model(folder.config, folder.tokenizer.vocab_size, ops)
-        self.model = (model.to_empty(device=device) if own else model.to(device)).eval()
+        for module in model.modules():
+            if any(weight.is_meta for weight in module.parameters(recurse=False)):
+                module.to_empty(device=device, recurse=False)
+        self.model = model.to(device).eval()
         folder.load_weights(self.model, folder.task)
         self.tokenizer = folder.tokenizer.model
         self.objective = Objective(
@@ -61,14 +62,13 @@ class LoadedModel:
         """The text that follows a prompt, or each of a list. `options` are those of `stream`."""
         if isinstance(prompt, str):
             return "".join(self.stream(prompt, **options))
-        encoded, texts, seed = (
-            self._encode_prompts(prompt),
-            dict[int, str](),
-            options.pop("seed", 0),
-        )
+        encoded = self._encode_prompts(prompt)
+        seed = options.pop("seed", 0)
+        texts: dict[int, str] = {}
         for numbers in _of_like_length(encoded):
             steps = self._parts([encoded[n] for n in numbers], seed=seed + numbers[0], **options)
-            texts |= {n: "".join(parts) for n, *parts in zip(numbers, *steps, strict=True)}
+            for number, *parts in zip(numbers, *steps, strict=True):
+                texts[number] = "".join(parts)
         return [texts[number] for number in range(len(encoded))]
 
     def chat(self, messages: Messages, **options: Any) -> str:
@@ -99,13 +99,18 @@ class LoadedModel:
         """For each step, what it adds to each prompt."""
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens must be 0 or more, got {max_new_tokens}")
-        tokenizer, sampling = self._folder.tokenizer, Sampling(temperature, top_k, top_p)
+        tokenizer = self._folder.tokenizer
         streams = [TextStream(tokenizer, len(ids) > 0 and not self._chats) for ids in prompts]
-        ends = {tokenizer.end_of_text, *map(tokenizer.id_of, CHAT * self._chats)}
-        steps, live = self.objective.decoder.continuations(prompts, sampling, seed), {*streams}
+        ends = {tokenizer.end_of_text}
+        if self._chats:
+            ends.update(map(tokenizer.id_of, CHAT))
+        sampling = Sampling(temperature, top_k, top_p)
+        steps = self.objective.decoder.continuations(prompts, sampling, seed)
+        live = set(streams)
         for tokens in itertools.islice(steps, max_new_tokens):
             pairs = list(zip(streams, tokens, strict=True))
-            if not (live := live - {stream for stream, token in pairs if token in ends}):
+            live -= {stream for stream, token in pairs if token in ends}
+            if not live:
                 break
             yield [stream.step(token) if stream in live else "" for stream, token in pairs]
         yield [stream.finish() for stream in streams]

@@ -78,16 +78,15 @@ class Labelled(PackedTask):
         return self.labels + self.unseen(split)
 
     def note_omissions(self, validation: list[PackedRows], batches: list[PackedBatches]) -> None:
-        counts = self.class_counts(each.documents.split for each in batches)
-        if counts:
-            say("Labels: " + _listed([f"{name!r} ({n:,})" for name, n in counts.most_common()]))
+        if counts := self.class_counts(each.documents.split for each in batches):
+            say(f"Labels: {_listed([f'{name!r} ({n:,})' for name, n in counts.most_common()])}")
         if "nan" in counts:  # which is also the code of a language
             warn("'nan' is read as a label: if it marks missing ones, empty those cells")
         if cut := sum(each.documents.cut for each in validation + batches):
             seq_len = validation[0].documents.seq_len
             say(f"Cut to their first {seq_len:,} tokens (train.seq_len): {cut:,} texts")
         if unseen := self.unseen(*(rows.documents.split for rows in validation)):
-            names = _listed([repr(name) for name in unseen])
+            names = _listed([*map(repr, unseen)])
             warn(f"validation labels unseen in training, which count as errors: {names}")
 
     def set_up(self, model: Classifier, settings: Settings) -> None:

@@ -1,5 +1,6 @@
-"""A task's model with its precision: the loss of a batch, and the scores of held-out rows."""
+"""A task's model with its precision: the loss of a batch, and the scores of held-out data."""
 
+import functools
 import itertools
 from collections import Counter
 from typing import Any
@@ -9,13 +10,16 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ...models import LanguageModel
-from ...models.fp8 import Fp8Scales
+from ...models.fp8_scales import Fp8Scales
 from ...models.generation import Decoder
-from ...models.language_model import has_plugins
+from ...models.language_model import Losses
 from ...models.precision import autocast
+from ..base.errors import UserError
 from ..base.formats import Record
 from .mixing import MixedRows
 from .task import IGNORED, Rows, Task
+
+LOOP_METRICS = {"loss", "lr", "grad_norm", "fp8_overflows", "tokens", "epochs"}  # under train/
 
 
 class Objective(nn.Module):
@@ -23,7 +27,10 @@ class Objective(nn.Module):
         self, task: Task, model: LanguageModel, end_of_text: int, dtype: torch.dtype
     ) -> None:
         super().__init__()
-        self.task, self.model, self.end_of_text, self.dtype = task, model, end_of_text, dtype
+        self.task = task
+        self.model = model
+        self.end_of_text = end_of_text
+        self.dtype = dtype
         self.is_sharded = False  # then a pass needs every rank, and `forward` or `count`
         self.decoder = Decoder(model, end_of_text, dtype)
         self.fp8: Fp8Scales | None = None
@@ -35,24 +42,36 @@ class Objective(nn.Module):
     def autocast(self) -> torch.autocast:
         return autocast(self.device, self.dtype)
 
-    def losses(self, rows: Tensor, reduction: str) -> Tensor:
-        tokens, targets = rows[:, 0].contiguous(), self.task.loss_targets(rows)
+    def _terms(self, batch: Tensor, reduction: str) -> Losses:
+        tokens, targets = batch[:, 0].contiguous(), self.task.loss_targets(batch)
         with self.autocast():
-            return self.model.loss(tokens, targets, tokens == self.end_of_text, reduction)
+            return self.model.losses(tokens, targets, tokens == self.end_of_text, reduction)
 
-    def forward(self, micro_batch: Tensor, batch: Tensor) -> Tensor:
-        """What `micro_batch` adds to the mean loss of `batch`, where all targets weigh alike."""
-        return self.losses(micro_batch, "sum") / (batch[:, 1] != IGNORED).sum().clamp(min=1)
+    def losses(self, batch: Tensor, reduction: str) -> Tensor:
+        """Of the targets alone, with nothing that a layer adds."""
+        return self._terms(batch, reduction).task
+
+    def forward(self, micro_batch: Tensor, batch: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """What `micro_batch` adds to the loss of `batch`, and to each of its metrics."""
+        terms = self._terms(micro_batch, "sum")
+        if taken := LOOP_METRICS & terms.added.keys():
+            raise UserError(f"add_loss: train/{min(taken)} is gatefuse's own: choose another name")
+        share = len(micro_batch) / len(batch)
+        losses = {"train/loss": terms.task / (batch[:, 1] != IGNORED).sum().clamp(min=1)}
+        losses |= {f"train/{name}": share * value for name, value in terms.added.items()}
+        logs = {f"layers/{name}": share * value for name, value in terms.logged.items()}
+        total = functools.reduce(torch.add, losses.values())
+        return total, {name: value.detach() for name, value in (losses | logs).items()}
 
     def count(self, batch: np.ndarray) -> dict[Any, Any]:
         return self.task.count(self, torch.from_numpy(batch).to(self.device))
 
-    def compile_kernels(self, rows: Tensor) -> None:
-        # A plugin's code would run on values that nothing has computed.
-        if has_plugins(self.model) or self.is_sharded:
-            return
-        weights = [weight for weight in self.parameters() if weight.requires_grad]
-        self.model.ops.compile_ahead(lambda: torch.autograd.grad(self.losses(rows, "sum"), weights))
+    def compile_kernels(self, batch: Tensor) -> None:
+        if self.model.is_traceable and not self.is_sharded:
+            weights = [weight for weight in self.parameters() if weight.requires_grad]
+            self.model.ops.compile_ahead(
+                lambda: torch.autograd.grad(self.forward(batch, batch)[0], weights)
+            )
 
     @torch.no_grad()
     def validate(
@@ -64,17 +83,21 @@ class Objective(nn.Module):
             return rows.combine(
                 {name: self.validate(own, *split) for name, own in rows.sources.items()}
             )
-        counts, was_training = Counter[Any](), self.model.training
+        counts = Counter[Any]()
+        was_training = self.model.training
         self.model.eval()
         with torch.compiler.set_stance("force_eager"):  # too few batches to repay compiling
             pace = rows.batches(size, 0, world_size) if self.is_sharded else []  # rank 0 has most
             for batch, spare in itertools.zip_longest(rows.batches(size, rank, world_size), pace):
-                found = self.count(spare if batch is None else batch)
-                counts.update({} if batch is None else found)
+                if batch is None:
+                    self.count(spare)  # only so that the other ranks can gather their weights
+                else:
+                    counts.update(self.count(batch))
         self.model.train(was_training)
         if world_size > 1:
-            shares, own, counts = [counts] * world_size, counts, Counter()
-            distributed.all_gather_object(shares, own)
+            shares = [counts] * world_size
+            distributed.all_gather_object(shares, counts)
+            counts = Counter()
             for share in shares:
                 counts.update(share)
         return self.task.scores(counts, rows)

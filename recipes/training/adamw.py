@@ -8,8 +8,6 @@ from torch import Tensor
 from ...kernels import Ops
 from .sharding import local
 
-STATE = ("exp_avg", "exp_avg_sq", "step")
-
 
 class AdamW(torch.optim.AdamW):
     def __init__(self, groups: list[dict[str, Any]], ops: Ops, **options: Any) -> None:
@@ -20,18 +18,28 @@ class AdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, clip: Tensor) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
                 continue
-            for weight in (weight for weight in weights if not self.state[weight]):
-                moments = {name: torch.zeros_like(weight) for name in STATE[:2]}
-                self.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+            states = [self._state_of(weight) for weight in weights]
+            beta1, beta2 = group["betas"]
             self.ops.adamw_step(
                 [local(weight) for weight in weights],
                 [local(weight.grad) for weight in weights],
-                *([local(self.state[weight][name]) for weight in weights] for name in STATE),
+                [local(state["exp_avg"]) for state in states],
+                [local(state["exp_avg_sq"]) for state in states],
+                [local(state["step"]) for state in states],
                 clip,
                 getattr(self, "found_inf", None),
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
+                beta1=beta1,
+                beta2=beta2,
                 **{name: group[name] for name in ("lr", "eps", "weight_decay")},
             )
+
+    def _state_of(self, weight: Tensor) -> dict[str, Tensor]:
+        state = self.state[weight]
+        if not state:
+            state["step"] = torch.zeros((), device=weight.device)
+            state["exp_avg"] = torch.zeros_like(weight)
+            state["exp_avg_sq"] = torch.zeros_like(weight)
+        return state

@@ -3,6 +3,7 @@
 import math
 
 from ...models import LanguageModel
+from ...models.states import map_tensors
 from ..base.formats import Record
 from ..tasks.task import Task
 from .sharding import load_weights, whole
@@ -12,16 +13,15 @@ class BestModel:
     """Checkpoints hold it, so a resumed run ends with the model of an unbroken one."""
 
     def __init__(self, task: Task, model: LanguageModel, wanted: bool) -> None:
-        self.task, self.model, self.wanted = task, model, wanted
+        self.task = task
+        self.model = model
+        self.wanted = wanted
         self.kept: Record | None = None
 
     def consider(self, step: int, scores: Record) -> None:
-        if self.wanted and (
-            not self.kept or self._merit(scores) >= self._merit(self.kept["scores"])
-        ):
-            weights = {
-                name: whole(w).to("cpu", copy=True) for name, w in self.model.state_dict().items()
-            }
+        is_best = not self.kept or self._merit(scores) >= self._merit(self.kept["scores"])
+        if self.wanted and is_best:
+            weights = map_tensors(lambda w: whole(w).to("cpu", copy=True), self.model.state_dict())
             self.kept = {"step": step, "scores": scores, "weights": weights}
 
     def _merit(self, scores: Record) -> tuple[float, float]:

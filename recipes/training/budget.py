@@ -9,7 +9,8 @@ from .job import Job
 from .state import TrainState, initial_model
 from .timing import WARMUP_STEPS, Timestamp
 
-TRIAL_SHARE, TRIAL_SECONDS = 0.15, (0.2, 6.0)  # of the budget; at least and at most
+TRIAL_SHARE = 0.15  # of the budget
+SHORTEST_TRIAL, LONGEST_TRIAL = 0.2, 6.0  # seconds
 
 
 def steps_for_seconds(job: Job, fabric: Fabric) -> int:
@@ -30,7 +31,7 @@ def steps_for_seconds(job: Job, fabric: Fabric) -> int:
         return fabric.broadcast(Timestamp(fabric.device).seconds_since(start) / steps)
 
     seconds_a_step(WARMUP_STEPS - 2)
-    half = min(max(TRIAL_SHARE * seconds, TRIAL_SECONDS[0]), TRIAL_SECONDS[1]) / 2
+    half = min(max(TRIAL_SHARE * seconds, SHORTEST_TRIAL), LONGEST_TRIAL) / 2
     step = seconds_a_step(2)
     for _ in range(2):  # only the second half counts: a GPU slows as it reaches its power limit
         step = seconds_a_step(max(round(half / step), 1))

@@ -35,8 +35,9 @@ def fabric_for(job: Job) -> Iterator[Fabric]:
         is_chosen = trainer.shards or job.settings.train.micro_batch_size == "auto"
         remedy = "lower train.micro_batch_size" if is_chosen else "set train.micro_batch_size=auto"
         raise OutOfMemory(
-            f"out of memory with {job.micro_batch_size} rows of {job.settings.train.seq_len} "
-            f"tokens a pass: {remedy}, which leaves the results as they are"
+            f"out of memory with {job.micro_batch_size} sequences of "
+            f"{job.settings.train.seq_len} tokens a micro-batch: {remedy}, "
+            "which leaves the results as they are"
         ) from None
 
 
@@ -49,12 +50,13 @@ def clear_memory(device: torch.device) -> None:
 
 
 def _placement(job: Job) -> Record:
-    trainer, gpus = job.settings.trainer, torch.cuda.device_count()
+    trainer = job.settings.trainer
+    gpus = torch.cuda.device_count()
     placement: Record = {"accelerator": job.settings.device, "devices": trainer.devices}
     options: Record = {"gradient_as_bucket_view": True}
     if trainer.accelerator == "gpu" and trainer.strategy == "ddp_gloo":  # ranks may share a GPU
-        cards = [torch.device("cuda", rank % gpus) for rank in range(trainer.devices)]
-        options |= {"parallel_devices": cards, "process_group_backend": "gloo"}
+        shared = [torch.device("cuda", rank % gpus) for rank in range(trainer.devices)]
+        options |= {"parallel_devices": shared, "process_group_backend": "gloo"}
         placement["devices"] = "auto" if trainer.is_distributed else 1
     elif trainer.accelerator == "gpu" and trainer.devices > gpus:
         raise UserError(f"trainer.devices is {trainer.devices}, but there are {gpus} GPUs")

@@ -1,4 +1,4 @@
-"""The device: its name, its peak rate and its peak memory."""
+"""The device: its name, its peak throughput and its peak memory."""
 
 import platform
 
@@ -24,7 +24,8 @@ PEAK_TFLOPS = {
 
 
 def device_name(device: torch.device | str) -> str:
-    if (kind := torch.device(device).type) == "cuda":
+    kind = torch.device(device).type
+    if kind == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{kind.upper()} ({platform.machine()})"
 

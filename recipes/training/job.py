@@ -1,6 +1,7 @@
-"""What a training run needs before torch is imported: its data, its task, and where it starts."""
+"""What a training run needs before its loop starts: its data, its task, and where it starts."""
 
 import bisect
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from .. import tasks
 from ..base.errors import UserError
 from ..base.formats import Record, digest
 from ..config.mixtures import reads_pairs
-from ..config.plugins import require_mixers
+from ..config.plugins import require_registered, source_digests
 from ..config.settings import Settings
 from ..data.loading import load
 from ..data.mixture import Data
@@ -27,25 +28,30 @@ class Job:
     task: Task
     batches: Batches
     validation: Rows | MixedRows
+    plugins: dict[str, str]  # the hash of each one's file
 
     @classmethod
     def prepare(cls, settings: Settings) -> "Job":
-        require_mixers(settings.model)
+        require_registered(settings.model, settings.optimizer)
         start = starting_model(settings)
         tokenizer = start.tokenizer if start else settings.tokenizer
-        kind, train = tasks.kind_for(settings, settings.training_recipe), settings.train
+        kind = tasks.kind_for(settings, settings.training_recipe)
+        train = settings.train
         corpus = load(kind.columns(settings.data), tokenizer, Path(str(settings.cache_dir)))
         task = kind.of(corpus, reads_pairs(settings.data))
         batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
         validation = held_out_of(task, corpus, train.seq_len, train.validation_tokens)
-        job = cls(settings, start, corpus, task, batches, validation)
-        steps = -(-train.tokens // job.step_tokens) if train.tokens else train.steps
-        steps = _steps_for_epochs(batches, train.epochs) if train.epochs else steps
+        job = cls(settings, start, corpus, task, batches, validation, source_digests(settings))
+        steps = train.steps
+        if train.tokens:
+            steps = math.ceil(train.tokens / job.step_tokens)
+        elif train.epochs:
+            steps = _steps_for_epochs(batches, train.epochs)
         return job.with_steps(max(steps, train.min_steps or 0))
 
     def with_steps(self, steps: int) -> "Job":
         train = self.settings.train
-        every = -(-steps // train.validations) if train.validations else train.validate_every
+        every = math.ceil(steps / train.validations) if train.validations else train.validate_every
         return self.with_train(steps=steps, validate_every=every)
 
     def with_train(self, **keys: Any) -> "Job":
@@ -57,6 +63,7 @@ class Job:
         shared = ("model", "optimizer", "train", "finetune", "seed", "precision")
         has_nodes = self.settings.trainer.num_nodes > 1  # one node reads one file
         return {
+            "plugins": self.plugins,
             "the data": self.corpus.fingerprint,
             "the tokenizer": digest(self.corpus.tokenizer.to_json()),
             "checkpoint": self.start.digest() if self.start and has_nodes else None,
@@ -75,16 +82,21 @@ class Job:
                 f"{folder} holds a model but no checkpoint to resume from: to start from that "
                 f"model, give another run_dir and checkpoint={folder}"
             )
-        kept = (
-            range(train.keep_every, train.steps + 1, train.keep_every) if train.keep_every else []
-        )
         folder.expecting(*SETTINGS_FILES, "metrics.jsonl", "summary.json", "model")
-        folder.expecting(*["best"] * train.keep_best, *(f"models/step-{step}" for step in kept))
+        if train.keep_best:
+            folder.expecting("best")
+        if train.keep_every:
+            kept = range(train.keep_every, train.steps + 1, train.keep_every)
+            folder.expecting(*(f"models/step-{step}" for step in kept))
 
     def model_folder(self, name: str) -> StoredModel:
-        model = self.settings.model, self.settings.architecture, self.corpus.tokenizer
         return StoredModel(
-            self.folder.claim(name), *model, self.settings.train.seq_len, self.task.spec
+            self.folder.claim(name),
+            self.settings.model,
+            self.settings.architecture,
+            self.corpus.tokenizer,
+            self.settings.train.seq_len,
+            self.task.spec,
         )
 
     @property

@@ -2,55 +2,42 @@
 
 import contextlib
 
+from lightning.fabric import Fabric
+
 from ..base import atomic, machine
 from ..base.formats import VERSIONS, Record, digest
 from ..base.terminal import say
 from ..data.loading import describe, note_doubts
 from ..data.mixture import corpora_of
+from ..folders.run import RunFolder
 from ..reporting.progress import ProgressBar
 from ..reporting.scores import scores_table
 from ..reporting.tables import show
 from ..reporting.tracking import Tracker
 from ..tasks.mixing import MixedBatches, by_source
 from . import hardware
+from .job import Job
 from .state import TrainState
 
 
 class RunLog(contextlib.ExitStack):
-    def __init__(self, state: TrainState, last_step: int, arm: Record | None) -> None:
+    def __init__(self, folder: RunFolder, fabric: Fabric, arm: Record | None) -> None:
         super().__init__()
-        self.state, self.job, self.last_step, self.arm = state, state.job, last_step, arm
-        self.folder, self.speaks = state.job.folder, state.fabric.is_global_zero
-        settings, device = state.settings, hardware.device_name(state.fabric.device)
-        self.metadata: Record = {
-            "architecture": settings.architecture,
-            "kernels": state.model.ops.backends,
-            "execution": self.job.execution,
-            "compile": settings.compile,
-            "cuda_graphs": settings.cuda_graphs,
-            "precision": settings.precision,
-            "parameters": sum(weight.numel() for weight in state.model.parameters()),
-            "micro_batch_size": self.job.micro_batch_size,
-            "data_fingerprint": self.job.corpus.fingerprint,
-            "validation": {  # what `recipe=compare` needs to know of the scored text
-                "text": self.job.corpus.scored_text,
-                "tokenizer": digest(self.job.corpus.tokenizer.to_json()),
-                "size": self.job.validation.size,
-            },
-            "device": device,
-            "devices": settings.trainer.world_size,
-            "peak_flops": hardware.peak_flops(device, settings.precision),
-            "versions": machine.versions(),
-            **machine.source_state(),
-        }
+        self.folder = folder
+        self.speaks = fabric.is_global_zero
+        self.arm = arm
+
+    def lock_folder(self) -> None:
         if self.speaks:
             self.enter_context(self.folder.locked())
 
-    def begin(self, changes: Record) -> None:
+    def begin(self, state: TrainState, last_step: int, changes: Record) -> None:
+        self.state = state
+        self.metadata = _metadata(state)
         if not self.speaks:
             return
-        settings, step = self.job.settings, self.state.step
-        self._announce()
+        settings, step = state.settings, state.step
+        _announce(state.job, self.metadata)
         self.folder.write_settings(settings)
         self.folder.rewind_metrics(step)
         if step:
@@ -69,27 +56,7 @@ class RunLog(contextlib.ExitStack):
         one_of_many = bool(self.arm or settings.in_sweep)
         tracker = Tracker(settings.wandb, self.folder.path, one_of_many=one_of_many, **run)
         self.tracker = self.enter_context(tracker)
-        self.progress = self.enter_context(ProgressBar(step, self.last_step))
-
-    def _announce(self) -> None:
-        job, known = self.job, self.metadata
-        backends = known["kernels"]
-        mixed = len(set(backends.values())) > 1
-        kernels = (
-            ", ".join(f"{op} {b}" for op, b in backends.items()) if mixed else backends["scan"]
-        )
-        for corpus in corpora_of(job.corpus):
-            say(f"Data: {describe(corpus)}")
-        note_doubts(job.corpus)
-        job.task.note_omissions(by_source(job.validation), by_source(job.batches))
-        if isinstance(job.batches, MixedBatches):
-            job.batches.announce(job.settings.train.steps)
-        say(
-            f"Model: {known['parameters']:,} parameters, {known['precision']} on {known['device']};"
-            f" kernels: {kernels}{', compiled' if known['compile'] else ''}"
-        )
-        if known["execution"] == "interpreter":
-            say("No GPU: the fused kernels run in Triton's interpreter, so speed means nothing.")
+        self.progress = self.enter_context(ProgressBar(step, last_step))
 
     def write(self, rows: list[Record]) -> None:
         if self.speaks:
@@ -100,7 +67,7 @@ class RunLog(contextlib.ExitStack):
 
     def stopped(self) -> None:
         if self.speaks:
-            advice = f", and saved. To resume, give run_dir={self.folder}" * (not self.arm)
+            advice = "" if self.arm else f", and saved. To resume, give run_dir={self.folder}"
             say(f"Stopping at step {self.state.step}{advice}")
 
     def finish(self, figures: Record) -> Record:
@@ -111,6 +78,51 @@ class RunLog(contextlib.ExitStack):
             self.progress.stop()
         if self.speaks and not self.arm:
             show(scores_table(summary))
-            self.job.task.report(summary, self.folder.path)
+            self.state.job.task.report(summary, self.folder.path)
             say(f"The run is in {self.folder}")
         return summary
+
+
+def _metadata(state: TrainState) -> Record:
+    job, settings = state.job, state.settings
+    device = hardware.device_name(state.fabric.device)
+    return {
+        "architecture": settings.architecture,
+        "kernels": state.model.ops.backends,
+        "plugins": job.plugins,
+        "execution": job.execution,
+        "compile": settings.compile,
+        "cuda_graphs": settings.cuda_graphs,
+        "precision": settings.precision,
+        "parameters": sum(weight.numel() for weight in state.model.parameters()),
+        "micro_batch_size": job.micro_batch_size,
+        "data_fingerprint": job.corpus.fingerprint,
+        "validation": {  # what `recipe=compare` needs to know of the scored text
+            "text": job.corpus.scored_text,
+            "tokenizer": digest(job.corpus.tokenizer.to_json()),
+            "size": job.validation.size,
+        },
+        "device": device,
+        "devices": settings.trainer.world_size,
+        "peak_flops": hardware.peak_flops(device, settings.precision),
+        "versions": machine.versions(),
+        **machine.source_state(),
+    }
+
+
+def _announce(job: Job, known: Record) -> None:
+    for corpus in corpora_of(job.corpus):
+        say(f"Data: {describe(corpus)}")
+    note_doubts(job.corpus)
+    job.task.note_omissions(by_source(job.validation), by_source(job.batches))
+    if isinstance(job.batches, MixedBatches):
+        job.batches.announce(job.settings.train.steps)
+    kernels = known["kernels"]["scan"]
+    if len(set(known["kernels"].values())) > 1:
+        kernels = ", ".join(f"{op} {backend}" for op, backend in known["kernels"].items())
+    say(
+        f"Model: {known['parameters']:,} parameters, {known['precision']} on {known['device']};"
+        f" kernels: {kernels}{', compiled' if known['compile'] else ''}"
+    )
+    if known["execution"] == "interpreter":
+        say("No GPU: the fused kernels run in Triton's interpreter, so speed means nothing.")

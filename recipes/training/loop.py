@@ -1,20 +1,21 @@
 """One training run, from a prepared job to a finished run folder."""
 
+from lightning.fabric import Fabric
+
 from ...models import LanguageModel
 from ..base.errors import Stopped
 from ..base.formats import Record
 from ..config.stored import changes_since
 from ..folders import checkpoints
+from . import preflight
 from .budget import steps_for_seconds
 from .devices import clear_memory, fabric_for
 from .job import Job
 from .log import RunLog
 from .metrics import Metrics, Step, is_due
 from .micro_batch import with_largest_micro_batch
-from .parallel import require_agreement
-from .preflight import check_plugins
+from .parallel import require_agreement, stop_signal
 from .profiling import Profiler
-from .signals import stop_signal
 from .state import TrainState, initial_model
 
 
@@ -23,38 +24,40 @@ def train(
 ) -> tuple[TrainState, list[Step], Record]:
     """Train to `train.steps`, or stop at `last_step` of the same schedule.
 
-    Returns the final state, the steps taken and the summary. `arm` labels an arm of an ablation
-    in wandb; such a run saves no weights.
+    Returns the final state, the steps taken and the summary. `arm` labels a variant of an
+    ablation in wandb; such a run saves no weights.
     """
-    with fabric_for(job) as fabric:
+    with fabric_for(job) as fabric, RunLog(job.folder, fabric, arm) as log:
         require_agreement(fabric, job.identity(), "give each node the same command and files")
-        check_plugins(job, fabric.device)
+        job = preflight.checked(job, fabric.device)
         if job.settings.train.micro_batch_size == "auto":
             job = with_largest_micro_batch(job, fabric)
         if job.settings.train.seconds:
             job = job.with_steps(steps_for_seconds(job, fabric))
         job.check_folder()
+        log.lock_folder()
         clear_memory(fabric.device)
-        every, last_step = job.settings.train, last_step or job.settings.train.steps
-        state = TrainState(job, fabric, model or initial_model(job))
-        metrics, stores = Metrics(state, last_step), arm is None
 
-        with RunLog(state, last_step, arm) as log, stop_signal(fabric) as signal_received:
-            log.begin(changes=_resume(state, metrics))
+        every = job.settings.train
+        last_step = last_step or every.steps
+        stores = arm is None
+        state, metrics, changes = _start(job, fabric, model or initial_model(job), last_step)
+        with stop_signal(fabric) as signal_received:
+            log.begin(state, last_step, changes)
             profiler = Profiler(state, last_step)
 
             for step in range(state.step + 1, last_step + 1):
                 with profiler.tracing(step, metrics):
                     metrics.start_clock()
-                    loss = state.backward(state.next_batch())
+                    losses = state.backward(state.next_batch())
                     grad_norm, lr = state.update()
-                    metrics.record(loss, grad_norm, lr)
+                    metrics.record(losses, grad_norm, lr)
 
                 signal = signal_received()
                 validates = is_due(step, every.validate_every, last_step)
                 saves = signal or is_due(step, every.checkpoint_every, last_step)
                 keeps = every.keep_every and step % every.keep_every == 0
-                # Rows are read one step late, so that the GPU has work queued while the host waits.
+                # Metrics are read a step late, so the GPU has work queued while the host waits.
                 rows = metrics.rows(through=step if validates or saves or keeps else None)
                 if validates:
                     rows[-1] |= metrics.add_scores(state.validate())
@@ -75,6 +78,23 @@ def train(
             return state, metrics.steps, log.finish(figures)
 
 
+def _start(
+    job: Job, fabric: Fabric, model: LanguageModel, last_step: int
+) -> tuple[TrainState, Metrics, Record]:
+    """From the newest checkpoint, if there is one; with the settings that have changed since."""
+    checkpoint = checkpoints.newest(job.folder, quiet=not fabric.is_global_zero)
+    found = {"the newest checkpoint": checkpoint and checkpoint["step"]}
+    require_agreement(fabric, found, "put run_dir on storage that every node sees")
+    changes: Record = {}
+    if checkpoint:
+        same_tokens = checkpoint["data_fingerprint"] == job.corpus.fingerprint
+        changes = changes_since(checkpoint["settings"], job.settings, same_tokens)
+        if checkpoint["plugins"] not in (None, job.plugins):
+            changes["plugins"] = [checkpoint["plugins"], job.plugins]
+    state = TrainState(job, fabric, model, checkpoint)
+    return state, Metrics(state, last_step, checkpoint["metrics"] if checkpoint else {}), changes
+
+
 def _save_model(state: TrainState, name: str) -> None:
     weights = state.weights()
     if state.fabric.is_global_zero:
@@ -85,18 +105,3 @@ def _save_checkpoint(state: TrainState, metrics: Metrics) -> None:
     content = state.state_dict() | {"metrics": metrics.state_dict()}
     if state.fabric.is_global_zero:
         checkpoints.save(state.job.folder, content, state.settings.train.keep_checkpoints)
-
-
-def _resume(state: TrainState, metrics: Metrics) -> Record:
-    """Load the newest checkpoint, if there is one. Returns the settings that changed since."""
-    job, fabric = state.job, state.fabric
-    checkpoint = checkpoints.newest(job.folder, quiet=not fabric.is_global_zero)
-    found = {"the newest checkpoint": checkpoint and checkpoint["step"]}
-    require_agreement(fabric, found, "put run_dir on storage that every node sees")
-    if checkpoint is None:
-        return {}
-    same_tokens = checkpoint["data_fingerprint"] == job.corpus.fingerprint
-    changes = changes_since(checkpoint["settings"], job.settings, same_tokens)
-    state.load_state_dict(checkpoint)
-    metrics.load_state_dict(checkpoint["metrics"])
-    return changes

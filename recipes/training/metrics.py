@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +39,25 @@ class Step:
     lr: float
     seconds: float
     fp8_overflows: int | None  # so far
+    from_layers: dict[str, float]  # their added losses, and what they logged
+
+
+class Pending(NamedTuple):
+    """A step that the GPU may not have finished."""
+
+    number: int
+    names: list[str]
+    values: Tensor  # on its way to the host
+    lr: float
+    start: Timestamp
+    end: Timestamp
+
+    def finished(self) -> Step:
+        seconds = self.end.seconds_since(self.start)  # which waits, also for the values
+        values = dict(zip(self.names, self.values.tolist(), strict=True))
+        loss, grad_norm = values.pop("train/loss"), values.pop("grad_norm")
+        overflows = int(values.pop("fp8_overflows")) if "fp8_overflows" in values else None
+        return Step(self.number, loss, grad_norm, self.lr, seconds, overflows, values)
 
 
 def is_due(step: int, every: int, last: int) -> bool:
@@ -53,14 +73,16 @@ def _diverged(fact: str) -> UserError:
 class Metrics:
     """A step lasts from the end of the one before, so loading and logging count. Pauses do not."""
 
-    def __init__(self, state: TrainState, last_step: int) -> None:
-        self.state, self.job, self.device = state, state.job, state.fabric.device
+    def __init__(self, state: TrainState, last_step: int, stored: Record) -> None:
+        self.state = state
+        self.job = state.job
+        self.device = state.fabric.device
         self.last_step = last_step
         self.previous: Timestamp | None = None
-        self.pending: deque[tuple[int, Tensor, float, Timestamp, Timestamp]] = deque()
+        self.pending: deque[Pending] = deque()
         self.steps: list[Step] = []  # of this process
         self.reported = 0  # how many of them a row has covered
-        self.latest: Record = dict.fromkeys(CLOCKS, 0.0)  # of every metric; kept in checkpoints
+        self.latest: Record = dict.fromkeys(CLOCKS, 0.0) | stored  # of every metric
         self.improved = False  # whether the last validation was the best
         peak = hardware.peak_flops(hardware.device_name(self.device), state.settings.precision)
         flops = flops_per_token(state.model, state.settings.train.seq_len)
@@ -72,27 +94,30 @@ class Metrics:
     def pause_clock(self) -> None:
         self.previous = None
 
-    def record(self, loss: Tensor, grad_norm: Tensor, lr: float) -> None:
-        overflows = [self.state.fp8.overflows.float()] if self.state.fp8 else []
-        values = torch.stack([loss, grad_norm, *overflows]).to("cpu", non_blocking=True)
+    def record(self, losses: dict[str, Tensor], grad_norm: Tensor, lr: float) -> None:
+        named = losses | {"grad_norm": grad_norm}
+        if self.state.fp8:
+            named["fp8_overflows"] = self.state.fp8.overflows.float()
+        values = torch.stack(list(named.values())).to("cpu", non_blocking=True)
         end = Timestamp(self.device)
-        self.pending.append((self.state.step, values, lr, self.previous or end, end))
+        start = self.previous or end
+        self.pending.append(Pending(self.state.step, list(named), values, lr, start, end))
         self.previous = end
 
     def rows(self, through: int | None) -> list[Record]:
         """The rows that are due. Given a step, this waits for it and pauses the clock."""
         if through is not None:
             self.pause_clock()
-        elif not self._is_logged(through := self.state.step - 1):
+        elif self._is_logged(self.state.step - 1):
+            through = self.state.step - 1
+        else:
             return []
         rows = []
-        while self.pending and self.pending[0][0] <= through:
-            number, values, lr, start, end = self.pending.popleft()
-            seconds = end.seconds_since(start)
-            loss, grad_norm, *overflows = values.tolist()
-            self._add(Step(number, loss, grad_norm, lr, seconds, next(map(int, overflows), None)))
-            if self._is_logged(number):
-                rows.append(self._row(self.steps[-1]))
+        while self.pending and self.pending[0].number <= through:
+            step = self.pending.popleft().finished()
+            self._add(step)
+            if self._is_logged(step.number):
+                rows.append(self._row(step))
         if through == self.state.step:  # the weights are about to be scored or saved
             norm = torch.nn.utils.get_total_norm(self.state.model.parameters())
             if not whole(norm).isfinite():
@@ -105,7 +130,8 @@ class Metrics:
 
     def _add(self, step: Step) -> None:
         # Under fp16 an overflowing gradient is routine: the scaler skips that step.
-        if not math.isfinite(step.loss + (0 if self.state.scaler.is_enabled() else step.grad_norm)):
+        has_bad_gradient = not (math.isfinite(step.grad_norm) or self.state.scaler.is_enabled())
+        if has_bad_gradient or not math.isfinite(step.loss):
             figures = f"loss {step.loss:.4g}, gradient norm {step.grad_norm:.4g}"
             raise _diverged(f"step {step.number} is not finite ({figures})")
         self.steps.append(step)
@@ -113,37 +139,39 @@ class Metrics:
         # The first steps compile and capture, so they count later, at the pace of the next one.
         late = min(COMPILING_STEPS, self.last_step - self.steps[0].number)
         if len(self.steps) > late:
-            self.latest["perf/steady_seconds"] += step.seconds * (
-                1 + late * (len(self.steps) == late + 1)
-            )
+            counted = late + 1 if len(self.steps) == late + 1 else 1
+            self.latest["perf/steady_seconds"] += counted * step.seconds
 
     def _row(self, step: Step) -> Record:
         timed = [each.seconds for each in self.steps[max(self.reported, WARMUP_STEPS) :]]
         self.reported = len(self.steps)
-        rate = self.job.step_tokens / statistics.fmean(timed) if timed else None
+        throughput = self.job.step_tokens / statistics.fmean(timed) if timed else None
         row = {
             "step": step.number,
             "train/loss": step.loss,
             "train/lr": step.lr,
             "train/grad_norm": step.grad_norm,
             "train/fp8_overflows": step.fp8_overflows,
+            **step.from_layers,
             "train/tokens": step.number * self.job.step_tokens,
             "train/epochs": self.job.batches.epochs(step.number),
             **{clock: self.latest[clock] for clock in CLOCKS},
-            "perf/tokens_per_second": rate,
-            "perf/mfu": self._mfu(rate),
+            "perf/tokens_per_second": throughput,
+            "perf/mfu": self._mfu(throughput),
             "perf/peak_memory_bytes": hardware.peak_memory(self.device),
         }
         return {name: value for name, value in row.items() if value is not None}
 
-    def _mfu(self, rate: float | None) -> float | None:
-        return rate * self.mfu_per_token if rate and self.mfu_per_token else None
+    def _mfu(self, throughput: float | None) -> float | None:
+        return throughput * self.mfu_per_token if throughput and self.mfu_per_token else None
 
     def add_scores(self, scores: Record) -> Record:
         """Returns what a validation adds to its row. Only the summary holds a table of scores."""
-        losses = [scores["val_loss"], self.latest.get("val/best_loss")]
-        best = min((each for each in losses if each is not None), default=None)
-        self.improved = best != losses[1]
+        before = self.latest.get("val/best_loss")
+        best = min(
+            (each for each in (scores["val_loss"], before) if each is not None), default=None
+        )
+        self.improved = best != before
         named = {key.replace("val_", "val/"): value for key, value in scores.items()}
         if by_source := named.pop("val/loss_by_source", None):
             named |= {"by_source": by_source} | {f"val/loss/{n}": v for n, v in by_source.items()}
@@ -155,7 +183,7 @@ class Metrics:
         if not self.steps:
             return self.latest["figures"]
         timed = after_warmup([step.seconds for step in self.steps])
-        rate = self.job.step_tokens / statistics.median(timed) if timed else None
+        throughput = self.job.step_tokens / statistics.median(timed) if timed else None
         return {
             "steps": self.steps[-1].number,
             "train_loss": self.steps[-1].loss,
@@ -163,8 +191,8 @@ class Metrics:
             "val_loss_by_source": self.latest.get("by_source"),
             "confusion": self.latest.get("confusion"),
             "fp8_overflows": self.steps[-1].fp8_overflows,
-            "tokens_per_second": rate,
-            "mfu": self._mfu(rate),
+            "tokens_per_second": throughput,
+            "mfu": self._mfu(throughput),
             "peak_memory_bytes": hardware.peak_memory(self.device),
             "first_step_seconds": self.steps[0].seconds,
             "steady_seconds": self.latest["perf/steady_seconds"],
@@ -172,6 +200,3 @@ class Metrics:
 
     def state_dict(self) -> Record:
         return self.latest | {"figures": self.figures()}
-
-    def load_state_dict(self, stored: Record) -> None:
-        self.latest = stored

@@ -1,4 +1,4 @@
-"""`train.micro_batch_size=auto`: the most rows a pass with which two discarded steps fit."""
+"""`train.micro_batch_size=auto`: the largest micro-batch with which two discarded steps fit."""
 
 from dataclasses import replace
 
@@ -24,11 +24,11 @@ def with_largest_micro_batch(job: Job, fabric: Fabric) -> Job:
     size = int(torch.as_tensor(fabric.all_gather(torch.tensor(largest))).min())
     if not size:
         raise OutOfMemory(
-            f"out of memory even with one row of {job.settings.train.seq_len} tokens a pass: set "
+            f"out of memory even with one sequence of {job.settings.train.seq_len} tokens: set "
             "activation_checkpointing=true, or lower train.seq_len"
         )
     if fabric.is_global_zero:
-        say(f"{size} of a device's {share} rows fit in a pass")
+        say(f"{size} of a device's {share} sequences fit in a micro-batch")
     return job.with_train(micro_batch_size=size)
 
 
@@ -41,8 +41,9 @@ def _fits(job: Job, size: int, share: int, device: torch.device) -> bool:
     clear_memory(device)
     try:
         state = TrainState(trial, single, initial_model(trial))
-        # Several ranks need a copy of the gradients to reduce them.
-        spare = 4 * sum(map(torch.numel, state.model.parameters())) * (trainer.world_size > 1)
+        spare = 0
+        if trainer.world_size > 1:  # the ranks need a copy of the gradients to reduce them
+            spare += sum(weight.nbytes for weight in state.model.parameters())
         if device.type == "cuda":
             spare += int(HEADROOM * torch.cuda.mem_get_info(device)[1])
         _reserved = torch.empty(spare, dtype=torch.uint8, device=device)

@@ -22,7 +22,7 @@ class Stack(NamedTuple):
 class Muon(torch.optim.Optimizer):
     """Its state is that of torch's Muon. `parts` says how many matrices a weight packs in its rows.
 
-    `gain` gives the factor on the rate for a matrix's rows and columns. With `graphs`, the
+    `gain` gives the factor on the learning rate for a matrix's rows and columns. With `graphs`, the
     gradients must stay in place, as a CUDA graph's do.
     """
 
@@ -35,7 +35,9 @@ class Muon(torch.optim.Optimizer):
         **options: Any,
     ) -> None:
         super().__init__(list(parts), options)
-        self.parts, self.gain, self.ops = parts, gain, ops
+        self.parts = parts
+        self.gain = gain
+        self.ops = ops
         scalar = partial(torch.zeros, (), device=next(iter(parts)).device)  # which a graph can read
         self.rates = {self._shape(weight): scalar() for weight in parts}
         self.kept, self.clip = scalar(), scalar()
@@ -72,15 +74,19 @@ class Muon(torch.optim.Optimizer):
         return len(weight) // self.parts[weight], weight.shape[1]
 
     def _updates(self, stack: Stack) -> Tensor:
-        for weight in (weight for weight in stack.weights if not self.state[weight]):
-            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        for weight in stack.weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         grads = [local(cast(Tensor, weight.grad)) for weight in stack.weights]
         momenta = [local(self.state[weight]["momentum_buffer"]) for weight in stack.weights]
         return self.ops.nesterov(grads, momenta, self.clip, self.param_groups[0]["momentum"])
 
     def _descend(self, stack: Stack, directions: Tensor) -> None:
-        rows = own_rows(stack.weights, directions.flatten(0, 1)[: sum(map(len, stack.weights))])
-        self.ops.descend([*map(local, stack.weights)], rows, self.rates[stack.shape], self.kept)
+        unpadded = directions.flatten(0, 1)[: sum(len(weight) for weight in stack.weights)]
+        rows = own_rows(stack.weights, unpadded)
+        self.ops.descend(
+            [local(weight) for weight in stack.weights], rows, self.rates[stack.shape], self.kept
+        )
 
 
 class DistributedMuon(Muon):
@@ -100,7 +106,8 @@ class DistributedMuon(Muon):
         for first in range(0, len(stack.weights), size):
             part = Stack(stack.shape, stack.weights[first : first + size])
             share = self._own_share(part)
-            distributed.all_gather_into_tensor(directions := _room_for_all(share), share)
+            directions = _room_for_all(share)
+            distributed.all_gather_into_tensor(directions, share)
             self._descend(part, directions)
 
     def _own_share(self, stack: Stack) -> Tensor:
@@ -112,7 +119,7 @@ class DistributedMuon(Muon):
 
     def _update_around_exchange(self) -> None:
         shares = self.before()
-        self.received = self.received or [*map(_room_for_all, shares)]
+        self.received = self.received or [_room_for_all(share) for share in shares]
         for directions, share in zip(self.received, shares, strict=True):
             distributed.all_gather_into_tensor(directions, share)
         self.after()

@@ -1,56 +1,105 @@
 """The optimisers, and their learning rate as a pure function of the step."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ...kernels import Ops
+from ...models.roles import ROLES, roles_of
+from ..base.errors import UserError
+from ..base.formats import Record
+from ..config.plugins import OPTIMIZERS, blaming
 from ..config.settings import OptimizerSettings
 from .adamw import AdamW
 from .muon import DistributedMuon, Muon
-from .sharding import whole
+from .sharding import gathered, sharded_like, whole
 
-GAINS = {  # on Muon's rate. The second is torch's `match_rms_adamw`, so that AdamW's rate suits it
+GAINS = {  # on Muon's learning rate. The second is torch's `match_rms_adamw`
     "tuned": lambda rows, columns: max(1, rows / columns) ** 0.5,
     "muon": lambda rows, columns: 0.2 * max(rows, columns) ** 0.5,
 }
 
 
 def build_optimizers(
-    model: nn.Module, settings: OptimizerSettings, ops: Ops, graphs: bool, is_shared: bool = False
-) -> list[AdamW | Muon]:
-    """AdamW; or Muon for the blocks' matrices, and AdamW for the rest.
+    model: nn.Module,
+    settings: OptimizerSettings,
+    ops: Ops,
+    graphs: bool,
+    is_shared: bool = False,
+    roles: dict[str, str] | None = None,
+) -> list[Optimizer]:
+    """The named optimiser for the role `matrix`, and AdamW for the others.
 
-    A group's rate is the scheduled one, times its `lr_scale` if it has one. Each `step` takes the
-    factor that clips the gradients. With `is_shared`, the ranks share Muon's work.
+    A group's learning rate is the scheduled one, times its `lr_scale`. With `is_shared`, the ranks
+    share Muon's work.
     """
-    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    for_muon = {
-        name: trained.pop(name)
-        for name, weight in list(trained.items())
-        if settings.name != "adamw" and weight.ndim == 2 and name.startswith("blocks.")
+    roles = roles or roles_of(model)
+    by_role: dict[str, dict[str, Tensor]] = {role: {} for role in ROLES}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            by_role[roles[name]][name] = weight
+    matrices = {} if settings.name == "adamw" else by_role.pop("matrix")
+
+    groups = [
+        {"params": list(weights.values()), **_adamw_options(role, settings)}
+        for role, weights in by_role.items()
+        if weights
+    ]
+    betas = settings.beta1, settings.beta2
+    optimizers: list[Optimizer] = [AdamW(groups, ops, lr=settings.lr, betas=betas)]
+    if matrices and settings.name in GAINS:
+        is_tuned = settings.name == "tuned"
+        parts = {w: _parts(model, name) if is_tuned else 1 for name, w in matrices.items()}
+        options = {
+            "lr": settings.lr,
+            "lr_scale": settings.matrix_lr_scale if is_tuned else 1,
+            "weight_decay": settings.weight_decay,
+            "momentum": settings.momentum,
+        }
+        kind = DistributedMuon if is_shared else Muon
+        optimizers.append(kind(parts, GAINS[settings.name], ops, graphs, **options))
+    elif matrices:
+        optimizers.append(_from_plugin(list(matrices.values()), settings))
+    _require_each_once(model, optimizers, settings.name)
+    return optimizers
+
+
+def _adamw_options(role: str, settings: OptimizerSettings) -> Record:
+    is_tuned = settings.name == "tuned"
+    return {
+        "lr_scale": settings.vector_lr_scale if is_tuned and role == "vector" else 1,
+        "weight_decay": 0.0 if is_tuned or role == "vector" else settings.weight_decay,
     }
-    matrices: dict[str, Any] = {"params": [w for w in trained.values() if w.ndim > 1]}
-    vectors: dict[str, Any] = {
-        "params": [w for w in trained.values() if w.ndim <= 1],
-        "weight_decay": 0.0,
-    }
-    if settings.name == "tuned":
-        matrices["weight_decay"], vectors["lr_scale"] = 0.0, settings.vector_lr_scale
-    shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
-    betas = (settings.beta1, settings.beta2)
-    adamw = AdamW([matrices, vectors], ops, betas=betas, **shared)
-    if not for_muon:
-        return [adamw]
-    shared["momentum"] = settings.momentum
-    parts: dict[Tensor, int] = dict.fromkeys(for_muon.values(), 1)
-    if settings.name == "tuned":
-        shared["lr_scale"] = settings.matrix_lr_scale
-        parts = {weight: _parts(model, name) for name, weight in for_muon.items()}
-    kind = DistributedMuon if is_shared else Muon
-    return [adamw, kind(parts, GAINS[settings.name], ops, graphs, **shared)]
+
+
+def _parts(model: nn.Module, weight: str) -> int:
+    return getattr(model.get_submodule(weight.rpartition(".")[0]), "packed_parts", 1)
+
+
+def _from_plugin(matrices: list[Tensor], settings: OptimizerSettings) -> Optimizer:
+    with blaming(f"optimizer {settings.name!r}"):
+        optimizer = OPTIMIZERS[settings.name](matrices, lr=settings.lr, **settings.options)
+        for group in optimizer.param_groups:
+            group["lr_scale"] = float(group["lr"]) / settings.lr
+    return optimizer
+
+
+def _require_each_once(model: nn.Module, optimizers: list[Optimizer], name: str) -> None:
+    counts = Counter(weight for optimizer in optimizers for weight in _weights_of(optimizer))
+    for path, weight in model.named_parameters():
+        if weight.requires_grad and counts[weight] != 1:
+            raise UserError(
+                f"optimizer {name!r} steps {path} {counts[weight]} times: it must take each of "
+                "the parameters that it is given once"
+            )
+
+
+def _weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def norm_and_clip(model: nn.Module, limit: float | None) -> tuple[Tensor, Tensor]:
@@ -60,12 +109,20 @@ def norm_and_clip(model: nn.Module, limit: float | None) -> tuple[Tensor, Tensor
     return norm, torch.ones_like(norm) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
 
 
-def _parts(model: nn.Module, weight: str) -> int:
-    return getattr(model.get_submodule(weight.rpartition(".")[0]), "packed_parts", 1)
+def take_step(optimizer: Optimizer, lr: float, clip: Tensor, scaler: torch.GradScaler) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr * group["lr_scale"]
+    if isinstance(optimizer, AdamW | Muon):  # they clip in the kernel that reads the gradient
+        scaler.step(optimizer, clip)
+        return
+    for weight in _weights_of(optimizer):
+        if weight.grad is not None:
+            weight.grad.mul_(clip)
+    scaler.step(optimizer)
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    """The rate of step `step` of `steps`, counted from 1."""
+    """For step `step` of `steps`, counted from 1."""
     warmup = round(settings.warmup_fraction * steps)
     if step <= warmup:
         return settings.lr * step / warmup
@@ -74,3 +131,29 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
     else:
         height = min((steps - step) / max(settings.decay_fraction * steps, 1), 1)
     return settings.lr * (settings.final_lr_fraction + (1 - settings.final_lr_fraction) * height)
+
+
+def state_by_name(model: nn.Module, optimizers: list[Optimizer]) -> Record:
+    """Each weight's state under its name. A plugin may keep state in its groups too."""
+    names = {weight: name for name, weight in model.named_parameters()}
+    stored: Record = {"state": {}, "groups": []}
+    for optimizer in optimizers:
+        weights, own = _weights_of(optimizer), gathered(optimizer.state_dict())
+        stored["state"] |= {names[weights[index]]: each for index, each in own["state"].items()}
+        if not isinstance(optimizer, AdamW | Muon):
+            stored["groups"] = own["param_groups"]
+    return stored
+
+
+def load_state_by_name(model: nn.Module, optimizers: list[Optimizer], stored: Record) -> None:
+    names = {weight: name for name, weight in model.named_parameters()}
+    for optimizer in optimizers:
+        own: dict[str, Any] = optimizer.state_dict()
+        own["state"] = {
+            index: sharded_like(weight, stored["state"][names[weight]])
+            for index, weight in enumerate(_weights_of(optimizer))
+            if names[weight] in stored["state"]
+        }
+        if not isinstance(optimizer, AdamW | Muon):
+            own["param_groups"] = stored["groups"]
+        optimizer.load_state_dict(own)

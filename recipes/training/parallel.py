@@ -1,6 +1,8 @@
 """How ranks share a step. Each is left with the loss and the gradients of the whole batch."""
 
-from contextlib import AbstractContextManager, nullcontext
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, distributed, nn
 
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..base.processes import on_stop_signals
 from ..config.settings import Settings
 from ..tasks.objective import Objective
 
@@ -22,7 +25,8 @@ class Replicas:
     """One device, or DDP, which reduces the gradients during the last backward pass of a step."""
 
     def __init__(self, fabric: Fabric, objective: Objective) -> None:
-        self.fabric, self.objective = fabric, objective
+        self.fabric = fabric
+        self.objective = objective
         self.loss_scale = fabric.world_size  # since the ranks take a mean
         self.module = self._set_up()
 
@@ -32,10 +36,12 @@ class Replicas:
     def accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
         return self.fabric.no_backward_sync(self.module, more_follow)  # type: ignore[arg-type]
 
-    def reduce(self, loss: Tensor) -> Tensor:
-        if is_distributed(self.fabric):  # Fabric's own all_reduce would wait for the GPU
-            distributed.all_reduce(loss)
-        return loss
+    def reduce(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+        if not is_distributed(self.fabric):
+            return metrics
+        values = torch.stack(list(metrics.values()))
+        distributed.all_reduce(values)  # Fabric's own would wait for the GPU
+        return dict(zip(metrics, values, strict=True))
 
 
 class GraphedReplicas(Replicas):
@@ -49,18 +55,19 @@ class GraphedReplicas(Replicas):
     def accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def reduce(self, loss: Tensor) -> Tensor:
+    def reduce(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         if not self.replayed:
             self._flatten()
         distributed.all_reduce(torch.cat(self.replayed, out=self.flat))
-        return super().reduce(loss)
+        return super().reduce(metrics)
 
     def _flatten(self) -> None:
         """From here on, the optimisers read their gradients straight from the reduced buffer."""
         grads = {w: w.grad for w in self.objective.parameters() if w.grad is not None}
         self.replayed = [grad.view(-1) for grad in grads.values()]
         self.flat = torch.cat(self.replayed)
-        for weight, part in zip(grads, self.flat.split([*map(len, self.replayed)]), strict=True):
+        parts = self.flat.split([len(grad) for grad in self.replayed])
+        for weight, part in zip(grads, parts, strict=True):
             weight.grad = part.view_as(weight)
 
 
@@ -84,8 +91,9 @@ class Shards(Replicas):
 def parallel_for(settings: Settings, fabric: Fabric, objective: Objective) -> Replicas:
     if settings.trainer.shards:
         return Shards(fabric, objective)
-    is_graphed = settings.cuda_graphs and is_distributed(fabric)
-    return (GraphedReplicas if is_graphed else Replicas)(fabric, objective)
+    if settings.cuda_graphs and is_distributed(fabric):
+        return GraphedReplicas(fabric, objective)
+    return Replicas(fabric, objective)
 
 
 def require_agreement(fabric: Fabric, facts: Record, remedy: str) -> None:
@@ -94,5 +102,30 @@ def require_agreement(fabric: Fabric, facts: Record, remedy: str) -> None:
     if fabric.world_size > 1:
         distributed.all_gather_object(everyone, facts)
     for rank, theirs in enumerate(everyone):
-        if differing := [name for name in facts if theirs[name] != everyone[0][name]]:
+        differing = [name for name in facts if theirs[name] != everyone[0][name]]
+        if differing:
             raise UserError(f"ranks 0 and {rank} differ in {', '.join(differing)}: {remedy}")
+
+
+@contextmanager
+def stop_signal(fabric: Fabric) -> Iterator[Callable[[], int]]:
+    """Puts off SIGTERM and Ctrl-C. Yields a function that gives any rank's signal, or 0."""
+    received = 0
+    # Ranks agree through the host, which leaves the GPU busy.
+    hosts = distributed.new_group(backend="gloo") if is_distributed(fabric) else None
+
+    def receive(number: int) -> None:
+        nonlocal received
+        if received == number == signal.SIGINT and hosts is None:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        received = number
+
+    def agreed() -> int:
+        if hosts is None:
+            return received
+        number = torch.tensor(received)
+        distributed.all_reduce(number, distributed.ReduceOp.MAX, hosts)
+        return int(number)
+
+    with on_stop_signals(receive):
+        yield agreed

@@ -1,7 +1,7 @@
-"""What keeps a fine-tune from learning a small set by heart: changes to the tokens' embeddings.
+"""Regularisers for fine-tuning that change the tokens' embeddings.
 
-Some are dropped. The adversarial pass is the fast gradient method of Miyato et al. (2017): it
-trains again on embeddings that are moved the way in which the loss rises most.
+Token dropout zeroes some. Adversarial training (FGM; Miyato et al., 2017) is a second forward and
+backward pass, on embeddings that are perturbed along the first pass's gradient.
 """
 
 import contextlib
@@ -18,11 +18,13 @@ from ..config.settings import FinetuneSettings, Settings
 class Perturbations:
     def __init__(self, settings: Settings, model: LanguageModel, applies: bool) -> None:
         own = settings.finetune if applies else FinetuneSettings()
-        self.model, self.seed, self.dropout = model, settings.seed, own.token_dropout
+        self.model = model
+        self.seed = settings.seed
+        self.dropout = own.token_dropout
         self.size = 0.0 if own.head_only else own.adversarial  # a frozen body has no backward pass
         self.passes = 2 if self.size else 1
-        self.kept = torch.ones(settings.train.batch_size, settings.train.seq_len, 1)
-        self.kept = self.kept.to(model.embedding.weight.device)
+        shape = settings.train.batch_size, settings.train.seq_len, 1
+        self.kept = torch.ones(shape, device=model.embedding.weight.device)
         self.probe: Tensor | None = None  # takes the first pass's gradient
 
     def draw(self, step: int) -> None:
@@ -32,12 +34,12 @@ class Perturbations:
             self.kept.copy_(torch.from_numpy(chances >= self.dropout), non_blocking=True)
 
     @contextlib.contextmanager
-    def applied(self, first_row: int, number: int) -> Iterator[None]:
-        """Around pass `number` over the micro-batch that starts at `first_row`."""
+    def applied(self, first: int, number: int) -> Iterator[None]:
+        """Around pass `number` over the micro-batch that starts at sequence `first`."""
 
         def perturbed(x: Tensor) -> Tensor:
             size = self.size * _rms(x.detach())
-            x = x * self.kept[first_row : first_row + len(x)]
+            x = x * self.kept[first : first + len(x)]
             if number:
                 assert self.probe is not None and self.probe.grad is not None
                 return x + size * self.probe.grad / _rms(self.probe.grad).clamp(min=1e-18)

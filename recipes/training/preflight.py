@@ -1,21 +1,20 @@
 """Tries a job's plugins before it trains, so that a fault is named and no loss is a lie."""
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...kernels import eager, select
-from ...kernels.plugins import PLUGINS, SWITCHES
-from ...models import check_mixer
-from ...models.config import BUILT_IN_MIXERS
-from ...models.mixers.registry import build_mixer
+from ...kernels.plugins import PLUGINS, SWITCHES, built_around
+from ...models.check import Inputs, LayerFault, Probe, call_layer
+from ...models.cuda_graph import refusing_to_wait
 from ...models.precision import DTYPES, autocast
+from ...models.registry import Choice, choices_of
+from ...models.states import map_tensors, tensors_of
 from ..base import machine
 from ..base.errors import UserError
 from ..base.terminal import warn
@@ -25,68 +24,74 @@ from .job import Job
 from .state import initial_model
 
 
-def check_plugins(job: Job, device: torch.device) -> None:
-    for name in dict.fromkeys(job.settings.model.mixers):
-        if name not in BUILT_IN_MIXERS:
-            _check_mixer(name, job, device)
-    chosen = {op: name for op, name in job.settings.kernels.per_op().items() if name in PLUGINS}
+def checked(job: Job, device: torch.device) -> Job:
+    """`job`, without CUDA graphs if a layer has `cuda_graphs = False`."""
+    settings = job.settings
+    if settings.cuda_graphs:
+        with blaming("building the model"), torch.device("meta"):
+            skeleton = job.task.model(settings.model, job.corpus.tokenizer.vocab_size, select())
+        job = replace(job, settings=replace(settings, cuda_graphs=skeleton.allows_cuda_graphs))
+    for choice in choices_of(settings.model):
+        if not choice.is_built_in:
+            _check_layer(choice, job, device)
+    chosen = {op: name for op, name in settings.kernels.per_op().items() if name in PLUGINS}
     if chosen:
         _check_backends(chosen, job, device)
+    return job
 
 
-def _check_mixer(name: str, job: Job, device: torch.device) -> None:
-    config, seq_len = job.settings.model, job.settings.train.seq_len
-    with blaming(f"mixer {name!r}"), warnings.catch_warnings(action="ignore"):
-        mixer = build_mixer(name, config, select()).to(device)
+def _check_layer(choice: Choice, job: Job, device: torch.device) -> None:
+    config, vocab_size = job.settings.model, job.corpus.tokenizer.vocab_size
+    torch.manual_seed(0)
+    with blaming(str(choice)):
+        layer = choice.build(config, vocab_size, select()).to(device)
+        probe = Probe(choice, layer, config.width, vocab_size, job.settings.train.seq_len, device)
         try:
-            faults = check_mixer(name, config, device=device, length=seq_len)
-        except ValueError as error:
-            if str(error).startswith(f"mixer {name!r}"):  # and not an error of the mixer's own
-                raise UserError(str(error)) from None
-            raise
-        x = torch.randn(2, seq_len, config.width, device=device)
-        dtype = DTYPES[job.settings.autocast]
-        with autocast(device, dtype):
-            _try(f"mixer {name!r}", job, mixer, x.to(dtype), x[..., 0] > 2, None)
-    for fault in faults if machine.is_first_rank() else ():
-        warn(fault)
+            faults = probe.faults()
+        except LayerFault as fault:
+            raise UserError(str(fault)) from None
+    dtype = DTYPES[job.settings.autocast]
+    inputs = Inputs(probe.inputs.x.to(dtype), probe.inputs.tokens, probe.inputs.resets)
+    with autocast(device, dtype):
+        _try(str(choice), job, partial(call_layer, layer.train(), choice.is_mixer), inputs)
+    if machine.is_first_rank():
+        for each in faults:
+            warn(each)
 
 
 def _check_backends(chosen: dict[str, str], job: Job, device: torch.device) -> None:
-    """Runs the model once, and tries each of the plugins' functions on what it is first given."""
+    """Runs the eager model once, and tries each plugin's function on what it is first given."""
     called: set[str] = set()
 
-    def checked(backend: str, op: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **options: Any) -> Any:
-            wanted, culprit = getattr(eager, op)(*args, **options), f"backend {backend!r}: {op}"
-            if op not in called:
-                called.add(op)
-                got = _layout(_try(culprit, job, function, *args, **options))
-                if got != _layout(wanted):
-                    raise UserError(
-                        f"{culprit} returned {got}, where the shape must be {_layout(wanted)}: "
-                        f"give it the signature and the results of gatefuse.kernels.eager.{op}"
-                    )
-            return wanted
+    def spy(backend: str, op: str, *args: Any, **options: Any) -> Any:
+        wanted = getattr(eager, op)(*args, **options)
+        if op not in called:
+            called.add(op)
+            culprit = f"backend {backend!r}: {op}"
+            got = _layout(_try(culprit, job, PLUGINS[backend][op], *args, **options))
+            if got != _layout(wanted):
+                raise UserError(
+                    f"{culprit} returned {got}, where the shape must be {_layout(wanted)}: "
+                    f"give it the signature and the results of gatefuse.kernels.eager.{op}"
+                )
+        return wanted
 
-        return call
-
-    spies = {
-        backend: {op: checked(backend, op, function) for op, function in PLUGINS[backend].items()}
-        for backend in chosen.values()
+    offered = {
+        switch: [op for op in SWITCHES[switch] if op in PLUGINS[backend]]
+        for switch, backend in chosen.items()
     }
-    with patch.dict(PLUGINS.plugins, spies):
-        model = initial_model(job, **chosen).to(device)  # eager otherwise, which compiles nothing
+    spies = {op: partial(spy, chosen[switch], op) for switch in chosen for op in offered[switch]}
+    model = initial_model(job, replace(select(), **built_around(spies))).to(device)  # type: ignore[arg-type]
     dtype = DTYPES[job.settings.autocast]
     objective = Objective(job.task, model, job.corpus.tokenizer.end_of_text, dtype)
     with torch.no_grad():
         objective.losses(torch.from_numpy(job.batches[0][:1]).to(device), "sum")
     for switch, backend in chosen.items():
-        if not called & set(SWITCHES[switch]):
-            offered = " or ".join(op for op in SWITCHES[switch] if op in PLUGINS[backend])
+        if called.isdisjoint(offered[switch]):
             raise UserError(
                 f"kernels.{switch}={backend} would change nothing: this model never calls "
-                f"{offered}. Choose a model that does, or time it alone with recipe=bench"
+                f"{' or '.join(offered[switch])}. Choose a model that does, or time it alone with "
+                "recipe=bench"
             )
 
 
@@ -99,31 +104,20 @@ def _layout(result: Any) -> Any:
 def _try(culprit: str, job: Job, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """`function`'s result. It runs forward and backward, and again as a CUDA graph would need."""
 
-    @torch.enable_grad()
-    def both_passes() -> Any:
-        def leaf(x: Tensor) -> Tensor:
-            return x.detach().clone().requires_grad_(x.is_floating_point())
+    def leaf(x: Tensor) -> Tensor:
+        return x.detach().clone().requires_grad_(x.is_floating_point())
 
-        own_args, own_options = tree_map_only(Tensor, leaf, (args, options))
-        result = function(*own_args, **own_options)
-        outputs = [y for y in tree_leaves(result) if getattr(y, "requires_grad", False)][:1]
-        torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+    @torch.enable_grad()
+    def forward_and_backward() -> Any:
+        result = function(*map_tensors(leaf, args), **map_tensors(leaf, options))
+        outputs = [y for y in tensors_of(result) if y.requires_grad]
+        if outputs:
+            outputs[0].backward(torch.ones_like(outputs[0]))
         return result
 
     with blaming(culprit):
-        result = both_passes()  # which may wait, as an autotuner does
+        result = forward_and_backward()  # which may wait, as an autotuner does
     if job.settings.cuda_graphs:
-        with blaming(culprit, CAPTURE_REMEDY), _refusing_to_wait():
-            both_passes()
+        with blaming(culprit, CAPTURE_REMEDY), refusing_to_wait(torch.device(job.settings.device)):
+            forward_and_backward()
     return result
-
-
-@contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)

@@ -30,20 +30,22 @@ class Profiler:
     def __init__(self, state: TrainState, last_step: int) -> None:
         self.on_gpu = state.job.execution == "gpu"
         last = min(state.step + WARMUP_STEPS + STEPS, last_step)
-        wanted = state.settings.profile and state.fabric.is_global_zero
-        self.steps = range(max(last - STEPS, state.step) + 1, last + 1) if wanted else range(0)
-        if wanted:
+        self.steps = range(0)
+        if state.settings.profile and state.fabric.is_global_zero:
+            self.steps = range(max(last - STEPS, state.step) + 1, last + 1)
             self.trace = state.job.folder.claim("trace.json")
 
     @contextlib.contextmanager
     def tracing(self, step: int, metrics: Metrics) -> Iterator[None]:
-        if step in self.steps[:1]:
+        if self.steps and step == self.steps[0]:
             self._synchronize()
-            activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self.on_gpu]
+            activities = [ProfilerActivity.CPU]
+            if self.on_gpu:
+                activities.append(ProfilerActivity.CUDA)
             self.profiler = profile(activities=activities, acc_events=True)
             self.profiler.start()
         yield
-        if step in self.steps[-1:]:
+        if self.steps and step == self.steps[-1]:
             self._synchronize()
             self.profiler.stop()
             self._report()
@@ -56,7 +58,8 @@ class Profiler:
     def _report(self) -> None:
         with atomic.replacing(self.trace) as draft:
             self.profiler.export_chrome_trace(str(draft))
-        times, steps = kernel_times(self.profiler, self.on_gpu), len(self.steps)
+        times = kernel_times(self.profiler, self.on_gpu)
+        steps = len(self.steps)
         total = sum(seconds for _, _, seconds in times)
         rows = [
             (name[:90], f"{calls / steps:.0f}", f"{1e3 * time / steps:.3f}", f"{time / total:.1%}")

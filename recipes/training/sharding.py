@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from ...models.states import map_tensors
 from ..base.formats import Record
 
 
@@ -24,7 +23,8 @@ def local(tensor: Tensor) -> Tensor:
 
 def joined(weights: list[Tensor], rows: Tensor) -> Tensor:
     """From a stack of this rank's rows of each of `weights` to the stack of all their rows."""
-    if not isinstance(first := weights[0], DTensor):
+    first = weights[0]
+    if not isinstance(first, DTensor):
         return rows
     parts = zip(rows.split([len(local(weight)) for weight in weights]), weights, strict=True)
     layout = first.device_mesh, first.placements
@@ -42,27 +42,22 @@ def own_rows(weights: list[Tensor], rows: Tensor) -> Tensor:
     return torch.cat([local(sharded_like(weight, part)) for weight, part in parts])
 
 
-def gathered(state: Any) -> Any:
-    """On the CPU, a tensor at a time, since a device may not hold them all."""
-    return tree_map_only(DTensor, lambda tensor: tensor.full_tensor().cpu(), state)
+def gathered(nested: Any) -> Any:
+    """Sharded tensors go to the CPU, one at a time, since a device may not hold them all."""
+    return map_tensors(lambda x: x.full_tensor().cpu() if isinstance(x, DTensor) else x, nested)
 
 
-def sharded_like(weight: Tensor, tensor: Tensor) -> Tensor:
-    """This rank's part of a `tensor` that every rank has whole."""
-    if not isinstance(weight, DTensor) or tensor.shape != weight.shape:
-        return tensor
-    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+def sharded_like(weight: Tensor, nested: Any) -> Any:
+    """This rank's part of each tensor of the shape of `weight`. Every rank has them whole."""
+
+    def own_part(tensor: Tensor) -> Tensor:
+        if not isinstance(weight, DTensor) or tensor.shape != weight.shape:
+            return tensor
+        return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+
+    return map_tensors(own_part, nested)
 
 
 def load_weights(module: nn.Module, weights: Record) -> None:
     own = weights | module.state_dict()
     module.load_state_dict({k: sharded_like(own[k], w) for k, w in weights.items()})
-
-
-def load_optimizer(optimizer: Optimizer, stored: Record) -> None:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    state = {
-        number: {name: sharded_like(weights[number], tensor) for name, tensor in own.items()}
-        for number, own in stored["state"].items()
-    }
-    optimizer.load_state_dict(stored | {"state": state})

@@ -9,7 +9,7 @@ WARMUP_STEPS = 5  # of each process: they compile, and fill the allocator's pool
 
 
 def after_warmup(seconds: Sequence[float]) -> Sequence[float]:
-    """A run of few steps gives up only its first half, and a run of one step has no rate."""
+    """A run of few steps gives up only its first half, and a run of one step has no throughput."""
     return seconds[min(WARMUP_STEPS, max(len(seconds) // 2, 1)) :]
 
 

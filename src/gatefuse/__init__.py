@@ -7,17 +7,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .recipes.api import run
     from .recipes.base.errors import UserError
+    from .recipes.config.plugins import register_optimizer
     from .recipes.inference.loading import load
 
-__all__ = ["UserError", "__version__", "load", "run"]
+__all__ = ["UserError", "__version__", "load", "register_optimizer", "run"]
 __version__ = "0.2.0"
 
 # Without symbolic links, as on Windows, git checks each one out as a file that names its target.
 if Path(__path__[0], "kernels").is_file():
     __path__.append(str(Path(__path__[0]).parents[1]))
 
-# Imported on first use, so that the command line starts without torch.
-_MODULES = {"UserError": "base.errors", "load": "inference.loading", "run": "api"}
+# Imported on first use, so that `gatefuse.kernels` needs only torch and Triton.
+_MODULES = {
+    "UserError": "base.errors",
+    "load": "inference.loading",
+    "register_optimizer": "config.plugins",
+    "run": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

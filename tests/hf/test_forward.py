@@ -21,9 +21,8 @@ def test_logits_loss_and_hidden_states_are_ours(folder, model):
     assert_close(AutoModel.from_pretrained(folder)(TWO).last_hidden_state, hidden)
     first, second, _, last = output.hidden_states
     assert_close(first, ours.embedding_norm(ours.embedding(TWO)))
-    assert_close(
-        second, sum(ours.blocks[0](first, None, TWO == END, ours.blocks[0].initial_state(1))[:2])
-    )
+    x, residual, *_ = ours.blocks[0](first, None, TWO, TWO == END, None)
+    assert_close(second, x + residual)
     assert_close(last, hidden)
     with torch.autocast("cpu", torch.bfloat16):
         wanted = ours.logits(ours(TWO, TWO == END)[0])

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, pipeline
 
 import gatefuse
 from comparison import assert_close
-from gatefuse.models.mixers import registry
+from gatefuse.models.registry import MIXERS
 from model_folders import random_folder, row
 from running import ROOT
 
@@ -87,8 +87,8 @@ def test_static_cache_is_refused(gated):
 
 @pytest.mark.parametrize("has_state", [True, False])
 def test_plugins_mixer_generates(tmp_path, monkeypatch, has_state):
-    monkeypatch.setattr(registry, "MIXERS", dict(registry.MIXERS))
-    registry.MIXERS.pop("shift", None)
+    monkeypatch.setattr(MIXERS, "plugins", {})
+    monkeypatch.setattr(MIXERS, "origins", {})
     shift = runpy.run_path(str(ROOT / "examples/shift.py"))["Shift"]
 
     class Stateless(torch.nn.Module):
@@ -100,7 +100,7 @@ def test_plugins_mixer_generates(tmp_path, monkeypatch, has_state):
         def forward(self, x, resets=None, state=None):
             return self.gain * x.cumsum(1) + self.offset, None
 
-    registry.MIXERS["shift"] = shift if has_state else Stateless
+    MIXERS.plugins["shift"] = shift if has_state else Stateless
     folder = random_folder(tmp_path / "model", mixers=["shift"])
     model, ours = (
         AutoModelForCausalLM.from_pretrained(folder),

@@ -58,7 +58,7 @@ def harness(trained, monkeypatch):
 
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("hub").absolute())
 
-    def score(document, metric, aggregation, **keys):
+    def score(document, metric, aggregation, add_bos_token=None, **keys):
         Path("task.jsonl").write_text(json.dumps(document))
         task = {
             "task": "local",
@@ -71,7 +71,7 @@ def harness(trained, monkeypatch):
         }
         scores = lm_eval.simple_evaluate(
             "hf",
-            {"pretrained": str(trained / "model")},
+            {"pretrained": str(trained / "model"), "add_bos_token": add_bos_token},
             [task | keys],
             device="cpu",
             bootstrap_iters=0,
@@ -92,6 +92,8 @@ def test_harness_scores_a_local_task(harness, ours):
 
 def test_harness_rolling_perplexity_agrees_with_evaluate(harness, small, trained):
     keys = {"doc_to_text": "", "doc_to_target": "{{text}}", "output_type": "loglikelihood_rolling"}
-    got = harness({"text": "the gate holds a token"}, "bits_per_byte", "bits_per_byte", **keys)
+    got = harness(
+        {"text": "the gate holds a token"}, "bits_per_byte", "bits_per_byte", False, **keys
+    )
     given = ("recipe=evaluate", f"checkpoint={trained}", "data.valid=task.jsonl")
     assert got == pytest.approx(gatefuse.run(*small, *given)["val_bits_per_byte"], rel=1e-4)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from comparison import DEVICE, assert_close
-from gatefuse.models import LanguageModel, ModelConfig, decoding_graphs, generation
+from gatefuse.models import LanguageModel, ModelConfig, decoding_graphs, generation, register_mixer
 from gatefuse.models.generation import Decoder, Sampling
 
 SIZES = {"pooled_head_dim": 16, "pooled_chunk": 4, "pooled_local": 6, "pooled_window": 3}
@@ -82,3 +82,32 @@ def test_copies_in_16_bits_give_the_logits_of_autocast_and_follow_the_weights(mo
         assert_close(torch.stack(got), torch.stack(wanted), 1e-2)
         model.embedding.weight.data.neg_()
     assert len(captures) == 1
+
+
+@register_mixer("earlier_tokens")
+class EarlierTokens(torch.nn.Module):
+    """Adds the token two back. Its state swaps places, or with `grows` holds the whole text."""
+
+    def __init__(self, config, *, ops, grows=False, waits=False):
+        super().__init__()
+        self.gain, self.grows, self.waits = torch.nn.Parameter(torch.ones(32)), grows, waits
+
+    def initial_state(self, batch):
+        return self.gain.new_zeros(batch, 1, 32), self.gain.new_zeros(batch, 1, 32)
+
+    def forward(self, x, resets, state):
+        text = torch.cat([state[1], state[0], x], dim=1)
+        y = self.gain * text[:, -x.shape[1] - 2 : -2] + (0 * x.sum().item() if self.waits else 0)
+        if self.grows:
+            return y, (text[:, -1:], text[:, :-1])
+        return y, (text[:, -1:], state[0] if x.shape[1] == 1 else text[:, -2:-1])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"grows": True}, pytest.param({"waits": True}, marks=pytest.mark.gpu)], ids=str
+)
+def test_plugin_decodes_in_a_graph_unless_its_state_grows_or_it_waits(captures, options):
+    mixers = {"mixers": ["earlier_tokens"], "mixer_options": {"earlier_tokens": options}}
+    model = LanguageModel(ModelConfig(32, 1, 32, 0, **mixers), 50).to(DEVICE).eval()
+    assert text(Graphed(model, 0, torch.float32), 4) == text(Plain(model, 0, torch.float32), 4)
+    assert len(captures) == (0 if options else 1)

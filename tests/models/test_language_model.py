@@ -6,13 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._pytree import tree_leaves
 
 from comparison import DEVICE, assert_close, randn
 from gatefuse.kernels import OP_NAMES, select
 from gatefuse.models import LanguageModel, ModelConfig, PooledHeads, generation
 from gatefuse.models.flops import flops_per_token
+from gatefuse.models.states import tensors_of
 
+MEANS = {"pooled_kind": "means", "embedding_norm": False, "zero_init": False}
 CONFIG = ModelConfig(
     16,
     2,
@@ -22,6 +23,7 @@ CONFIG = ModelConfig(
     pooled_window=3,
     pooled_recency=0.5,
     pooled_head_dim=8,
+    **MEANS,
 )
 TRANSFORMER = dataclasses.replace(
     CONFIG, mixers=["window", "attention"], attention_window=6, pooled_every=0, embedding_norm=True
@@ -100,7 +102,7 @@ def assert_pieces_give_the_whole(model, tokens, resets, cuts):
     for start, end in itertools.pairwise([0, *cuts, tokens.shape[1]]):
         hidden, state = model(tokens[:, start:end], resets[:, start:end], state)
         assert_close(hidden, whole[:, start:end])
-        sizes.add(sum(x.numel() for x in tree_leaves(state) if x is not None))
+        sizes.add(sum(x.numel() for x in tensors_of(state)))
     assert len(sizes) == 1 or "attention" in model.config.mixers
 
 
@@ -247,7 +249,7 @@ def test_fused_step_never_waits_for_the_gpu():
 
 
 def test_weights_start_as_designed():
-    block = LanguageModel(ModelConfig(128, 8, 256, pooled_every=1), VOCAB).blocks[0]
+    block = LanguageModel(ModelConfig(128, 8, 256, pooled_every=1, **MEANS), VOCAB).blocks[0]
     for layer in (block.recurrence.project, block.pooled.query, block.mlp.up):
         assert layer.weight.std().item() == pytest.approx(0.02, rel=0.05)
     for layer in (block.recurrence.out, block.pooled.out, block.mlp.down):
@@ -259,9 +261,9 @@ def test_weights_start_as_designed():
 def test_zero_init_starts_every_block_as_the_identity():
     config = ModelConfig(128, 2, 256, 0, mixers=["recurrence", "window"], zero_init=True)
     for block in LanguageModel(config, VOCAB).blocks:
-        for layer in (block.mixing.project, block.mlp.up):
+        for layer in (block.layers()[0].project, block.mlp.up):
             assert layer.weight.std().item() == pytest.approx(128**-0.5, rel=0.05)
-        assert not block.mixing.out.weight.any()
+        assert not block.layers()[0].out.weight.any()
         assert not block.mlp.down.weight.any()
 
 

@@ -10,8 +10,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gatefuse
 import gatefuse.hf
+from gatefuse.recipes.base import migrate
+from gatefuse.recipes.config import plugins
+from gatefuse.recipes.folders import checkpoints
+from gatefuse.recipes.folders.run import RunFolder
 from recorded import ROUNDING, assert_same_values
-from running import INTERPRETS, json_lines, read_config, read_json, train
+from running import INTERPRETS, json_lines, read_config, read_json, settings_of, train
 
 STORED = Path(__file__).with_name("stored")
 COMMANDS = read_json(STORED / "commands.json")
@@ -47,6 +51,21 @@ def test_stopped_run_resumes_to_its_losses(name):
     assert_same_run(resume(name), name)
     assert json_lines(Path(name, "resumes.jsonl")) == [{"step": 4, "changes": {}}]
     assert_same_values(read_config(Path(name)), read_config(STORED / name))
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-plugin", "fp8-means"])
+def test_each_stored_scale_goes_to_its_own_weight(name):
+    """An old peak fades slowly, so that of a weight is near the weight's largest value."""
+    stored = checkpoints.newest(RunFolder.at(name))
+    plugins.load(settings_of("plugins=[codes.py]", CPU))
+    model = gatefuse.load(name, "eager", "cpu").model
+    peaks = migrate.for_model(stored, model)["fp8"]["peaks"]
+    assert not [matmul for matmul in peaks if "plugin" in name and "blocks.0.mixer" in matmul]
+    flat = [peak for own in peaks.values() for peak in own.values() if peak]
+    assert sorted(flat) == sorted(peak for peak in stored["fp8"]["expected"].tolist() if peak)
+    for matmul, own in peaks.items():
+        weight = model.get_submodule(matmul.replace("cross_entropy", "embedding")).weight
+        assert own["weight"] == pytest.approx(weight.abs().max().item(), abs=0.02), matmul
 
 
 @pytest.mark.parametrize("name", ["gated", "transformer", "mixture"])

@@ -29,7 +29,7 @@ def random_folder(path, architecture="gated", labels=(), **keys):
     model = Classifier(config, 257, len(labels)) if labels else LanguageModel(config, 257)
     for weight in model.parameters():
         weight.data += 0.3 * torch.randn_like(weight)
-    task = TaskSpec.from_stored({"labels": labels})
+    task = TaskSpec("classify", list(labels)) if labels else TaskSpec()
     StoredModel(path, config, architecture, Tokenizer.of_bytes(), 32, task).save(model.state_dict())
     return path
 

@@ -71,10 +71,8 @@ def open_tokens(
         kept = 1 - data.valid_fraction
         wanted = data.max_tokens and math.ceil(data.max_tokens / kept)
         whole = stream(train_paths, key, wanted)
-        if data.max_tokens and len(whole) == wanted:
-            train, valid = whole.cut(data.max_tokens)
-        else:
-            train, valid = whole.cut(int(len(whole) * kept))
+        is_capped = data.max_tokens and len(whole) == wanted
+        train, valid = whole.cut(data.max_tokens if is_capped else int(len(whole) * kept))
     if len(valid) < 2:
         source = f"{valid_key}: {valid_paths[0]}" if valid_paths else name
         raise UserError(

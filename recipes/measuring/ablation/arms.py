@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from ....kernels.plugins import offering
 from ...base.errors import UserError
-from ...config.plugins import backends_of
 from ...config.settings import KernelSettings, Settings
 
 OPS = tuple(KernelSettings().per_op())
@@ -97,7 +97,7 @@ def _check_name(name: str) -> None:
     backend, *options = name.split("+")
     known = {"compile"}
     for op in OPS:
-        known |= {f"{other}_{op}" for other in (*BUILT_IN, *backends_of(op)) if other != backend}
+        known |= {f"{other}_{op}" for other in (*BUILT_IN, *offering(op)) if other != backend}
     if backend not in BUILT_IN or not known.issuperset(options):
         raise UserError(
             f"ablate.arms: {name!r} is no variant. A variant is eager or fused, then +compile if "

@@ -1,7 +1,7 @@
-"""How far an arm's loss and gradients are from exact, beside how far eager's own are.
+"""How far a variant's loss and gradients are from exact, beside how far eager's own are.
 
 One batch is one draw of the rounding errors. A small parameter's error lies in few directions, so
-the ratio of two such draws has a long tail. An arm that comes near a limit is therefore measured
+the ratio of two such draws has a long tail. A variant near its tolerance is therefore measured
 on more batches, and judged on them all together.
 """
 
@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....models.fp8 import Fp8Scales
-from ....models.mixers.check import randomise_zeros
+from ....kernels import select
+from ....models.check import randomise_zeros
+from ....models.fp8_scales import Fp8Scales
 from ...base.formats import Record
 from ...tasks.objective import Objective
 from ...training.job import Job
 from ...training.state import TrainState, initial_model
 from .parity import MAX_BATCHES, is_clear, shares_of_limit
 
-BOUNDARIES_PER_ROW = 2
+BOUNDARIES_PER_SEQUENCE = 2
 FP16_LOSS_SCALE = 2.0**14
 
 Tensors = dict[str, Tensor]
@@ -29,14 +30,14 @@ Tensors = dict[str, Tensor]
 def probe_batch(job: Job, step: int) -> Tensor:
     """A training batch with document boundaries put in, since a corpus may have almost none."""
     batch = job.batches[step]
-    rows, _, length = batch.shape
-    places = np.random.default_rng(step).integers(length, size=(rows, BOUNDARIES_PER_ROW))
+    sequences, _, length = batch.shape
+    places = np.random.default_rng(step).integers(length, size=(sequences, BOUNDARIES_PER_SEQUENCE))
     np.put_along_axis(batch[:, 0], places, job.corpus.tokenizer.end_of_text, axis=1)
     return torch.from_numpy(batch)
 
 
 def _measure(objective: Objective, weights: Tensors, batch: Tensor, micro_batch: int) -> Tensors:
-    """The loss and every gradient, in smaller passes if need be."""
+    """The loss and every gradient, in smaller micro-batches if need be."""
     model = objective.model.eval()
     model.load_state_dict(weights)
     scale = FP16_LOSS_SCALE if objective.dtype == torch.float16 else 1.0
@@ -44,9 +45,10 @@ def _measure(objective: Objective, weights: Tensors, batch: Tensor, micro_batch:
     def passes() -> Tensor:
         model.zero_grad()
         shares = []
-        for rows in batch.split(micro_batch):
-            shares.append(objective(rows, batch))
-            (shares[-1] * scale).backward()
+        for part in batch.split(micro_batch):
+            share, _ = objective(part, batch)
+            (share * scale).backward()
+            shares.append(share)
         return torch.stack(shares).sum().detach()
 
     while True:
@@ -64,15 +66,18 @@ def _measure(objective: Objective, weights: Tensors, batch: Tensor, micro_batch:
 
 
 class GradientCheck:
-    """Exact means eager in fp32. Where the arm itself is fp32, it means fp64."""
+    """Exact means eager in fp32. Where the variant itself is fp32, it means fp64."""
 
     def __init__(self, job: Job, arm: Objective) -> None:
-        self.job, self.arm, self.precision = job, arm, str(job.settings.precision)
+        self.job = job
+        self.arm = arm
+        self.precision = str(job.settings.precision)
         exact = torch.float64 if arm.dtype == torch.float32 else torch.float32
-        self.eager, self.exact = self.built(arm.dtype), self.built(exact).to(exact)
+        self.eager = self.built(arm.dtype)
+        self.exact = self.built(exact).to(exact)
 
     def built(self, dtype: torch.dtype, **backends: str) -> Objective:
-        model = initial_model(self.job, default="eager", **backends)
+        model = initial_model(self.job, select("eager", **backends))
         objective = Objective(self.job.task, model, self.arm.end_of_text, dtype)
         if self.arm.fp8 and dtype == self.arm.dtype:
             objective.fp8 = Fp8Scales(model, self.arm.device)
@@ -92,16 +97,14 @@ class GradientCheck:
                 got = _measure(objective, weights, batch, size) if objective else {}
                 for key, wanted in exact.items():
                     sums[key] = sums.get(key, 0) + float((got.get(key, 0) - wanted).norm()) ** 2
-            yield {
-                name: {
-                    key: math.sqrt(sums[key] / max(squares["exact"][key], 1e-60)) for key in sums
-                }
-                for name, sums in squares.items()
-                if name != "exact"
-            } | {"batches": number - step + 1}
+            errors: Record = {"batches": number - step + 1}
+            sizes = {key: max(square, 1e-60) for key, square in squares["exact"].items()}
+            for name in (*arms, "eager"):
+                errors[name] = {key: math.sqrt(squares[name][key] / sizes[key]) for key in sizes}
+            yield errors
 
     def stage(self, weights: Tensors, step: int) -> Record:
-        """The errors of the arm and of eager, and the ops at fault if the arm's are too large."""
+        """The errors of the variant and of eager, and the ops at fault if they are too large."""
         for errors in self.pooled_errors(weights, step, {"arm": self.arm}):
             shares = shares_of_limit(errors["arm"], errors["eager"], self.precision)
             if is_clear(max(shares.values()), errors["batches"]):
@@ -110,7 +113,7 @@ class GradientCheck:
         return errors | {"at_fault": self._at_fault(weights, step, failed, errors["batches"])}
 
     def _at_fault(self, weights: Tensors, step: int, failed: list[str], batches: int) -> list[str]:
-        """Each op that breaks a failed limit by itself, with every other op eager."""
+        """Each op that breaks a failed tolerance by itself, with every other op eager."""
         backends = self.arm.model.ops.backends | {"optimizer": "eager"}  # it makes no gradient
         own = {op: name for op, name in backends.items() if name != "eager"}
         if not (failed and own):
@@ -121,7 +124,7 @@ class GradientCheck:
         )
         shares = {op: shares_of_limit(errors[op], errors["eager"], self.precision) for op in own}
         worst = {op: max(shares[op][key] for key in failed) for op in own}
-        # An error just past the limit may need the other ops' rounding to get there.
+        # An error just past the tolerance may need the other ops' rounding to get there.
         guilty = [op for op in own if worst[op] > 1] or [max(own, key=worst.__getitem__)]
         return [f"{op} ({own[op]})" for op in guilty if worst[op] > 0.75]
 

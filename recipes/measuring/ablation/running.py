@@ -14,9 +14,9 @@ from ...base.terminal import warn
 from ...config import plugins
 from ...config.settings import Settings
 from ...folders.run import RunFolder
+from ...training import preflight
 from ...training.job import Job
 from ...training.loop import train
-from ...training.preflight import check_plugins
 from ...training.state import initial_model
 from . import speed
 from .arms import CANDIDATE, MAIN, PERTURBED_REFERENCE, Arm, unnumbered
@@ -29,7 +29,7 @@ def check_arms(arms: list[Arm], job: Job) -> None:
     """A plugin's fault is a mistake to report at once, and not a result of its variant."""
     device = torch.device(job.settings.device)
     for arm in arms:
-        check_plugins(replace(job, settings=arm.settings(job.settings)), device)
+        preflight.checked(replace(job, settings=arm.settings(job.settings)), device)
 
 
 def run_arm(arm: Arm, shared: Settings, folder: Path, caches: Path, labels: Record) -> Record:

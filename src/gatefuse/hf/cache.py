@@ -7,14 +7,10 @@ state cannot do is done by reading them again.
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from ..models.block import BlockState
-from ..models.mixers.heads import Heads
-from ..models.mixers.pooled_means import PooledHeads
-from ..models.mixers.recurrence import Recurrence
+from ..models.states import State, map_tensors
 from .rows import Rows
 
 
@@ -42,14 +38,16 @@ class StateLayer(DynamicLayer):
 
     def reset(self) -> None:
         self.rows: Rows | None = None
-        self.state: list[BlockState] | None = None
+        self.state: State | None = None
 
     def can_continue(self, whole: Rows) -> bool:
-        """Not if the mask has changed, or if new padding follows a row's text."""
+        """Not if the mask has changed, or if new padding follows a sequence's text."""
         if self.rows is None or self.state is None:
             return False
         before, new = whole.mask[:, : self.rows.length], whole.mask[:, self.rows.length :]
-        return not ((before != self.rows.mask).any() | (before.any(1) & ~new.all(1)).any())
+        has_changed = (before != self.rows.mask).any()
+        is_padded_after_text = (before.any(1) & ~new.all(1)).any()
+        return not (has_changed | is_padded_after_text)
 
     def get_seq_length(self) -> int:
         return 0 if self.rows is None else self.rows.length
@@ -61,8 +59,7 @@ class StateLayer(DynamicLayer):
             self.rows, self.state = self.rows.span(None, tokens_to_remove), None
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self.rows, self.state = tree_map_only(
-            Tensor,
+        self.rows, self.state = map_tensors(
             lambda part: part[torch.as_tensor(indices, device=part.device)],
             (self.rows, self.state),
         )
@@ -73,24 +70,3 @@ class StateLayer(DynamicLayer):
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.rows is not None:
             self.batch_select_indices(torch.arange(len(self.rows.mask)).repeat_interleave(repeats))
-
-
-def empty_state(blocks: nn.ModuleList, x: Tensor) -> list[BlockState] | None:
-    """The state before `x`; None if a plugin's mixer has none."""
-    layers: Any = [block.stateful for block in blocks]
-    if not all(hasattr(mixer, "initial_state") for mixer, _ in layers):
-        return None
-    return [BlockState(*(_empty(layer, x) for layer in pair)) for pair in layers]
-
-
-def _empty(layer: Any, x: Tensor) -> Any:
-    if not isinstance(layer, Heads | PooledHeads | Recurrence):
-        return None if layer is None else layer.initial_state(len(x))
-
-    def zeros(like: Tensor) -> Tensor:
-        # A layer takes device and dtype from its weights, which may be offloaded or of few bits.
-        wide = torch.promote_types(x.dtype, torch.float32)
-        return x.new_zeros(like.shape, dtype=torch.int64 if like.dtype == torch.int64 else wide)
-
-    start = layer.empty_cache if isinstance(layer, Heads) else layer.initial_state
-    return tree_map_only(Tensor, zeros, start(len(x)))

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # Later releases renamed `past_key_values`, both as an argument and as an output.
@@ -17,6 +19,13 @@ def rename_cache(options: dict[str, Any], name: str) -> dict[str, Any]:
     new, old = options.pop("cache", None), options.pop("past_key_values", None)
     cache = old if new is None else new
     return options if cache is None else options | {name: cache}
+
+
+def share_of_step(targets: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor | float:
+    """Under gradient accumulation, `Trainer` passes the number of targets in the whole step."""
+    if num_items_in_batch is None:
+        return 1.0
+    return (targets != -100).sum() / torch.as_tensor(num_items_in_batch, device=targets.device)
 
 
 def transformers_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +45,9 @@ def transformers_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
             if options.get(name) is not None and options.get("position_ids") is None:
                 raise ValueError(f"{name} is not read: also give position_ids that restart at 0")
         as_dict = options.pop("return_dict", None)
+        if as_dict is None:
+            as_dict = self.config.return_dict
         output = forward(self, input_ids, *args, **rename_cache(options, "cache"))
-        return output if (self.config.return_dict if as_dict is None else as_dict) else output[:]
+        return output if as_dict else output.to_tuple()
 
     return call

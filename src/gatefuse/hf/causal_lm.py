@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..models.layers import linear
-from .calls import CACHE, rename_cache, transformers_forward
+from .calls import CACHE, rename_cache, share_of_step, transformers_forward
 from .config import GatefuseConfig
 from .model import GatefusePreTrainedModel
 
@@ -31,7 +31,6 @@ class GatefuseForCausalLM(GatefusePreTrainedModel, transformers.GenerationMixin)
         input_ids: Tensor | None,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
-        carry: transformers.Cache | None = None,
         *,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
@@ -40,17 +39,18 @@ class GatefuseForCausalLM(GatefusePreTrainedModel, transformers.GenerationMixin)
         output_hidden_states: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         num_items_in_batch: Tensor | int | None = None,
-        **_: Any,
+        **others: Any,
     ) -> CausalLMOutputWithPast:
-        """`input_ids` may be left out for `inputs_embeds`. `carry` is an older name of `cache`."""
-        rows, cache = self._rows(input_ids, inputs_embeds), carry if cache is None else cache
-        read = self._read(
+        """`input_ids` may be left out for `inputs_embeds`."""
+        rows = self._rows(input_ids, inputs_embeds)
+        read, added = self._read(
             rows, attention_mask, position_ids, output_hidden_states, cache, use_cache
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits, loss = self.lm_head(read.last_hidden_state[:, kept]), None
+        logits = self.lm_head(read.last_hidden_state[:, kept])
+        loss = None
         # Not a named parameter: `Trainer` would then want it in every batch that it evaluates.
-        shift_labels = _.get("shift_labels")
+        shift_labels = others.get("shift_labels")
         if labels is not None or shift_labels is not None:
             loss = self.loss_function(
                 logits=logits,
@@ -59,12 +59,15 @@ class GatefuseForCausalLM(GatefusePreTrainedModel, transformers.GenerationMixin)
                 shift_labels=shift_labels,
                 num_items_in_batch=num_items_in_batch,
             )
+            targets = labels[..., 1:] if shift_labels is None else shift_labels  # type: ignore[index]
+            loss = self._with_added(loss, added, share_of_step(targets, num_items_in_batch))
         return CausalLMOutputWithPast(
             loss=loss, logits=logits, hidden_states=read.hidden_states, **{CACHE: read.get(CACHE)}
         )
 
     def generate(self, *args: Any, **options: Any) -> Any:
-        if (kind := options.get("cache_implementation")) not in (None, "dynamic"):
+        kind = options.get("cache_implementation")
+        if kind not in (None, "dynamic"):
             raise ValueError(
                 f"cache_implementation={kind!r} is for keys and values, and a gatefuse model has "
                 "a state of its own: leave it out"

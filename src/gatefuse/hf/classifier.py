@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..models.layers import linear
-from .calls import transformers_forward
+from .calls import share_of_step, transformers_forward
 from .config import GatefuseConfig
 from .model import GatefusePreTrainedModel
 from .rows import Rows
@@ -45,9 +45,9 @@ class GatefuseForSequenceClassification(GatefusePreTrainedModel):
         """Those that mean the same to `gatefuse.load`."""
         one_a_text = self.config.problem_type in (None, "single_label_classification")
         labels = [str(self.config.id2label[index]) for index in range(self.num_labels)]
-        return (
-            labels if (one_a_text and len(labels) > 1) or self._dense_task() == "multilabel" else []
-        )
+        if (one_a_text and len(labels) > 1) or self._dense_task() == "multilabel":
+            return labels
+        return []
 
     def _dense_task(self) -> str | None:
         match getattr(self.config, "task", None), self.config.problem_type, self.num_labels:
@@ -72,17 +72,21 @@ class GatefuseForSequenceClassification(GatefusePreTrainedModel):
         if cache is not None:
             raise ValueError("a classifier takes the mean over a whole text, so it takes no cache")
         rows = self._rows(input_ids, inputs_embeds)
-        read = self._read(rows, attention_mask, position_ids, output_hidden_states, use_cache=False)
+        read, added = self._read(
+            rows, attention_mask, position_ids, output_hidden_states, use_cache=False
+        )
         hidden = read.last_hidden_state
         counted = self._counted(rows.masked(attention_mask)).to(hidden.device)[..., None]
         total = (hidden * counted).sum(1, dtype=torch.promote_types(hidden.dtype, torch.float32))
-        logits, loss = self.score((total / counted.sum(1).clamp(min=1)).to(hidden.dtype)), None
+        logits = self.score((total / counted.sum(1).clamp(min=1)).to(hidden.dtype))
         if self._dense_task() == "regress":
             logits = self.config.scale[0] + self.config.scale[1] * logits.float()
+        loss = None
         if labels is not None:
             loss = self.loss_function(labels, logits.float(), self.config)
-            if num_items_in_batch is not None:  # transformers' own honours it for one kind of label
-                loss = loss * (labels != -100).sum().to(loss.device) / num_items_in_batch
+            # transformers' own loss honours `num_items_in_batch` for one kind of label alone.
+            share = share_of_step(labels.to(loss.device), num_items_in_batch)
+            loss = self._with_added(share * loss, added, share)
         return SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=read.hidden_states)
 
     def _counted(self, rows: Rows) -> Tensor:

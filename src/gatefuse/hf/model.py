@@ -1,6 +1,5 @@
-"""The layers of a `LanguageModel` as a transformers model, under the same names as in a folder."""
+"""The trunk as a transformers model, under the same names as in a folder."""
 
-import functools
 import itertools
 import warnings
 from typing import Any
@@ -8,23 +7,20 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ..kernels import select
-from ..kernels.contract import autocast_dtype
-from ..models import mixers  # noqa: F401  (registers the built-in ones in an export)
-from ..models.block import BlockState
-from ..models.config import BUILT_IN_MIXERS, ModelConfig
-from ..models.language_model import LanguageModel
+from ..models.config import ModelConfig
 from ..models.layers import INIT_STD
-from .cache import StateLayer, empty_state
+from ..models.states import State, map_tensors
+from ..models.trunk import Reading, Trunk
+from .cache import StateLayer
 from .calls import CACHE, transformers_forward
 from .config import GatefuseConfig
 from .rows import Rows, reorder, restarts
 
 
-class GatefusePreTrainedModel(transformers.PreTrainedModel):
+class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
     """A subclass adds its head, and then calls `post_init`."""
 
     config_class = GatefuseConfig
@@ -41,16 +37,9 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel):
                 'an export has no fused kernels: for kernels="fused", import gatefuse.hf and '
                 "load it without trust_remote_code"
             )
-        self.ops, self.sizes = select(config.kernels), ModelConfig(**config.model)
-        # transformers builds on the meta device, but a plugin may have tensors that are not stored.
-        has_plugin = not set(self.sizes.mixers) <= set(BUILT_IN_MIXERS)
-        device = torch.get_default_device()
-        with torch.device("cpu" if has_plugin and device.type == "meta" else device):
-            model = LanguageModel(self.sizes, config.vocab_size, ops=self.ops)
-        for name, child in model.named_children():
-            self.add_module(name, child)
-        self.gradient_checkpointing = self.activation_checkpointing = self._awaits_weights = False
-        self._gradient_checkpointing_func = functools.partial(checkpoint, use_reentrant=False)
+        self.add_trunk(ModelConfig(**config.model), config.vocab_size, select(config.kernels))
+        self.gradient_checkpointing = False
+        self._awaits_weights = False
 
     def post_init(self) -> None:
         super().post_init()
@@ -118,8 +107,8 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel):
         output_hidden_states: bool | None,
         cache: Any = None,
         use_cache: bool | None = None,
-    ) -> BaseModelOutputWithPast:
-        """The hidden states of `new`, which follows whatever `cache` holds."""
+    ) -> tuple[BaseModelOutputWithPast, dict[str, Tensor]]:
+        """The hidden states of `new`, which follows what `cache` holds, and the layers' losses."""
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
         if cache is None and use_cache:
@@ -131,18 +120,17 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel):
 
         continues = past.can_continue(whole)
         rows = whole.cut_off_padding().span(-new.length if continues else None, None)
-        x = self.embedding_norm(rows.embeddings(self.embedding))
-        state = past.state if continues or cache is None else empty_state(self.blocks, x)
-        states, past.state = self._run_blocks(x, rows, state, output_hidden_states)
-        past.rows = whole
+        state = past.state if continues or cache is None else self._empty_state(rows)
+        reading = self._read_around_padding(rows, state, output_hidden_states)
+        past.rows, past.state = whole, reading.state
 
-        if rows.length > new.length:
-            states = [each[:, -new.length :] for each in states]
-        return BaseModelOutputWithPast(
+        states = [each[:, -new.length :] for each in (*reading.streams, reading.hidden)]
+        output = BaseModelOutputWithPast(
             last_hidden_state=states[-1],
             hidden_states=tuple(states) if output_hidden_states else None,
             **{CACHE: cache},
         )
+        return output, reading.report.summed_losses()
 
     def _after(
         self,
@@ -158,10 +146,11 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel):
             whole = past.rows.followed_by(new, self.embedding)
         else:
             raise ValueError(
-                f"the cache has {len(past.rows.mask)} rows and the input {len(new.mask)}: for "
+                f"the cache has {len(past.rows.mask)} sequences and the input {len(new.mask)}: for "
                 "beams or several samples, call cache.batch_repeat_interleave first"
             )
-        whole, done = whole.masked(attention_mask), past.get_seq_length()
+        whole = whole.masked(attention_mask)
+        done = past.get_seq_length()
         if new.inputs.is_floating_point() and _hides_a_prompt(whole, done):
             warnings.warn(
                 "inputs_embeds holds the end-of-text token after other vectors, and the model sees "
@@ -174,30 +163,29 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel):
         starts = nn.functional.pad(restarts(position_ids, whole.mask[:, done:]), (done, 0))
         return whole._replace(resets=whole.resets | starts)
 
-    def _run_blocks(
-        self, x: Tensor, rows: Rows, state: list[BlockState] | None, keep_all: bool
-    ) -> tuple[list[Tensor], list[BlockState] | None]:
-        """The stream before each block if `keep_all`, then the final hidden states; the state."""
+    def _empty_state(self, rows: Rows) -> State | None:
+        if not self.has_state:
+            return None
+        state = self.prefill_state(len(rows.mask))
+        return map_tensors(lambda tensor: tensor.to(rows.inputs.device), state)
+
+    def _read_around_padding(self, rows: Rows, state: State | None, keep_streams: bool) -> Reading:
         order, back = rows.padding_first()
-        kept, after = [x], []
-        x, residual, resets = reorder(x, order), None, reorder(rows.resets, order)
-        if x.dtype == torch.float16 or (x.itemsize == 2 and self.sizes.residual_in_fp32):
-            residual = torch.zeros_like(x, dtype=torch.float32)  # fp16 has too little range
-        elif autocast_dtype(x) == torch.bfloat16 and not self.sizes.residual_in_fp32:
-            x = x.bfloat16()
-        recompute = self.gradient_checkpointing or self.activation_checkpointing
-        for index, block in enumerate(self.blocks):
-            if keep_all and index and residual is not None:
-                kept.append(reorder(x + residual, back))
-            inputs = (x, residual, resets, BlockState() if state is None else state[index])
-            x, residual, carried = (
-                self._gradient_checkpointing_func(block, *inputs)
-                if recompute and self.training and torch.is_grad_enabled()
-                else block(*inputs)
-            )
-            after.append(carried)
-        hidden, _ = self.norm(self.dropout(x), residual)
-        return [*kept, reorder(hidden, back)], None if state is None else after
+        reading = self.read(
+            reorder(rows.inputs, order),
+            reorder(rows.resets, order),
+            state,
+            recompute=self.gradient_checkpointing and self.training,
+            keep_streams=keep_streams,
+        )
+        streams = [reorder(stream, back) for stream in reading.streams]
+        return reading._replace(hidden=reorder(reading.hidden, back), streams=streams)
+
+    def _with_added(self, loss: Tensor, added: dict[str, Tensor], share: Tensor | float) -> Tensor:
+        """In training, `loss` plus the layers' own losses, at this batch's share of the step."""
+        if not (self.training and added):
+            return loss
+        return loss + share * sum(each.to(loss.device) for each in added.values())
 
 
 class GatefuseModel(GatefusePreTrainedModel):
@@ -221,9 +209,10 @@ class GatefuseModel(GatefusePreTrainedModel):
         **_: Any,
     ) -> BaseModelOutputWithPast:
         rows = self._rows(input_ids, inputs_embeds)
-        return self._read(
+        output, _ = self._read(
             rows, attention_mask, position_ids, output_hidden_states, cache, use_cache
         )
+        return output
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

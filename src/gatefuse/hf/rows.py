@@ -1,6 +1,6 @@
 """From transformers' masks and position ids to what the layers take: tokens and `resets`.
 
-A recurrence cannot pass over a masked token. So a row's masked tokens are moved to its front,
+A recurrence cannot pass over a masked token. So a sequence's masked tokens are moved to its front,
 where a reset cuts them off from the text, and the outputs are moved back afterwards.
 """
 
@@ -37,7 +37,7 @@ class Rows(NamedTuple):
             raise ValueError(
                 f"attention_mask must be [batch, cached and new tokens] = {[*self.mask.shape]}, "
                 f"got {[*getattr(attention_mask, 'shape', ())]}. "
-                "To pack documents in a row, give position_ids that restart at 0"
+                "To pack documents in a sequence, give position_ids that restart at 0"
             )
         return self._replace(mask=attention_mask.to(self.mask.device) != 0)
 
@@ -52,14 +52,14 @@ class Rows(NamedTuple):
         """The order that puts masked tokens first, and the way back, each for `reorder`.
 
         On the way back a masked token gets the output of the token before it. So the last place
-        of a row that is padded on the right predicts the token after its text.
+        of a sequence that is padded on the right predicts the token after its text.
         """
         order = self.mask.byte().argsort(dim=1, stable=True)
         return order, (~self.mask).sum(1, keepdim=True) + self.mask.cumsum(1) - 1
 
 
 def reorder(x: Tensor, order: Tensor) -> Tensor:
-    """`x` `[B, T, ...]` with each row in its own order."""
+    """`x` `[B, T, ...]` with each sequence in its own order."""
     return x[torch.arange(len(x), device=x.device)[:, None], order.to(x.device)]
 
 

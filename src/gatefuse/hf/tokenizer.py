@@ -1,16 +1,11 @@
 """A model folder's tokenizer, set up to give the model what it saw in training."""
 
-import inspect
-import itertools
-import traceback
 from typing import Any
 
 import transformers
 from tokenizers.processors import TemplateProcessing
 
 from ..recipes.data.tokens.markers import PAIR, end_token
-
-CALLERS = 5  # frames that `encode` looks through
 
 
 class GatefuseTokenizer(transformers.PreTrainedTokenizerFast):
@@ -40,14 +35,3 @@ class GatefuseTokenizer(transformers.PreTrainedTokenizerFast):
                 special_tokens=[(n, self.convert_tokens_to_ids(n)) for n in (self.bos_token, PAIR)],
             )
         return self
-
-    def encode(self, *args: Any, **options: Any) -> Any:
-        """For lm-eval's rolling perplexity there is no start token.
-
-        That method puts its own before the text, and would score ours as a part of the text. Its
-        other methods need ours and pass the same arguments, so only the caller tells them apart.
-        """
-        nearest = itertools.islice(traceback.walk_stack(inspect.currentframe()), CALLERS)
-        if any(frame.f_code.co_qualname == "HFLM.loglikelihood_rolling" for frame, _ in nearest):
-            options["add_special_tokens"] = False
-        return super().encode(*args, **options)

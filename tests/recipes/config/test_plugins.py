@@ -10,13 +10,13 @@ import torch
 import gatefuse
 from comparison import DEVICE
 from gatefuse.kernels import OP_NAMES
-from running import ROOT, metric, read_config, refusal, train, weights
+from running import ROOT, json_lines, metric, read_config, read_json, refusal, train, weights
 
 SHIFT = (f"plugins=[{ROOT}/examples/shift.py]", "model.mixers=[shift,recurrence]")
 HEADER = """
 import torch
 from gatefuse.kernels import eager, register_backend
-from gatefuse.models import register_mixer
+from gatefuse.models import register_mixer, register_mlp
 
 def mixer(forward):
     class Mine(torch.nn.Module):
@@ -96,6 +96,14 @@ FAULTS = {
     "mixer(lambda x: x[:1])": ((MINE,), "mixer 'mine' must return .* the shape of x"),
     "mixer(lambda x: x.nothing)": ((MINE,), "mixer 'mine' failed at .*line 14: AttributeError"),
     "mixer(abs)": ((MINE, "model.mixer_options.mine.size=2"), "mixer 'mine' failed.*'size'"),
+    "register_mlp('swiglu')(abs)": ((), "the MLP name 'swiglu' is taken"),
+    "register_mlp('mine')(lambda config, ops: torch.nn.Flatten())": (
+        ("model.mlps=[mine]",),
+        "MLP 'mine' must return y, where y has the shape of x",
+    ),
+    "1": (("model.mlps=[mine]",), "model.mlps: 'mine' is none of swiglu"),
+    "2": (("optimizer.name=mine",), "optimizer.name: 'mine' is none of adamw, muon, tuned"),
+    "3": (("model.mlp_options.swiglu.size=2",), "only a plugin's layer takes options"),
     "register_backend('mine', swiglu=abs)": (
         ("kernels.swiglu=mine",),
         r"'mine': swiglu returned \[",
@@ -114,6 +122,34 @@ def test_fault_is_named_before_a_folder_is_made(small, source):
     with pytest.raises(gatefuse.UserError, match=message):
         train(*small, plugin(source), *arguments)
     assert not Path("runs").exists()
+
+
+OPTIMIZERS = """
+from gatefuse import register_optimizer
+register_optimizer("own")(torch.optim.AdamW)
+register_optimizer("forgetful")(lambda parameters, lr: torch.optim.SGD(parameters[1:], lr))
+"""
+
+
+@pytest.mark.parametrize("graphs", ["false", pytest.param("true", marks=pytest.mark.gpu)])
+def test_registered_optimizer_follows_the_schedule_and_the_clipping_and_resumes(small, graphs):
+    options = ("optimizer.options.weight_decay=0.1", "optimizer.options.betas=[0.9,0.95]")
+    shared = (*small, "optimizer.clip=0.01", "optimizer.lr=0.01", f"cuda_graphs={graphs}")
+    own = train(*shared, plugin(OPTIMIZERS), "optimizer.name=own", *options, "run_dir=run")
+    losses = metric(own)
+    assert losses == pytest.approx(metric(train(*shared)), abs=1e-5)
+    max((own / "checkpoints").iterdir()).unlink()
+    assert metric(train("run_dir=run", "plugins=[mine.py]")) == losses
+    message = refusal(*small, "plugins=[mine.py]", "optimizer.name=forgetful")
+    assert "'forgetful' steps blocks.0.recurrence.project.weight 0 times" in message
+
+
+def test_run_stores_the_hash_of_each_plugin_and_a_resume_notes_an_edit(small):
+    run_dir = train(*small, plugin("# one"), "run_dir=run")
+    before = read_json(run_dir / "summary.json")["plugins"]
+    after = gatefuse.run("run_dir=run", plugin("# two"), "train.steps=7")["plugins"]
+    assert before["mine.py"] != after["mine.py"]
+    assert json_lines(run_dir / "resumes.jsonl")[0]["changes"]["plugins"] == [before, after]
 
 
 def test_plugin_may_be_a_module_and_a_missing_one_is_named(small):
@@ -151,6 +187,16 @@ register_backend("mine", swiglu=lambda x: eager.swiglu(x) + 0 * x.sum().item())
     assert message.startswith(f"{kind} 'mine'")
     assert message.endswith("cuda_graphs=false")
     assert gatefuse.run(*arguments, "cuda_graphs=false")["steps"] == 6
+
+
+@pytest.mark.gpu
+def test_layer_that_says_it_waits_turns_cuda_graphs_off(small):
+    source = """
+mixer(lambda x: x + 0 * x.sum().item())
+from gatefuse.models.registry import MIXERS
+MIXERS["mine"].cuda_graphs = False
+"""
+    assert gatefuse.run(*small, plugin(source), MINE, "cuda_graphs=true")["cuda_graphs"] is False
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from comparison import DEVICE
 from gatefuse.kernels import fp8 as _fp8
 from gatefuse.kernels import fused, select
 from gatefuse.models import LanguageModel, ModelConfig
-from gatefuse.models.fp8 import Fp8Scales
+from gatefuse.models.fp8_scales import Fp8Scales
 from gatefuse.recipes.base import machine
 from running import metric, read_json, refusal, train, weights
 
@@ -79,14 +79,16 @@ def test_run_moves_to_fp8_and_back(small):
 
 def test_overflow_saturates_is_counted_and_moves_the_scale():
     model = LanguageModel(
-        ModelConfig(16, 1, 16, 0, pooled_head_dim=16, mixers=["window"]), 20, ops=select("fused")
+        ModelConfig(16, 1, 16, 0, pooled_head_dim=16, mixers=["window"], zero_init=False),
+        20,
+        ops=select("fused"),
     ).to(DEVICE)
     scales, x = Fp8Scales(model, torch.device(DEVICE)), torch.ones(1, 4, 16, device=DEVICE)
-    layer = model.blocks[0].mixer.out
+    layer = torch.autocast(DEVICE, torch.bfloat16)(model.blocks[0].mixer.out)
     scales.calibrate(lambda: layer(x))
     usual = layer(x)
     for gain, overflows in ((448 / 128, 1), (1024, 1)):  # the first is the format's edge
-        torch.testing.assert_close(layer(1024 * x), gain * usual, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(layer(1024 * x), gain * usual, rtol=2**-7, atol=1e-4)
         scales.update()
         assert scales.overflows == overflows
 

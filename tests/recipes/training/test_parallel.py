@@ -1,6 +1,5 @@
 """Every way of sharing a step gives one device's losses, and a checkpoint fits them all."""
 
-import json
 import os
 import shutil
 import signal
@@ -11,64 +10,14 @@ import torch
 
 from gatefuse.recipes.tasks.objective import Objective
 from gatefuse.recipes.training import micro_batch
+from ranks import on_ranks
 from running import INTERPRETS, ROOT, finish, metric, read_json, refusal, start, train, weights
 
-# Several jobs in one pair of ranks, which spares them the imports. RANK becomes each one's number.
-JOBS = """
-import json, os, sys
-sys.path.insert(0, sys.argv[1])
-from dataclasses import replace
-from unittest.mock import patch
-import gatefuse, torch
-from gatefuse.recipes import api, pretrain
-from gatefuse.recipes.training import muon, state
-
-class Replay:
-    '''Stands in for a CUDA graph on a CPU: each call overwrites the gradients in place.'''
-    calls = 2
-    def __init__(self, backward, model, batch):
-        self.backward, self.weights = backward, list(model.parameters())
-        self.own = [torch.zeros_like(weight) for weight in self.weights]
-    def __call__(self, batch):
-        seen = [own if w.grad is None else w.grad for w, own in zip(self.weights, self.own)]
-        for weight, own in zip(self.weights, self.own):
-            weight.grad = own.zero_()
-        loss = self.backward(batch)
-        for weight, grad in zip(self.weights, seen):
-            weight.grad = grad
-        return loss
-
-class Call:
-    def __init__(self, function):
-        self.function = function
-    def __call__(self):
-        return self.function()
-
-if "trainer.accelerator=cpu" in sys.argv[2]:
-    state.graphed_backward, muon.CudaGraph = Replay, Call
-pretrain._show_sample, execute = lambda job: None, api.execute
-for job in json.loads(sys.argv[2]):
-    job = [each.replace("RANK", os.environ["RANK"]) for each in job]
-    graphs = "cuda_graphs=true" in job
-    with patch.object(api, "execute", lambda s: execute(replace(s, cuda_graphs=graphs))):
-        try:
-            gatefuse.run(*job)
-        except gatefuse.UserError as error:
-            print("refused:", error)
-"""
 STRATEGIES = {
     "ddp": "trainer.strategy=ddp",
     "fsdp": "trainer.strategy=fsdp",
     "graphs": "cuda_graphs=true",
 }
-
-
-def on_ranks(jobs, ranks=2):
-    Path("jobs.py").write_text(JOBS)
-    torchrun = ("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}")
-    return finish(
-        start(*torchrun, "--local-addr=localhost", "jobs.py", ROOT / "src", json.dumps(jobs))
-    )
 
 
 def assert_same_run(run_dir, wanted, tolerance):

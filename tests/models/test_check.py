@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from gatefuse.models import check_mixer, register_mixer
+from gatefuse.models import check_mixer, check_mlp, register_mixer
 
 
 class Mixer(nn.Module):
@@ -53,6 +53,27 @@ def test_other_properties_get_a_warning_and_dropout_is_no_fault():
         check_mixer(Mixer, mix=lambda x, *_: x.cumsum(1))
     with pytest.warns(UserWarning, match="in pieces"):
         check_mixer(Forgetful, mix=shifted)
+
+
+def test_leak_through_the_token_ids_is_refused():
+    class Peeking(Mixer):
+        def forward(self, x, resets, state, context):
+            return x + context.tokens.roll(-1, 1)[..., None], None
+
+    with pytest.raises(ValueError, match="'Peeking' sees a later token"):
+        check_mixer(Peeking, mix=None)
+
+
+def test_mlp_may_see_no_other_token():
+    class MLP(Mixer):
+        def forward(self, x, context):
+            return super().forward(x, context.resets)[0]
+
+    assert check_mlp("swiglu") == []
+    with pytest.raises(ValueError, match="MLP 'MLP' sees a later token"):
+        check_mlp(MLP, mix=LEAKS["the next token"])
+    with pytest.warns(UserWarning, match="make it a mixer"):
+        check_mlp(MLP, mix=shifted)
 
 
 def test_wrong_shape_and_used_name_are_named():
