@@ -1,4 +1,4 @@
-"""Eleven ops in two backends with the same signatures: `fused` (Triton) and `eager` (PyTorch).
+"""Every op in two backends with the same signatures: `fused` (Triton) and `eager` (PyTorch).
 
 This folder needs only torch and Triton, and can be copied into another project as it is.
 `fused` is imported on first use, so everything else works without Triton.

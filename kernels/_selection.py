@@ -35,6 +35,7 @@ class Ops:
     pooled_attention: Callable[..., Tensor]
     softmax: Callable[..., Tensor]
     log_softmax: Callable[..., Tensor]
+    pointer_logsumexp: Callable[..., tuple[Tensor, Tensor]]
     segment_mean: Callable[..., Tensor]
     mean_pool: Callable[..., Tensor]
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]]

@@ -186,6 +186,22 @@ def check_pooled_attention(
         raise ValueError(f"recency must be finite and at least 0, got {recency!r}")
 
 
+def check_pointer_logsumexp(
+    q: Tensor, k: Tensor, tokens: Tensor, targets: Tensor, resets: Tensor | None, reach: int | None
+) -> None:
+    check_tensor("q", q)
+    _require_shape(q.ndim == 3, "q", q, "[batch, time, dim]")
+    check_tensor("k", k, shape=q.shape, device_of=q)
+    if autocast_dtype(k) != autocast_dtype(q):
+        raise TypeError(f"k must have the dtype of q, {q.dtype}, got {k.dtype}")
+    check_tensor("tokens", tokens, dtypes=INDICES, shape=q.shape[:2], device_of=q)
+    check_tensor("targets", targets, dtypes=INDICES, shape=q.shape[:2], device_of=q)
+    if resets is not None:
+        check_tensor("resets", resets, dtypes=[torch.bool], shape=q.shape[:2], device_of=q)
+    if reach is not None and (not isinstance(reach, int) or reach < 1):
+        raise ValueError(f"reach must be a positive integer or None, got {reach!r}")
+
+
 def check_add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> None:
     check_tensor("x", x)
     _require_shape(x.ndim > 0, "x", x, "[..., width]")

@@ -26,6 +26,7 @@ from .tokens import (
     min_chunk_age,
     reduce_losses,
     rope_table,
+    score_scale,
     sequence_segments,
 )
 
@@ -409,6 +410,45 @@ def attend_chunks(
         visible = visible | (chunk_start[:, None, None] == choice[..., None])
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2)
+
+
+def pointer_logsumexp(
+    q: Tensor,
+    k: Tensor,
+    tokens: Tensor,
+    targets: Tensor,
+    *,
+    resets: Tensor | None = None,
+    reach: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The copy pointer's two log-sum-exps of `q[t]·k[j]/√dim`, from `[B, T, dim]` to `[B, T]`.
+
+    The first is over the `j < t` of `t`'s document with `t - j <= reach`. The second is over those
+    of them where `tokens[j + 1] == targets[t]`, compared as int32. An empty set gives `-inf` and no
+    gradient. Documents start where `resets` is true. The results are fp32, or fp64 for fp64 input.
+    """
+    contract.check_pointer_logsumexp(q, k, tokens, targets, resets, reach)
+    q, k = q.to(contract.autocast_dtype(q)), k.to(contract.autocast_dtype(k))
+    with torch.autocast(q.device.type, enabled=False):  # 16 bits would round the scores
+        dtype = contract.accumulator(q.dtype)
+        scores = q.to(dtype) @ k.to(dtype).mT * score_scale(q.shape[2])
+
+    doc_start, _ = document_bounds(resets, q)
+    key = torch.arange(q.shape[1], device=q.device)
+    query = key[:, None]
+    visible = (key >= doc_start[:, :, None]) & (key < query)
+    if reach is not None:
+        visible = visible & (query - key <= min(reach, q.shape[1]))
+    next_tokens = tokens.int().roll(-1, dims=1)  # no query sees the last key, whose token wraps
+    matches = next_tokens[:, None, :] == targets.int()[:, :, None]
+    return _logsumexp(scores, visible), _logsumexp(scores, visible & matches)
+
+
+def _logsumexp(scores: Tensor, keep: Tensor) -> Tensor:
+    """Over the last axis, where `keep` is true. An empty set sums zeros, so that no NaN arises."""
+    is_empty = ~keep.any(-1)
+    left_out = torch.where(is_empty, 0.0, -math.inf)[..., None]
+    return torch.where(keep, scores, left_out).logsumexp(-1).masked_fill(is_empty, -math.inf)
 
 
 # The composites below are not public. Layers call them, and `fused` has faster forms of each.

@@ -53,6 +53,11 @@ def rope_table(position: Tensor, like: Tensor) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 
+def score_scale(dim: int) -> float:
+    """`1/√dim`. With no channels, every score is 0 at any scale."""
+    return float(max(dim, 1) ** -0.5)
+
+
 def min_chunk_age(chunk_size: int, local: int) -> int:
     """How many tokens before a query a chunk must start: `local`, and enough to be whole."""
     return max(local, chunk_size - 1)

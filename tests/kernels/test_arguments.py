@@ -44,12 +44,23 @@ REFUSALS = {
     "local .* at least 1, got 0": lambda k: attend(k, local=0),
     "top .* at least 0, got -1": lambda k: attend(k, top=-1),
     "window .* at least 1, got 0": lambda k: attend(k, window=0),
+    r"q must have shape \[batch, time, dim\]": lambda k: point(k, q=HEADS),
+    r"k must have shape \[2, 5, 4\], got \[2, 4, 4\]": lambda k: point(k, k=X[:, 1:]),
+    "k must have the dtype of q": lambda k: point(k, k=X.half()),
+    "tokens must have dtype": lambda k: point(k, tokens=TARGET.float()),
+    r"targets must have shape \[2, 5\]": lambda k: point(k, targets=TARGET[:, 1:]),
+    "reach must be a positive integer or None, got 0": lambda k: point(k, reach=0),
     "residual must have shape": lambda k: k.add_rms_norm(X, X[0], X[0, 0]),
 }
 
 
 def attend(backend, **options):
     return backend.pooled_attention(HEADS, HEADS, HEADS, **options)
+
+
+def point(backend, /, **changes):
+    arguments = {"q": X, "k": X, "tokens": TARGET, "targets": TARGET}
+    return backend.pointer_logsumexp(**arguments | changes)
 
 
 @pytest.mark.parametrize("message", REFUSALS)
@@ -75,6 +86,7 @@ def test_empty_tensors_give_what_eager_gives(shape):
         ("segment_mean", {"x": x, "starts": target, "lengths": target}),
         ("pooled_attention", dict.fromkeys("qkv", x[:, :, None]) | chunks),
         ("pooled_attention", dict.fromkeys("qkv", x[..., None]) | chunks),
+        ("pointer_logsumexp", {"q": x, "k": x, "tokens": target, "targets": target}),
         ("add_rms_norm", {"x": x, "residual": x, "weight": randn(shape[2])}),
     ]
     for name, arguments in calls:

@@ -67,6 +67,15 @@ def test_ptxas_drops_no_value_of_a_cast_to_fp8(target):
     assert not any(found.values()), found
 
 
+@pytest.mark.full
+def test_the_pointer_runs_on_hoppers_tensor_cores_and_spills_no_register():
+    found = build("sm_90", "pointer")
+    assert len(found) == 3
+    for name, counts in found.items():
+        assert counts["matmuls"] > 0, name
+        assert counts["spills"] == 0, name
+
+
 def test_fifty_lengths_need_few_compilations():
     counts = build("sm_90", "lengths")
     assert counts["scan_forward_kernel"] == counts["scan_backward_kernel"] == 2  # masked, or not

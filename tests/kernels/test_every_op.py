@@ -1,6 +1,7 @@
 """What holds for every fused op."""
 
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import reference
 from cases import CASES, MAIN_CASES, SYNCS_WITH_HOST, function
 from comparison import DEVICE, as_tuple, assert_as_accurate, assert_close, evaluate, leaves
 from gatefuse.kernels import eager, fused
+from gatefuse.kernels.plugins import SWITCHES
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # The per-token loss has an autograd function of its own.
@@ -40,7 +42,9 @@ def assert_same_bits(got, wanted):
 
 def test_backends_offer_the_same_signatures():
     assert fused.__all__ == eager.__all__
-    for name in eager.__all__:
+    selectable = set(itertools.chain(*SWITCHES.values()))
+    assert selectable >= set(eager.__all__)
+    for name in selectable:
         assert inspect.signature(getattr(fused, name)) == inspect.signature(getattr(eager, name))
         assert name in MAIN_CASES
 

@@ -28,6 +28,9 @@ OPS = {
     "pooled_attention": lambda x: fused.pooled_attention(
         *[x.unflatten(2, (-1, min(x.shape[2], 64)))] * 3, local=32, top=0
     ),
+    "pointer_logsumexp": lambda x: fused.pointer_logsumexp(
+        x[..., :128], x[..., -128:], last_of(x, x.shape[1]), last_of(x, x.shape[1])
+    ),
     "add_rms_norm": lambda x: fused.add_rms_norm(x, None, x.new_ones(x.shape[-1])),
 }
 

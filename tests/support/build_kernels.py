@@ -3,7 +3,8 @@
 The ops run on CPU tensors, with each launch replaced by a compilation of exactly that launch.
 Prints, as JSON, the shared memory of each kernel's builds: for all `cases`, for the `matmuls`, or
 for wide `heads`. `lengths` compiles nothing, and prints how many builds fifty lengths would need.
-`fp8` prints the instructions of the fp8 kernels that read an undefined value.
+`fp8` prints the instructions of the fp8 kernels that read an undefined value, and `pointer` how
+many warpgroup matmuls and register spills the copy pointer's kernels have.
 """
 
 import collections
@@ -17,7 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cases import CASES, FP8_CASES, fp8_sites, function, packed_heads, targets
+from cases import CASES, FP8_CASES, fp8_sites, function, packed_heads, pointer_inputs, targets
 from comparison import evaluate, randn
 from gatefuse.kernels import fused
 
@@ -64,6 +65,8 @@ def run_lengths():
         evaluate(fused.cross_entropy, {"logits": x, "target": targets(32, 2, length)})
         heads = dict.fromkeys("qkv", x[:, :, None])
         evaluate(fused.pooled_attention, heads | {"chunk_size": 16, "local": 16, "top": 2})
+        ids = dict.fromkeys(("tokens", "targets"), targets(32, 2, length))
+        evaluate(fused.pointer_logsumexp, {"q": x, "k": x, **ids})
         loss = {"x": x, "weight": x[0, :3], "target": targets(3, 2, length)}
         evaluate(fused.linear_cross_entropy, loss)
 
@@ -112,6 +115,7 @@ def run_head_sizes(half):
         # The limit of sm_75 that docs/kernels.md states.
         narrow = min(head_dim, 128) if half == torch.float16 else head_dim
         evaluate(fused.pooled_attention, packed_heads(dtype, 1, 600, 2, narrow))
+        evaluate(fused.pointer_logsumexp, pointer_inputs(dtype, 1, 600, narrow))
 
 
 def shared_memory(target, run):
@@ -144,6 +148,18 @@ def undefined_reads(target):
     return found
 
 
+def pointer_instructions(target):
+    found = {}
+
+    def build(kernel, arguments):
+        code = kernel.warmup(**arguments, enable_fp_fusion=True, grid=(1,)).asm["sass"]
+        found[kernel.__name__] = {"matmuls": code.count("HGMMA"), "spills": code.count("STL")}
+
+    replace_launches(target, build)
+    evaluate(fused.pointer_logsumexp, pointer_inputs(torch.bfloat16, 2, 256, 128))
+    return found
+
+
 def count_builds(target):
     keys = collections.defaultdict(set)
 
@@ -162,6 +178,8 @@ if __name__ == "__main__":
         print(json.dumps(count_builds(target)))
     elif what == "fp8":
         print(json.dumps(undefined_reads(target)))
+    elif what == "pointer":
+        print(json.dumps(pointer_instructions(target)))
     else:
         half = torch.float16 if target == "sm_75" else torch.bfloat16
         runs = {

@@ -61,6 +61,18 @@ def packed_heads(dtype, batch, length, heads, head_dim, documents=()):
     return {"q": q, "k": k, "v": v, "resets": resets if documents else None}
 
 
+def pointer_inputs(dtype, batch, length, dim, *, classes=5, documents=()):
+    """`q` and `k` as slices of one projection, and `resets` at the `(batch, token)` given."""
+    q, k = randn(batch, length, 2, dim, dtype=dtype).unbind(2)
+    text = torch.randint(classes, (length + 1, batch)).to(DEVICE).T
+    wanted = text[:, 1:].masked_fill(chance(0.1, batch, length), -100)
+    resets = torch.zeros(length, batch, dtype=torch.bool, device=DEVICE).T
+    for place in documents:
+        resets[place] = True
+    resets = resets if documents else None
+    return {"q": q, "k": k, "tokens": text[:, :-1], "targets": wanted, "resets": resets}
+
+
 def _projected(dtype, batch, length, heads, head_dim, rope):
     return {
         "packed": randn(batch, length, 3, heads, head_dim, dtype=dtype),
@@ -140,6 +152,18 @@ CASES = {
         **packed_heads(d, 1, 270, 1, 16, documents=[(0, 262)]),
         "local": 150,
         "top": 0,
+    },
+    "pointer_logsumexp": lambda d: {
+        **pointer_inputs(d, 2, 37, 24, documents=[(0, 3), (0, 4), (1, 33)]),
+        "reach": 11,
+    },
+    "pointer_logsumexp-blocks": lambda d: {
+        **pointer_inputs(d, 2, 267, 128, classes=40, documents=[(0, 0), (1, 64), (1, 241)]),
+        "reach": 150,
+    },
+    "pointer_logsumexp-whole": lambda d: {
+        **pointer_inputs(d, 1, 192, 5),
+        "k": randn(1, 5, 192, dtype=d).mT,
     },
     "qk_norm": lambda d: _projected(d, 2, 21, 2, 6, rope=True),
     "qk_norm-blocks": lambda d: _projected(d, 1, 531, 2, 63, rope=False),

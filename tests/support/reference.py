@@ -107,6 +107,25 @@ def pooled_attention(q, k, v, resets=None, chunk_size=64, local=256, top=4, wind
     return torch.einsum("bhts,bshd->bthd", softmax(scores, mask=visible.to(q.device)), v)
 
 
+def pointer_logsumexp(q, k, tokens, targets, resets=None, reach=None):
+    batch, length, dim = q.shape
+    visible, matching = torch.zeros(2, batch, length, length, dtype=torch.bool)
+    for b in range(batch):
+        origin, is_reset = 0, [False] * length if resets is None else resets[b].tolist()
+        for t in range(length):
+            origin = t if is_reset[t] else origin
+            first = origin if reach is None else max(origin, t - reach)
+            visible[b, t, first:t] = True
+            matching[b, t, first:t] = tokens[b, first + 1 : t + 1] == targets[b, t]
+    weights = (q @ k.mT / math.sqrt(dim)).exp()
+
+    def log_sum(keep):
+        found = keep.any(2)
+        return torch.where(found, ((weights * keep).sum(2) + ~found).log(), -math.inf)
+
+    return log_sum(visible.to(q.device)), log_sum(matching.to(q.device))
+
+
 def cross_entropy(logits, target, ignore_index=-100, reduction="mean", label_smoothing=0, z_loss=0):
     kept = target != ignore_index
     total = logits.logsumexp(-1)
