@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from gatefuse.recipes.base.errors import UserError
 from gatefuse.recipes.data.reading import records
-from gatefuse.recipes.data.reading.encodings import SAMPLE
+from gatefuse.recipes.data.reading.encodings import SAMPLE, open_text
 from preparing import corpus_of, documents
 from running import train
 
@@ -145,6 +145,15 @@ def test_encoding_is_found_in_a_short_file_past_the_sample_and_across_its_end(te
     corpus = corpus_of(write("a.txt", text.encode(encoding)), valid="a.txt")
     assert documents(corpus) == [text]
     assert any("is a guess" in each for each in corpus.warnings) == encoding.startswith("cp")
+
+
+@pytest.mark.parametrize("text", ["It’s “fine”, at £5 and 20°C. ", "L'été, où il a mangé. "])
+def test_cp1252_is_read_and_damaged_utf8_is_refused(small, text):
+    with open_text(Path(write("a.txt", 30 * text.encode("cp1252"))), None) as stream:
+        assert stream.read() == 30 * text
+    for damage in (b"\xe9 ", b"\xe2\x80"):
+        write("a.txt", 30 * text.encode() + damage)
+        assert "a.txt is not utf-8 text" in refusal(*small, "data.train=a.txt")
 
 
 def test_guess_is_announced_every_time_until_the_key_settles_it(small, capsys):
