@@ -72,12 +72,21 @@ def encoding_of(path: Path) -> str | None:
     """Python's name for the file's encoding. None if it has no such name, or the file no text."""
     start, sample = _samples(path)
     try:
-        name = codecs.lookup(cchardet.detect(sample)["encoding"] or "utf-8").name
+        name = codecs.lookup(_guess(sample) or "utf-8").name
     except LookupError:
         return None
     text = start.decode(name, "replace")[:4096]
     is_binary = len(CONTROL.findall(text)) > max(len(text) / 20, 1)
     return None if is_binary else name
+
+
+def _guess(sample: bytes) -> str | None:
+    """None for valid UTF-8, which cchardet can take for a code page if it has few accents."""
+    try:
+        sample.decode()
+    except UnicodeDecodeError:
+        return cchardet.detect(sample)["encoding"]
+    return None
 
 
 def telling_words(path: Path, encoding: str) -> list[str]:

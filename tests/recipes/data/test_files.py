@@ -19,7 +19,7 @@ from gatefuse.recipes.base.errors import UserError
 from gatefuse.recipes.data.reading import records
 from gatefuse.recipes.data.reading.encodings import SAMPLE, open_text
 from preparing import corpus_of, documents
-from running import train
+from running import refusal, train
 
 TEXTS = ["Café, “déjà vu”; again\nand again", "NA", "007", "null", "2024-01-02", 'a "b"\tc', "1.50"]
 
