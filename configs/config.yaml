@@ -18,4 +18,4 @@ hydra:
   run:
     dir: .
   sweep:
-    subdir: ${job_folder:${hydra.job.num},${hydra.overrides.task}}
+    dir: "" # by default `run_dir`, or a new folder under runs/

@@ -1,17 +1,15 @@
-"""`gatefuse.run`, and the way from one job's overrides to its result that both doors share."""
+"""`gatefuse.run`, and the steps from overrides to a result that the command line shares."""
 
 import importlib
 import os
-from unittest.mock import patch
 
 from .base import atomic, machine, processes
 from .base.errors import UserError, VerdictFailed, system_errors_explained
 from .base.formats import Record
 from .base.terminal import escaping_output
-from .config import plugins, stored
-from .config.arguments import by_key, for_hydra
-from .config.checks import check_budgets
-from .config.compose import compose, explained, own_hydra, resolve
+from .config import plugins
+from .config.arguments import for_hydra, parsed
+from .config.compose import explained, own_hydra, settings_from
 from .config.settings import Settings
 from .config.unread import warn_of_unread
 from .folders.model import with_checkpoint
@@ -28,33 +26,26 @@ def run(*arguments: str) -> Record:
     for argument in arguments:
         if not isinstance(argument, str) or argument.startswith("-"):
             raise UserError(f"run takes the KEY=VALUE strings of one job; got {argument!r}")
-    with patch.dict(os.environ):
+    with processes.restored_environment():
         with own_hydra():
-            settings = settings_of([*map(for_hydra, arguments)])
+            settings = settings_of([for_hydra(each) for each in arguments])
         try:
             result = execute(settings)
         except VerdictFailed as failure:
             result = failure.result
-    rows = {"rows": list(result["rows"])} if "rows" in result else {}
-    return atomic.finite(result | rows) | {"run_dir": settings.run_dir}
+    if "rows" in result:
+        result = result | {"rows": list(result["rows"])}
+    return atomic.finite(result) | {"run_dir": settings.run_dir}
 
 
 @system_errors_explained()
 @escaping_output()
-def settings_of(typed: list[str], config_name: str = "config") -> Settings:
-    """Typed keys beat `config=FILE`, which beats a stored run, which beats `configs/`."""
+def settings_of(overrides: list[str], config_name: str = "config") -> Settings:
+    """The settings of one job, from overrides in Hydra's grammar."""
     with explained():
-        check_budgets(by_key(typed))
-        config = compose(typed, config_name)
-        from_file = stored.from_file(config.config, typed) if config.config else []
-        inherited: list[str] = []
-        overrides = typed = [*from_file, *typed]
-        if config.run_dir and (earlier := RunFolder.at(config.run_dir).stored_run()):
-            inherited, typed = stored.from_run(earlier, typed)
-        if from_file or inherited:
-            config = compose([*inherited, *overrides], config_name)
-        command = [each for each in typed if each not in from_file]
-        settings = resolve(config, typed, command)
+        run_dir = parsed(overrides).get("run_dir")
+        stored_run = RunFolder.at(run_dir).stored_run() if run_dir else None
+        settings = settings_from(overrides, stored_run, config_name)
     if machine.is_first_rank():
         warn_of_unread(settings)
     return with_checkpoint(settings)

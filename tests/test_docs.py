@@ -63,7 +63,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.full] * (page != PAGES[0])) for page in PAGES],
+    [PAGES[0], *(pytest.param(page, marks=pytest.mark.full) for page in PAGES[1:])],
     ids=lambda page: page.name,
 )
 def test_commands_are_accepted(page, trained):
@@ -77,4 +77,4 @@ def test_commands_are_accepted(page, trained):
     for line in re.findall(r"^(?:[^#\n]* train\.py|gatefuse) (.*)", shell, re.M):
         accepted = []
         assert command(*shlex.split(line, comments=True), recipe=accepted.append) == 0, line
-        assert accepted, line
+        assert accepted or "--help" in line, line

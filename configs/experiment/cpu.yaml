@@ -1,5 +1,5 @@
 # @package _global_
-# Small enough for Triton's interpreter. A row spans two of the scan's tiles.
+# Small enough for Triton's interpreter. A sequence spans two of the scan's tiles.
 defaults:
   - override /model: tiny
   - override /tokenizer: bytes

@@ -6,7 +6,7 @@ defaults:
   - override /optimizer: tuned
 
 experiment: gpt2
-cuda_graphs: true # or a slow host, and not the kernels, sets the pace of the faster arms
+cuda_graphs: true # or a slow host, and not the kernels, sets the pace of the faster variants
 train:
   steps: 5000
   seq_len: 2048

@@ -1,4 +1,4 @@
-# Muon and AdamW, each at its own rate. `lr` is the embedding's, and the others are multiples of it.
+# Muon and AdamW, each at its own learning rate. `lr` is the embedding's; the others are multiples.
 name: tuned
 lr: 6e-3
 beta1: 0.8

@@ -32,7 +32,8 @@ class VerdictFailed(Exception):
 
 def reason(error: BaseException) -> str:
     """The first line of a library's error, fit to quote in a message."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
 
 
 @contextlib.contextmanager

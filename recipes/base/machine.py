@@ -1,69 +1,48 @@
-"""Facts about this machine and this checkout, found without importing torch."""
+"""Facts about this machine and this checkout. None of them needs a CUDA context, or Triton."""
 
-import ctypes
-import functools
 import hashlib
 import importlib.metadata
 import importlib.util
 import os
 import platform
-import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+import torch
+
 from ... import __version__
-from .errors import NO_COMPILER
+from .errors import NO_COMPILER, reason
 
 ROOT = Path(__file__).resolve().parents[2]
-CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76  # the CUDA driver's numbers for these attributes
 
 
-def _torch_folder() -> Path:
-    torch = importlib.util.find_spec("torch")
-    return Path(torch.origin).parent if torch and torch.origin else Path()
+def has_gpu() -> bool:
+    """Unlike `is_available`, this counts a GPU whose driver is too old for torch."""
+    return torch.cuda.device_count() > 0
 
 
-@functools.cache
-def _cuda_driver() -> tuple[int, int, int] | None:
-    """The driver's major CUDA version and its first GPU's capability, if torch is for CUDA."""
-    if not any(_torch_folder().glob("lib/*torch_cuda.*")):
-        return None
+def driver_problem() -> str | None:
+    """Why torch cannot use the GPU that is here, in its own words."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
-    version, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    failed = (
-        driver.cuInit(0)
-        or driver.cuDriverGetVersion(ctypes.byref(version))
-        or driver.cuDeviceGetAttribute(ctypes.byref(major), CAPABILITY_MAJOR, 0)
-        or driver.cuDeviceGetAttribute(ctypes.byref(minor), CAPABILITY_MINOR, 0)
-    )
-    return None if failed else (version.value // 1000, major.value, minor.value)
+        if has_gpu():
+            torch.cuda.init()
+    except RuntimeError as error:
+        return reason(error).partition(". ")[0]
+    return None
 
 
-def gpu_precision() -> str | None:
-    """The best 16-bit type of the GPU, or None if the installed build of torch can use none."""
-    if any(_torch_folder().glob("lib/*torch_hip.*")):
-        return "bf16" if os.access("/dev/kfd", os.R_OK | os.W_OK) else None
-    return None if (driver := _cuda_driver()) is None else "bf16" if driver[1] >= 8 else "fp16"
+def gpu_precision() -> str:
+    """The GPU's best 16-bit type."""
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
 def has_fp8() -> bool:
     """AMD's gfx942 has fp8 in other formats than ours."""
-    return (driver := _cuda_driver()) is not None and driver[1:] >= (8, 9)
-
-
-def driver_problem() -> str | None:
-    """A driver runs every build of its own major version of CUDA, and of earlier ones."""
-    if driver := _cuda_driver():
-        needed = runpy.run_path(str(_torch_folder() / "version.py"))["cuda"]
-        if driver[0] < int(needed.partition(".")[0]):
-            return f"torch is built for CUDA {needed}, and the GPU's driver is for CUDA {driver[0]}"
-    return None
+    return not torch.version.hip and torch.cuda.get_device_capability() >= (8, 9)
 
 
 def has_triton() -> bool:
@@ -78,14 +57,10 @@ def triton_problem() -> str | None:
     return None if has_compiler else NO_COMPILER
 
 
-def has_gpu() -> bool:
-    return gpu_precision() is not None
-
-
 def triton_interprets() -> bool:
     """Triton decides that once, from its variable, when it is first imported."""
-    language = sys.modules.get("triton.language")
-    compiles = language and isinstance(language.cdiv, sys.modules["triton"].JITFunction)
+    triton = sys.modules.get("triton")
+    compiles = triton is not None and isinstance(triton.language.cdiv, triton.JITFunction)
     return os.environ.get("TRITON_INTERPRET") == "1" and not compiles
 
 
@@ -107,7 +82,7 @@ def user_path(given: str | Path) -> Path:
 
 
 def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gatefuse"
+    return platformdirs.user_cache_path("gatefuse", appauthor=False)
 
 
 def versions() -> dict[str, str | None]:

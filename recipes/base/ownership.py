@@ -1,6 +1,6 @@
 """We change only what we wrote. A folder that we write in holds the record of our files there.
 
-A name is entered before its file is made and struck after it is removed, so a kill at any moment
+A name is added before its file is made, and dropped after it is removed, so a kill at any moment
 leaves none of ours unlisted.
 """
 
@@ -52,11 +52,11 @@ def remove(folder: Path, names: Iterable[str]) -> None:
     _update(folder, set(), ours)
 
 
-def _update(folder: Path, entered: set[str], struck: set[str]) -> None:
+def _update(folder: Path, added: set[str], dropped: set[str]) -> None:
     before = written(folder)
-    if (before | entered) - struck != before or (before and not (folder / RECORD).exists()):
+    lacks_record = before and not (folder / RECORD).exists()
+    if lacks_record or added - before or dropped & before:
         with locks.holding(folder / ".files.lock"):
-            names = sorted((written(folder) | entered) - struck)
-            atomic.write_json(
-                folder / RECORD, {"format_version": VERSIONS["files"], "files": names}
-            )
+            names = sorted((written(folder) | added) - dropped)  # read again, under the lock
+            record = {"format_version": VERSIONS["files"], "files": names}
+            atomic.write_json(folder / RECORD, record)

@@ -73,8 +73,8 @@ def call(
             raise ProcessDied(
                 f"a process ended with exit code {child.returncode}\n{details}".strip()
             )
-        if errors:  # one rank's error makes the others stop, so a stop comes last
-            raise (mistakes or errors)[0]
+        if errors:  # one rank's mistake interrupts the others, and is the one to report
+            raise mistakes[0] if mistakes else errors[0]
     return outcomes[0]
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn
+from rich.text import Text
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -48,18 +48,17 @@ def counter(description: str, unit: str) -> Iterator[Callable[[int], None]]:
     """Progress of work whose size is not known. Yields a function that adds to the count."""
     if not console.is_terminal:
         say(f"{description} ...")
-    text = TextColumn(f"{description}: {{task.completed:,.0f}} {unit}")
-    with Progress(
-        SpinnerColumn(), text, console=console, transient=True, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task(description, total=None)
-        logged = time.monotonic()
+    total, logged = 0, time.monotonic()
 
-        def advance(count: int) -> None:
-            nonlocal logged
-            progress.advance(task, count)
-            if progress.disable and time.monotonic() - logged >= LOG_SECONDS:
-                say(f"{description}: {progress.tasks[0].completed:,.0f} {unit}")
-                logged = time.monotonic()
+    def advance(count: int) -> None:
+        nonlocal total, logged
+        total += count
+        line = f"{description}: {total:,} {unit}"
+        if console.is_terminal:
+            status.update(Text(line))
+        elif time.monotonic() - logged >= LOG_SECONDS:
+            say(line)
+            logged = time.monotonic()
 
+    with console.status(Text(description)) as status:
         yield advance

@@ -1,1 +1,1 @@
-"""Settings: the argument grammar, composition, checks, and what a stored run hands on."""
+"""Settings: their keys, overrides, composition, checks, and what a stored run hands on."""

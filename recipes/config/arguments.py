@@ -1,5 +1,7 @@
-"""Arguments as users type them, rewritten into arguments that Hydra reads the same way."""
+"""Command-line overrides: as users type them, in Hydra's grammar, and as the jobs of a sweep."""
 
+import difflib
+import itertools
 import re
 import secrets
 import shlex
@@ -9,31 +11,16 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import ChoiceSweep, Glob, Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Glob, Override, Quote, QuotedString
+from omegaconf import OmegaConf
 
 from ..base.errors import UserError
-from .settings import GROUPS, PRESETS, Settings
+from .marks import PATHS, TEXT
+from .settings import DEFAULTS, GROUPS, OPEN_KEYS, PRESETS, SECTIONS, Settings, Values, marked
 
-TEXT_KEYS = {
-    *(
-        "run_dir",
-        "cache_dir",
-        "checkpoint",
-        "config",
-        "tokenizer.name",
-        "dashboard.results",
-        "ablate.baseline",
-    ),
-    *("prompt", "prompt_file", "data.label_column", "data.label_separator", "data.pair_column"),
-    *("data.text_column", "data.separator", "data.name", "data.subset", "data.revision"),
-    *("data.train_split", "data.valid_split", "data.document_start"),
-    *("wandb.project", "wandb.entity", "wandb.group"),
-}
-PATH_LIST_KEYS = {"data.train", "data.valid", "predict.input", "compare.runs", "plugins"}
-PATH_LIST_KEYS |= {"evaluate.tasks"}
-# The keys under which the user chooses the names.
-OPEN_KEYS = ("model.mixer_options", "model.mlp_options", "optimizer.options", "data.sources")
+QUOTED = r"""'[^']*'|"[^"]*\""""
 
 
 def key_of(override: str) -> str:
@@ -45,93 +32,130 @@ def within(key: str, *sections: str) -> bool:
 
 
 def by_key(overrides: Iterable[str]) -> dict[str, str]:
-    """The last value given for each key."""
+    """The last value given for each key, as it is written."""
     return {key_of(override): override.partition("=")[2] for override in overrides}
+
+
+def holds(key: str, *marks: str) -> bool:
+    """Whether `key` has one of these marks. The sources of a mixture take the keys of `data`."""
+    return re.sub(r"^data\.sources\.[^.]+\.", "data.", key) in marked(*marks)
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    """A message with the likeliest of the `known` keys of the same section."""
+    section, dot, name = key.rpartition(".")
+    siblings = [each.removeprefix(section + dot) for each in known if each.startswith(section)]
+    close = difflib.get_close_matches(name, siblings, n=1)
+    remedy = f"did you mean {section}{dot}{close[0]}?" if close else "--help lists the keys"
+    return f"unknown key {key}: {remedy}"
+
+
+def listed(value: Any) -> list[str]:
+    """The entries of a key that takes one path or a list of them."""
+    if isinstance(value, list):
+        return [str(each) for each in value]
+    return [] if value is None else [str(value)]
 
 
 def new_run_dir(recipe: str) -> Path:
     return Path("runs") / f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{recipe}_{secrets.token_hex(2)}"
 
 
+def escaped(value: Any) -> Any:
+    """`value`, such that OmegaConf finds no interpolation in it."""
+    if isinstance(value, dict):
+        return {key: escaped(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [escaped(each) for each in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
 def quote(text: str) -> str:
     """`text` as a value in which neither Hydra nor OmegaConf finds any syntax."""
-    escaped = re.sub(r"(\\*)\$\{", lambda match: 2 * match[1] + r"\${", text)
-    return QuotedString(escaped, Quote.single).with_quotes()
+    return QuotedString(escaped(text), Quote.single).with_quotes()
 
 
-def _is_quoted(text: str) -> bool:
-    return re.fullmatch(r"""'[^']*'|"[^"]*\"""", text) is not None
+def _quote_once(text: str) -> str:
+    """The user's own quotes stand, and only a `${` that has no escape yet gets one."""
+    if re.fullmatch(QUOTED, text):
+        return re.sub(r"(?<!\\)((?:\\\\)*)\$\{", r"\1\\${", text)
+    return quote(text)
 
 
-def _quote_value(key: str, value: str) -> str:
-    if key != "prompt" and (value == "null" or _is_quoted(value)):
-        return value
-    if key in PATH_LIST_KEYS and re.fullmatch(r"\[.*\]", value) and not Path(value).exists():
-        items = re.findall(r"""\s*('[^']*'|"[^"]*"|[^,]+?)\s*(?:,|$)""", value[1:-1])
-        return f"[{','.join(item if _is_quoted(item) else quote(item) for item in items)}]"
-    return quote(value)
+def for_hydra(argument: str) -> str:
+    """`argument` in Hydra's grammar: a text is quoted, and a name under an open key is added."""
+    key, equals, value = argument.partition("=")
+    name = key.lstrip("+")
+    if equals and name == "prompt":  # even its quotes and a `null` are the user's text
+        value = quote(value)
+    elif holds(name, PATHS) and re.fullmatch(r"\[.*\]", value) and not Path(value).exists():
+        entries = re.findall(rf"\s*({QUOTED}|[^,]+?)\s*(?:,|$)", value[1:-1])
+        value = f"[{','.join(map(_quote_once, entries))}]"
+    elif equals and holds(name, TEXT, PATHS) and value != "null":
+        value = _quote_once(value)
+    if within(name, *OPEN_KEYS):
+        key = f"++{name}"
+    return f"{key}{equals}{value}"
 
 
 def undashed(argument: str) -> str:
     """`--train.steps=2`, as a wandb agent passes it, with Python's `None` for null."""
     match = re.fullmatch(r"--([\w.-]+)=(.*)", argument, re.S)
-    if not match or match[1].partition(".")[0] not in Settings.__dataclass_fields__:
+    if not match or not within(match[1], *DEFAULTS, *SECTIONS):
         return argument  # one of Hydra's flags
-    return f"{match[1]}={'null' if match[2] == 'None' else match[2]}"
+    key, value = match.groups()
+    return f"{key}={'null' if value == 'None' else value}"
 
 
-def for_hydra(argument: str) -> str:
-    """`argument` with its value quoted, if that is a text or a path."""
-    key, equals, value = argument.partition("=")
-    name = key.lstrip("+")
-    plain = re.sub(r"^data\.sources\.[^.]+\.", "data.", name)  # a source takes the keys of data
-    if equals and plain in TEXT_KEYS | PATH_LIST_KEYS:
-        value = _quote_value(plain, value)
-    if name.startswith(OPEN_KEYS):
-        key = f"++{name}"
-    return f"{key}{equals}{value}"
-
-
-def check_groups(overrides: list[str]) -> None:
-    """Hydra answers a group that is given no name with a traceback."""
-    groups = {*GROUPS, *PRESETS}
+def parsed(overrides: list[str]) -> Values:
+    """The last value given for each key, in the order of those last mentions."""
+    values: Values = {}
     for override in OverridesParser.create().parse_overrides(overrides):
-        key, value = override.key_or_group, override.value()
-        if not (folder := key.partition("/")[0]):
-            raise UserError(f"cannot read {override.input_line!r}: write KEY=VALUE, with no spaces")
-        is_group = folder in groups or (folder == "hydra" and not isinstance(value, dict))
-        if not is_group or (override.is_delete() and value is None):
-            continue
-        names = value.list if isinstance(value, ChoiceSweep) else value
-        if not isinstance(names, list) or override.is_delete():
-            names = [value]
-        if not all(isinstance(name, str | QuotedString | Glob) for name in names):
-            flag = "--hydra-help" if folder == "hydra" else "--help"
-            raise UserError(f"{key} must name one of its options, which {flag} lists")
+        _check_group(override)
+        key = override.key_or_group
+        values.pop(key, None)
+        values[key] = None if override.is_delete() else override.value()
+        if holds(key, TEXT) and isinstance(values[key], str):  # undo `escaped`
+            values[key] = OmegaConf.create({key: values[key]})[key]
+    return values
 
 
-def listed(value: Any) -> list[str]:
-    """The entries of a key that takes one path or a list of them."""
-    return [] if value is None else list(map(str, value if isinstance(value, list) else [value]))
+def _check_group(override: Override) -> None:
+    """Hydra answers a group that is given no name with a traceback."""
+    key, value = override.key_or_group, override.value()
+    folder = key.partition("/")[0]
+    if not folder:
+        raise UserError(f"cannot read {override.input_line!r}: write KEY=VALUE, with no spaces")
+    is_group = folder in (*GROUPS, *PRESETS) or (folder == "hydra" and not isinstance(value, dict))
+    if not is_group or (override.is_delete() and value is None):
+        return
+    names = value.list if isinstance(value, ChoiceSweep) else value
+    if not isinstance(names, list) or override.is_delete():
+        names = [value]
+    if not all(isinstance(name, str | QuotedString | Glob) for name in names):
+        flag = "--hydra-help" if folder == "hydra" else "--help"
+        raise UserError(f"{key} must name one of its options, which {flag} lists")
 
 
-def literal(value: Any) -> str:
-    """A plain value in Hydra's grammar."""
-    if isinstance(value, list):
-        return f"[{','.join(map(literal, value))}]"
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{literal(each)}" for key, each in value.items()) + "}"
-    if value is None:
-        return "null"
-    return repr(value) if isinstance(value, int | float) else quote(str(value))
-
-
-def job_folder(sweep: list[str], number: int, overrides: list[str]) -> str:
-    """The folder of one job of a sweep: its number, and its values of the swept keys."""
-    parsed = OverridesParser.create().parse_overrides(sweep)
-    swept = [override.key_or_group for override in parsed if override.is_sweep_override()]
-    name = "_".join([str(number), *(f"{key}={by_key(overrides)[key]}" for key in swept)])
-    return re.sub(r"[^\w.=+-]", "-", name)[:120]
+def jobs_of(sweep: list[str], folder: Path) -> list[list[str]]:
+    """The overrides of each job. Its `run_dir` is named by its number and its swept values."""
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    fixed, swept = [], []
+    last = {override.key_or_group: override for override in parser.parse_overrides(sweep)}
+    for key, override in last.items():
+        if override.is_discrete_sweep():
+            values = override.sweep_string_iterator()
+            swept.append([f"{override.get_key_element()}={value}" for value in values])
+        elif override.is_sweep_override():
+            raise UserError(f"a sweep of {key} needs a list of values, or a range")
+        elif key != "run_dir":
+            fixed.append(str(override.input_line))
+    jobs = []
+    for number, own in enumerate(itertools.product(*swept)):
+        name = "_".join([str(number), *(each.lstrip("+") for each in own)])
+        run_dir = folder / re.sub(r"[^\w.=+-]", "-", name)[:120]
+        jobs.append([*fixed, *own, f"run_dir={quote(str(run_dir))}"])
+    return jobs
 
 
 def shell_command(settings: Settings) -> str:
@@ -139,8 +163,11 @@ def shell_command(settings: Settings) -> str:
     arguments = {"experiment": f"experiment={settings.experiment}"}
     for override in settings.command:
         key = key_of(override)
-        text = attrgetter(key)(settings) if key in TEXT_KEYS | PATH_LIST_KEYS else None
-        plain = re.sub(r"'([\w./-]+)'", r"\1", override) if key in PATH_LIST_KEYS else override
-        arguments[key] = f"{key}={text}" if isinstance(text, str) else plain
+        if key in marked(TEXT, PATHS) and isinstance(text := attrgetter(key)(settings), str):
+            arguments[key] = f"{key}={text}"
+        elif key in marked(PATHS):  # a plain path in a list needs no quotes
+            arguments[key] = re.sub(r"'([\w./-]+)'", r"\1", override)
+        else:
+            arguments[key] = override
     arguments.pop("run_dir", None)
     return shlex.join(["gatefuse", *arguments.values()])

@@ -1,63 +1,16 @@
-"""What the types of the settings cannot say. These checks run before torch is imported."""
+"""Refuses a value that breaks its key's rule, and keys that do not go together."""
 
 import importlib.util
-import math
 import re
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any
 
 from ..base.errors import UserError
-from .mixtures import KINDS, about_source, reads_pairs, sources_of
-from .settings import BUDGETS, TRAINING_RECIPES, DataSettings, Settings
-from .task import FINETUNING_TASKS, HEADS
-from .unread import recipe_reads
-
-CHOICES = {
-    "kernels.default": ("fused", "eager", "auto"),
-    "precision": ("bf16", "fp16", "fp32", "fp8"),
-    "data.source": (*KINDS, "mixture"),
-    "data.dtype": ("uint16", "uint32"),
-    "tokenizer.kind": ("bytes", "bpe", "pretrained"),
-    "ablate.recipe": TRAINING_RECIPES,
-    "prepare.recipe": TRAINING_RECIPES,
-    "predict.output": ("labels", "values", "embeddings"),
-    "finetune.task": FINETUNING_TASKS,
-    "train.final_model": ("last", "best"),
-    "optimizer.schedule": ("cosine", "wsd"),
-    "trainer.accelerator": ("auto", "gpu", "cuda", "cpu", "mps"),
-    "trainer.strategy": ("auto", "ddp", "ddp_gloo", "fsdp"),
-    "wandb.mode": ("online", "offline", "disabled"),
-}
-RANGES = {
-    "more than 0": (
-        lambda value: 0 < value < math.inf,
-        """train.steps train.seq_len train.batch_size train.log_every
-        train.validate_every train.checkpoint_every train.keep_checkpoints train.validation_tokens
-        trainer.devices trainer.num_nodes data.max_tokens optimizer.lr optimizer.clip
-        ablate.timing_steps bench.rounds generate.max_new_tokens generate.top_k generate.batch_size
-        evaluate.max_tokens evaluate.max_position train.tokens train.epochs train.seconds
-        train.keep_every optimizer.matrix_lr_scale optimizer.vector_lr_scale train.min_steps
-        train.validations evaluate.limit""",
-    ),
-    "0 or more": (
-        lambda value: 0 <= value < 2**63,
-        """seed optimizer.weight_decay generate.temperature data.boundary_id evaluate.num_fewshot
-        finetune.adversarial""",
-    ),
-    "at least 257": (lambda value: value >= 257, "tokenizer.vocab_size"),
-    "from 0 to 1": (
-        lambda value: 0 <= value <= 1,
-        "optimizer.warmup_fraction optimizer.decay_fraction optimizer.final_lr_fraction",
-    ),
-    "at least 0 and less than 1": (
-        lambda value: 0 <= value < 1,
-        """optimizer.beta1 optimizer.beta2 optimizer.momentum finetune.label_smoothing
-        finetune.token_dropout""",
-    ),
-    "more than 0 and at most 1": (lambda value: 0 < value <= 1, "generate.top_p"),
-    "more than 0 and at most 0.5": (lambda value: 0 < value <= 0.5, "data.valid_fraction"),
-}
+from .marks import Rule
+from .mixtures import about_source, reads_pairs, sources_of
+from .settings import BUDGETS, MARKS, DataSettings, Settings
+from .task import HEADS
+from .unread import readers_of
 
 
 def check(settings: Settings) -> None:
@@ -65,19 +18,14 @@ def check(settings: Settings) -> None:
     size = settings.train.rows_per_pass
     if size is not None and (type(size) is not int or size < 1):
         raise UserError(f"train.micro_batch_size must be more than 0, or auto; got {size!r}")
-    if (
-        settings.precision == "fp8"
-        and not settings.training_recipe
-        and settings.recipe != "prepare"
-    ):
-        raise UserError(
-            f"precision=fp8 is for training: give recipe={settings.recipe} precision=bf16"
-        )
+    recipe = settings.recipe
+    if settings.precision == "fp8" and not settings.training_recipe and recipe != "prepare":
+        raise UserError(f"precision=fp8 is for training: give recipe={recipe} precision=bf16")
     if settings.training_recipe:
         _check_batch(settings)
         _check_task(settings)
     _check_reading(settings.data)
-    if recipe_reads(settings, "data.train"):
+    if recipe in readers_of("data"):
         _check_data(settings)
         _check_mixture(settings)
     if sum(attrgetter(key)(settings) is not None for key in BUDGETS[1:]) > 1:
@@ -86,16 +34,11 @@ def check(settings: Settings) -> None:
 
 
 def _check_values(settings: Settings) -> None:
-    def read(key: str) -> Any:
-        return attrgetter(key)(settings) if recipe_reads(settings, key) else None
-
-    for key, choices in CHOICES.items():
-        if (value := read(key)) is not None and value not in choices:
-            raise UserError(f"{key} must be one of {', '.join(choices)}; got {value!r}")
-    for wanted, (holds, keys) in RANGES.items():
-        for key in keys.split():
-            if (value := read(key)) is not None and not holds(value):
-                raise UserError(f"{key} must be {wanted}; got {value}")
+    for key, rule in MARKS:
+        if isinstance(rule, Rule) and settings.recipe in readers_of(key):
+            value = attrgetter(key)(settings)
+            if value is not None and not rule.holds(value):
+                raise UserError(f"{key} must be {rule.wanted}; got {value!r}")
 
 
 def _check_recipe(settings: Settings) -> None:
@@ -107,7 +50,7 @@ def _check_recipe(settings: Settings) -> None:
         raise UserError("recipe=compare needs compare.runs: run folders, or a folder of them")
     if settings.recipe == "ablate" and settings.train.seconds:
         raise UserError(
-            "an ablation compares its arms at equal steps: give train.steps, train.tokens or "
+            "an ablation compares its variants at equal steps: give train.steps, train.tokens or "
             "train.epochs. For equal time, sweep: -m kernels=eager,fused train.seconds=..."
         )
     options = settings.evaluate
@@ -122,11 +65,6 @@ def _check_recipe(settings: Settings) -> None:
         raise UserError("give prompt or prompt_file, not both")
     if prompts and settings.recipe != "generate":
         raise UserError("a prompt is read only with recipe=generate: add that")
-
-
-def check_budgets(typed: dict[str, str]) -> None:
-    if len(given := [key for key in BUDGETS if typed.get(key, "null") != "null"]) > 1:
-        raise UserError(f"{' and '.join(given)} each set the length of the run: give only one")
 
 
 def _check_batch(settings: Settings) -> None:
@@ -185,7 +123,7 @@ def _check_data(settings: Settings) -> None:
     if data.source not in ("tokens", "mixture") and (data.dtype or data.boundary_id is not None):
         raise UserError("data.dtype and data.boundary_id are read only with data=tokens: add that")
     if data.source == "hub" and not data.name:
-        raise UserError("data=hub needs data.name: the name of a data set")
+        raise UserError("data=hub needs data.name: the name of a dataset")
     if data.source != "hub" and data.name:
         raise UserError("data.name is read only with data=hub: add that")
     try:

@@ -1,10 +1,10 @@
-"""From overrides to frozen settings: Hydra composes them, and this machine decides each `auto`."""
+"""The one composition: from overrides, a file, a stored run and `configs/` to frozen settings."""
 
 import contextlib
-import difflib
-from collections.abc import Iterator
-from dataclasses import fields, replace
-from typing import Any, get_args, get_origin
+from collections import ChainMap
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -15,32 +15,142 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from ..base import machine
 from ..base.errors import UserError, reason
-from ..base.machine import user_path
-from .arguments import by_key, check_groups, key_of, listed, new_run_dir
+from . import stored
+from .arguments import (
+    by_key,
+    escaped,
+    key_of,
+    listed,
+    new_run_dir,
+    parsed,
+    quote,
+    unknown_key,
+    within,
+)
 from .checks import check
-from .hardware import for_this_machine
+from .hardware import for_this_machine, with_devices
+from .marks import MACHINE
 from .mixtures import with_resolved_sources
 from .settings import (
     BUDGETS,
+    CONFIGS,
+    DEFAULTS,
+    GROUPS,
+    PRESETS,
     SECTIONS,
-    KernelSettings,
     Settings,
-    TrainerSettings,
-    TrainSettings,
-    WandbSettings,
+    Values,
+    flatten,
+    marked,
+    nested,
 )
 
-CONFIGS, VERSION_BASE = "gatefuse.configs", "1.3"
+VERSION_BASE = "1.3"
 CADENCES = ("train.validate_every", "train.validations")
 
 
-def register_schema() -> None:
+def settings_from(overrides: list[str], run: stored.StoredRun | None, config_name: str) -> Settings:
+    """Command-line overrides beat `config=FILE`, which beats `run`, which beats `configs/`."""
+    typed = parsed(overrides)
+    if len(budgets := [key for key in BUDGETS if typed.get(key) is not None]) > 1:
+        raise UserError(f"{' and '.join(budgets)} each set the length of the run: give only one")
+    file = stored.from_file(typed["config"], typed) if typed.get("config") else {}
+    run = stored.handed_on(run, file | typed) if run else stored.StoredRun()
+    command, from_file = [*run.overrides, *overrides], run.from_file | file
+
+    # Of the keys that belong to the machine, a run hands on what it was given, not what that meant.
+    repeated = [each for each in run.overrides if within(key_of(each), *marked(MACHINE))]
+    kept = {key: value for key, value in run.from_file.items() if within(key, *marked(MACHINE))}
+    layers = [run.values, kept, _displaced(file), file]
+    values = compose([*repeated, *overrides], layers, config_name)
+    values |= _displaced(typed, spared=by_key(command))
+
+    settings = with_devices(_frozen(values))
+    settings = replace(settings, data=with_resolved_sources(settings.data))
+    check(settings)
+    names_project = "wandb.project" in from_file | by_key(command)
+    is_default = settings.wandb.project == DEFAULTS["wandb.project"] and not names_project
+    return replace(
+        for_this_machine(settings),
+        run_dir=str(machine.user_path(settings.run_dir or new_run_dir(settings.recipe))),
+        cache_dir=str(machine.user_path(settings.cache_dir or machine.default_cache_dir())),
+        plugins=listed(settings.plugins),
+        wandb=replace(settings.wandb, project_is_default=is_default),
+        command=tuple(command),
+        from_file=from_file,
+    )
+
+
+def compose(overrides: list[str], layers: list[Values], config_name: str) -> Values:
+    """Hydra merges `configs/`, then each layer of plain values, then the overrides."""
+    inherited, extras, options = OmegaConf.create(), {}, {}
+    for layer in layers:
+        for key, value in layer.items():
+            if key in (*GROUPS, *PRESETS):
+                options[key] = value
+            elif stored.is_extra(key):
+                extras[key] = value
+            else:
+                OmegaConf.update(inherited, key, escaped(value))
+    ConfigStore.instance().store("values", inherited, group="inherited", package="_global_")
+
+    typed = parsed(overrides)
+    options = default_options(ChainMap(typed, *reversed(layers))) | options
+    groups = [f"{group}={quote(str(options[group]))}" for group in options if group not in typed]
+    config = hydra.compose(config_name, [*groups, *overrides, "+inherited=values"])
+    for name in SECTIONS:
+        if name not in config.keys() or OmegaConf.is_interpolation(config, name):  # noqa: SIM118
+            raise UserError(f"{name} cannot be deleted or given a value: write {name}.KEY=VALUE")
+    resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    return DEFAULTS | extras | flatten(resolved)
+
+
+def on_gpu(given: Mapping[str, Any]) -> bool:
+    return given.get("trainer.accelerator") != "cpu" and machine.has_gpu()
+
+
+def default_options(given: Mapping[str, Any]) -> Values:
+    """The options that depend on the machine, or on another key."""
+    experiment = given.get("experiment", "quick" if on_gpu(given) else "cpu")
+    if experiment == "cpu" and given.get("checkpoint"):
+        # This experiment's own learning rate would wreck a trained model.
+        return {"experiment": experiment, "optimizer": "adamw"}
+    return {"experiment": experiment}
+
+
+def _displaced(given: Values, spared: Container[str] = ()) -> Values:
+    """Of keys that say one thing in different units, the last one given sets the others to null."""
+    displaced = set()
+    for rivals in (BUDGETS, CADENCES):
+        chosen = [key for key in given if key in rivals and given[key] is not None]
+        if chosen:  # the first rival counts only if the others are null, so it can stay
+            displaced |= set(rivals[1:]) - {chosen[-1]}
+        if chosen and rivals is BUDGETS and "train.min_steps" not in spared:
+            displaced.add("train.min_steps")
+    return dict.fromkeys(displaced)
+
+
+def _frozen(values: Values) -> Settings:
+    """The types are checked again: Hydra misses a deleted key, and an interpolated list or dict."""
+    known = nested({key: escaped(values[key]) for key in DEFAULTS})
+    config = OmegaConf.merge(_schema(), known)
+    try:
+        settings: Any = OmegaConf.to_object(config)
+    except ValueError as error:  # the model's sizes check themselves
+        raise UserError(reason(error)) from None
+    return replace(settings, extras={key: values[key] for key in values if key not in DEFAULTS})
+
+
+def _schema() -> DictConfig:
     """OmegaConf takes a frozen class for one that no override may change, so this unlocks it."""
     schema = OmegaConf.structured(Settings)
-    for node in (schema, *dict(schema.items_ex(resolve=False)).values()):
-        if isinstance(node, DictConfig):
-            OmegaConf.set_readonly(node, False)
-    ConfigStore.instance().store("gatefuse_settings", schema)
+    for node in (schema, *(schema[name] for name in SECTIONS if name in schema)):
+        OmegaConf.set_readonly(node, False)
+    return schema
+
+
+def register_schema() -> None:
+    ConfigStore.instance().store("gatefuse_settings", _schema())
 
 
 @contextlib.contextmanager
@@ -54,95 +164,6 @@ def own_hydra() -> Iterator[None]:
             yield
     finally:
         GlobalHydra.instance().hydra = callers
-
-
-def options_of(group: str) -> list[str]:
-    return GlobalHydra.instance().config_loader().get_group_options(group)
-
-
-def on_gpu(overrides: list[str]) -> bool:
-    accelerator = by_key(overrides).get("trainer.accelerator", "").strip("'")
-    return accelerator != "cpu" and machine.has_gpu()
-
-
-def default_choices(overrides: list[str]) -> list[str]:
-    """The options that depend on the machine, or on another key."""
-    check_groups(overrides)
-    given = by_key(overrides)
-    experiment = given.get("experiment", "quick" if on_gpu(overrides) else "cpu")
-    choices = {"experiment": experiment}
-    if experiment == "cpu" and given.get("checkpoint", "null") != "null":
-        choices["optimizer"] = "adamw"  # this experiment's own rate would wreck a trained model
-    return [f"{group}={option}" for group, option in choices.items() if group not in given]
-
-
-def compose(overrides: list[str], name: str) -> DictConfig:
-    return hydra.compose(name, [*default_choices(overrides), *overrides])
-
-
-def resolve(config: DictConfig, typed: list[str], command: list[str]) -> Settings:
-    """The checked settings, with what each `auto` and each absent folder means on this machine."""
-    settings = _frozen(config)
-    settings = replace(
-        settings, data=with_resolved_sources(settings.data), train=_as_typed(settings.train, typed)
-    )
-    if settings.recipe == "prepare":  # it takes a GPU run's command on a machine that has none
-        settings = replace(
-            settings, trainer=TrainerSettings("cpu"), kernels=KernelSettings("eager")
-        )
-    trainer, wandb = settings.trainer, settings.wandb
-    if layout := machine.torchrun_layout():
-        trainer = replace(trainer, devices=layout[0], num_nodes=layout[1])
-    check(settings := replace(settings, trainer=trainer))
-    is_default = wandb.project == WandbSettings.project and "wandb.project" not in by_key(typed)
-    return replace(
-        for_this_machine(settings),
-        wandb=replace(wandb, project_is_default=is_default),
-        run_dir=str(user_path(settings.run_dir or new_run_dir(settings.recipe))),
-        cache_dir=str(user_path(settings.cache_dir or machine.default_cache_dir())),
-        plugins=listed(settings.plugins),
-        typed=tuple(typed),
-        command=tuple(command),
-    )
-
-
-def _frozen(config: DictConfig) -> Settings:
-    """Keys that were added with `+` become `extras`."""
-    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    extras = {}
-
-    def build(kind: Any, given: dict[str, Any], prefix: str) -> Any:
-        known = {field.name: field.type for field in fields(kind) if not field.metadata}
-        for key in given.keys() & known:
-            _check_container(prefix + key, known[key], given[key])
-        extras.update({prefix + key: given[key] for key in given if key not in known})
-        return kind(**{key: given[key] for key in given if key in known})
-
-    for name in SECTIONS:
-        if name not in values or OmegaConf.is_interpolation(config, name):
-            raise UserError(f"{name} cannot be deleted or given a value: write {name}.KEY=VALUE")
-    try:
-        values |= {name: build(kind, values[name], f"{name}.") for name, kind in SECTIONS.items()}
-    except ValueError as error:  # the model's sizes check themselves
-        raise UserError(str(error)) from None
-    return replace(build(Settings, values, ""), extras=extras)
-
-
-def _check_container(key: str, annotation: Any, value: Any) -> None:
-    """OmegaConf does not check what an interpolation gives to a list or a dict."""
-    for container in {dict, list} & set(map(get_origin, (annotation, *get_args(annotation)))):
-        if not isinstance(value, container) and (value is not None or container is dict):
-            raise UserError(f"{key} must be a {container.__name__}; got {value!r}")
-
-
-def _as_typed(train: TrainSettings, typed: list[str]) -> TrainSettings:
-    """Of keys that say one thing in different units, the last one typed beats the defaults."""
-    given = [key_of(each) for each in typed if not each.endswith("=null")]
-    unset: set[str] = set()
-    for rivals, with_default in ((BUDGETS, ["train.min_steps"]), (CADENCES, [])):
-        if chosen := [key for key in given if key in rivals]:
-            unset |= {*rivals[1:], *(set(with_default) - set(given))} - {chosen[-1]}
-    return replace(train, **{key.removeprefix("train."): None for key in unset})  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
@@ -159,16 +180,10 @@ def _explain(error: Exception) -> str:
         group, _, option = error.missing_cfg_file.rpartition("/")
         return f"{group} must be one of {', '.join(error.options)}; got {option!r}"
     if isinstance(error, OverrideParseException):
-        return (
-            f"cannot read {error.override!r}: write KEY=VALUE, and quote a value with signs in it"
-        )
-    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
-    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.full_key:
-        group, dot, name = cause.full_key.rpartition(".")
-        known = getattr(cause.object_type, "__dataclass_fields__", {})
-        close = difflib.get_close_matches(name, known, n=1)
-        remedy = f"did you mean {group}{dot}{close[0]}?" if close else "--help lists the keys"
-        return f"unknown key {cause.full_key}: {remedy}"
-    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
-        return f"{cause.full_key}: {reason(cause)}"
-    return str(error).strip()
+        return f"cannot read {error.override!r}: write KEY=VALUE, and quote special characters"
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__context__
+    if not isinstance(cause, OmegaConfBaseException) or not cause.full_key:
+        return str(error).strip()
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError):
+        return unknown_key(cause.full_key, DEFAULTS)
+    return f"{cause.full_key}: {reason(cause)}"

@@ -6,13 +6,25 @@ from dataclasses import replace
 from ..base import machine
 from ..base.errors import UserError
 from ..base.terminal import note
-from .settings import KernelSettings, Settings
+from .settings import KernelSettings, Settings, TrainerSettings
+
+
+def with_devices(settings: Settings) -> Settings:
+    """The devices that the job is given, where something other than its keys decides them."""
+    if settings.recipe == "prepare":  # it takes a GPU run's command on a machine that has none
+        settings = replace(
+            settings, trainer=TrainerSettings("cpu"), kernels=KernelSettings("eager")
+        )
+    if not (layout := machine.torchrun_layout()):
+        return settings
+    devices, nodes = layout
+    trainer = replace(settings.trainer, devices=devices, num_nodes=nodes, under_torchrun=True)
+    return replace(settings, trainer=trainer)
 
 
 def for_this_machine(settings: Settings) -> Settings:
     accelerator = _accelerator(settings.trainer.accelerator)
-    gpu, launched = accelerator == "gpu", bool(machine.torchrun_layout())
-    trainer = replace(settings.trainer, accelerator=accelerator, under_torchrun=launched)
+    trainer, gpu = replace(settings.trainer, accelerator=accelerator), accelerator == "gpu"
     if gpu and settings.precision == "bf16" and machine.gpu_precision() == "fp16":
         raise UserError("this GPU has no bf16: set precision=fp16")
     if gpu and settings.precision == "fp8" and not machine.has_fp8():
@@ -41,7 +53,10 @@ def _accelerator(wanted: str) -> str:
     if wanted in ("cpu", "mps"):
         return wanted
     if problem := machine.driver_problem():
-        raise UserError(f"{problem}: update it, change torch, or set trainer.accelerator=cpu")
+        raise UserError(
+            f"torch cannot use the GPU: {problem}. Update the driver, install a build of torch "
+            "that suits it, or set trainer.accelerator=cpu"
+        )
     if wanted != "auto" and not machine.has_gpu():
         raise UserError(
             f"trainer.accelerator={wanted}, but torch can use no GPU here: "
@@ -55,7 +70,9 @@ def _kernels(kernels: KernelSettings, accelerator: str) -> KernelSettings:
     if "fused" in chosen.values() and (accelerator == "mps" or not machine.has_triton()):
         lack = "does not run on mps" if accelerator == "mps" else "is not installed"
         raise UserError(f"fused kernels need Triton, which {lack}: use kernels=eager")
-    auto = auto_kernels(accelerator == "gpu") if "auto" in chosen.values() else ""
+    if "auto" not in chosen.values():
+        return KernelSettings(**chosen)
+    auto = auto_kernels(accelerator == "gpu")
     return KernelSettings(**{op: auto if each == "auto" else each for op, each in chosen.items()})
 
 

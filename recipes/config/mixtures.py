@@ -1,36 +1,33 @@
 """`data.sources.NAME.*`: the keys of a mixture's sources, whose names the user chooses."""
 
 import contextlib
-import difflib
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from fractions import Fraction
-from importlib import resources
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ..base.errors import UserError, reason
-from .settings import DataSettings
+from .arguments import escaped, unknown_key
+from .settings import DEFAULTS, SOURCE_KINDS, DataSettings, nested, packaged_options
 
-KINDS = ("stdlib", "files", "hub", "tokens")
-KEYS = [field.name for field in fields(DataSettings) if field.name not in ("sources", "task")]
+KEYS = [key for key in nested(DEFAULTS)["data"] if key != "sources"]
 
 
 def for_source(name: str, message: str) -> str:
     """A message about `data.*` keys, as one about the same keys of a source."""
     own = f"data.sources.{name}"
     message = re.sub(rf"(?<![\w/.-])data\.({'|'.join(KEYS)})\b(?![./]\w)", rf"{own}.\1", message)
-    return re.sub(rf"(?<![\w/.-])data=({'|'.join(KINDS)})\b", rf"{own}.source=\1", message)
+    return re.sub(rf"(?<![\w/.-])data=({'|'.join(SOURCE_KINDS)})\b", rf"{own}.source=\1", message)
 
 
 @contextlib.contextmanager
 def about_source(name: str) -> Iterator[None]:
-    """Makes a mistake name the source, and the keys as they are typed for it."""
+    """Makes a mistake name the source, and the keys as they are written for it."""
     try:
         yield
     except UserError as error:
@@ -39,7 +36,7 @@ def about_source(name: str) -> Iterator[None]:
 
 
 def with_resolved_sources(data: DataSettings) -> DataSettings:
-    """Each source with its weight, its preset's keys and typed values. Null drops a source."""
+    """Each source with its weight, its preset's keys and its own. Null drops a source."""
     sources = {}
     for name, given in sorted(data.sources.items()):
         if given is None:
@@ -54,29 +51,24 @@ def with_resolved_sources(data: DataSettings) -> DataSettings:
 
 
 def _resolved(given: Any, own: str) -> dict[str, Any]:
-    presets = {
-        file.name.removesuffix(".yaml"): file
-        for file in resources.files("gatefuse.configs").joinpath("data").iterdir()
-        if file.name.endswith(".yaml") and file.name != "mixture.yaml"
-    }
+    presets = packaged_options("data")
+    del presets["mixture"]
     if not isinstance(given, dict):
         raise UserError(f"{own} takes keys, such as {own}.source and {own}.weight; got {given!r}")
     for key in given.keys() - {*KEYS, "weight"}:
-        close = difflib.get_close_matches(str(key), [*KEYS, "weight"], n=1)
-        remedy = f"did you mean {own}.{close[0]}?" if close else "a source takes the keys of data"
-        raise UserError(f"unknown key {own}.{key}: {remedy}")
+        raise UserError(unknown_key(f"{own}.{key}", [f"{own}.{k}" for k in (*KEYS, "weight")]))
     if (kind := str(given.get("source"))) not in presets:
         raise UserError(f"{own}.source must be one of {', '.join(sorted(presets))}; got {kind}")
-    preset = yaml.safe_load(presets[kind].read_bytes())
-    values = preset | given | {"source": preset["source"]}
+    values = presets[kind] | given | {"source": presets[kind]["source"]}
     weight = values.pop("weight", 1)
     if type(weight) not in (int, float) or not 0 <= weight < math.inf:
         raise UserError(f"{own}.weight must be a number, 0 or more; got {weight!r}")
-    try:
-        typed: Any = OmegaConf.to_container(OmegaConf.structured(DataSettings(**values)))
+    try:  # OmegaConf converts each value to its key's type
+        config = OmegaConf.structured(DataSettings(**escaped(values)))
+        converted: Any = OmegaConf.to_container(config, resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{own}.{error.full_key}: {reason(error)}") from None
-    return {key: typed[key] for key in KEYS if key in values} | {"weight": weight}
+    return {key: converted[key] for key in KEYS if key in values} | {"weight": weight}
 
 
 def sources_of(data: DataSettings) -> dict[str, DataSettings]:
@@ -109,7 +101,7 @@ def reads_pairs(data: DataSettings) -> bool:
 
 
 def with_source_keys(values: dict[str, Any]) -> dict[str, Any]:
-    """Settings by dotted key, with `data.sources` taken apart into the keys that users type."""
+    """Settings by dotted key, with `data.sources` taken apart into the keys of the command line."""
     return {key: value for key, value in values.items() if key != "data.sources"} | {
         f"data.sources.{name}.{key}": value
         for name, own in values["data.sources"].items()

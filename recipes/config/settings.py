@@ -1,36 +1,83 @@
-"""Every key of the command line, with its type, its default and its line of help."""
+"""Every key, with its type, its marks and its default. The comment beside or above is its help."""
 
-from dataclasses import asdict, dataclass, field, is_dataclass
-from typing import Any, get_type_hints
+from copy import deepcopy
+from dataclasses import dataclass, field, is_dataclass
+from importlib import resources
+from operator import attrgetter
+from typing import Annotated, Any, get_type_hints
 
-from omegaconf import MISSING
+import yaml
+from omegaconf import MISSING, OmegaConf
 
 from ...models.config import ModelConfig
+from .marks import (
+    FIXED,
+    LOCAL,
+    MACHINE,
+    TEXT,
+    TOKENS,
+    BelowOne,
+    Fraction,
+    NonNegative,
+    Only,
+    Paths,
+    Positive,
+    Rule,
+    Text,
+    one_of,
+    read_by,
+    up_to,
+)
+from .task import FINETUNING_TASKS
 
-BUDGETS = ("train.steps", "train.tokens", "train.epochs", "train.seconds")
+Values = dict[str, Any]  # by dotted key
+CONFIGS = "gatefuse.configs"
+
+
+def packaged_options(group: str) -> dict[str, Any]:
+    """The content of each file in `configs/GROUP/`, by the option's name."""
+    files = [each for each in (resources.files(CONFIGS) / group).iterdir() if ".yaml" in each.name]
+    return {file.name.removesuffix(".yaml"): yaml.safe_load(file.read_bytes()) for file in files}
+
+
 GROUPS = ("kernels", "model", "data", "tokenizer", "optimizer")  # each sets its own section
-ARCHITECTURE_KEYS = ["mixers", "attention_scale", "embedding_norm", "zero_init"]
-ARCHITECTURE_KEYS += ["pooled_every", "pooled_kind", "pooled_chunk", "pooled_window"]
-# Groups that are stored by name, with the keys that choosing another option replaces.
-PRESETS = {
-    "recipe": (),
-    "experiment": ("model", "tokenizer", "optimizer", "train"),
-    "architecture": tuple(f"model.{key}" for key in ARCHITECTURE_KEYS),
-}
+PRESETS = ("recipe", "experiment", "architecture")  # groups that are stored by their option's name
+BUDGETS = ("train.steps", "train.tokens", "train.epochs", "train.seconds")
+SOURCE_KINDS = ("stdlib", "files", "hub", "tokens")
 TRAINING_RECIPES = ("pretrain", "finetune")
 NOT_A_KEY = {"omegaconf_ignore": True}
+
+EVERY_RECIPE = read_by(*packaged_options("recipe"))
+TRAINING = read_by(*TRAINING_RECIPES, "ablate", "prepare")  # prepare takes a run's own command
+EVALUATE, GENERATE, PREDICT = read_by("evaluate"), read_by("generate"), read_by("predict")
+
+HUB = Only("with data=hub", lambda job: job.reads("hub"))
+FILES = Only("with data=files", lambda job: job.reads("files"))
+COLUMNS = Only("with data=files or data=hub", lambda job: job.reads("files") or job.reads("hub"))
+LABELS = Only("in fine-tuning", lambda job: job.training_recipe != "pretrain")
+NO_VALID = Only("with no validation data", lambda job: not (job.data.valid or job.data.valid_split))
+BPE = Only("with tokenizer=bpe", lambda job: job.tokenizer.kind == "bpe")
+TUNED = Only("with optimizer=tuned", lambda job: job.optimizer.name == "tuned")
+MUON = Only("with optimizer=muon or tuned", lambda job: job.optimizer.name in ("muon", "tuned"))
+PLUGIN = Only("with a plugin's optimizer.name", lambda job: not job.optimizer.is_built_in)
+WSD = Only("with optimizer.schedule=wsd", lambda job: job.optimizer.schedule == "wsd")
+CLASSIFY = Only("with finetune.task=classify", lambda job: job.finetune.task == "classify")
+HEAD = Only("in a task with a head", lambda job: job.finetune.task != "chat")
+UNFROZEN = Only("without finetune.head_only", lambda job: not job.finetune.head_only)
+DISTRIBUTED = Only("with several devices or torchrun", lambda job: job.trainer.is_distributed)
+GRAPHS = Only("on a GPU, without activation_checkpointing or fsdp", lambda job: job.cuda_graphs)
 
 
 @dataclass(frozen=True)
 class KernelSettings:
-    default: str = MISSING  # fused, eager or auto; set by `kernels=`
+    default: Annotated[str, one_of("fused", "eager", "auto")] = MISSING  # set by `kernels=`
     scan: str | None = None  # the scan's own backend: fused, eager, auto or a plugin's
     swiglu: str | None = None  # likewise for the MLP's activation
     loss: str | None = None  # likewise for the cross-entropy
     softmax: str | None = None  # likewise for the pooled heads' attention
     pool: str | None = None  # likewise for the means
     norm: str | None = None  # likewise for the RMS norm
-    optimizer: str | None = None  # likewise for clipping, AdamW and Muon
+    optimizer: str | None = None  # likewise for gradient clipping, AdamW and Muon
 
     def as_arguments(self) -> dict[str, str]:
         """For `kernels.select`."""
@@ -42,88 +89,97 @@ class KernelSettings:
 
 @dataclass(frozen=True)
 class DataSettings:
-    source: str = MISSING  # stdlib, files, hub, tokens or mixture; set by `data=`
-    train: Any = None  # files and tokens: a file, a folder, a glob or a list of them
-    valid: Any = None  # files and tokens: the same; without it, a part of `train` is held out
-    valid_fraction: float = 0.05  # the part held out
-    text_column: str = "text"  # in any letter case; a number from 1 where header=false
-    label_column: str | None = None  # likewise, for classifiers; by default `label`
-    label_separator: str | None = None  # multilabel: between labels; by default , ; or |
-    pair_column: str | None = None  # classify, multilabel and regress: the column of a second text
-    max_tokens: int | None = None  # stop reading after this many training tokens
-    encoding: str | None = None  # files: detected by default
-    separator: str | None = None  # CSV and TSV: detected by default; `tab` is a tab
-    header: bool = True  # CSV and TSV: whether a row names the columns
-    quoting: bool = True  # CSV and TSV: whether double quotes enclose cells
-    name: str | None = None  # hub: the data set
-    subset: str | None = None  # hub: its configuration
-    revision: str | None = None  # hub: a branch, tag or commit
-    train_split: str = "train"  # hub: the split to train on
-    valid_split: str | None = None  # hub: without it, a part of `train_split` is held out
-    document_start: str | None = None  # hub: join rows, up to one that this regex matches whole
-    dtype: str | None = None  # tokens: uint16 or uint32 for a raw .bin; detected by default
-    boundary_id: int | None = None  # tokens: the id between documents; by default end-of-text
+    source: Annotated[str, one_of(*SOURCE_KINDS, "mixture")] = MISSING  # set by `data=`
+    train: Paths = None  # files and tokens: a file, a folder, a glob or a list of them
+    valid: Paths = None  # files and tokens: the same; without it, a part of `train` is held out
+    valid_fraction: Annotated[float, up_to(0.5), NO_VALID] = 0.05  # the part held out
+    # in any letter case; a number from 1 where header=false
+    text_column: Annotated[str, TEXT, COLUMNS, GENERATE, PREDICT] = "text"
+    label_column: Annotated[Text, LABELS] = None  # likewise, for classifiers; by default `label`
+    label_separator: Text = None  # multilabel: between labels; by default , ; or |
+    pair_column: Annotated[Text, PREDICT] = None  # not chat: the column of a second text
+    max_tokens: Positive[int | None] = None  # stop reading after this many training tokens
+    encoding: Annotated[Text, FILES, GENERATE, PREDICT] = None  # files: detected by default
+    separator: Annotated[Text, FILES, GENERATE, PREDICT] = None  # CSV: detected; `tab` is a tab
+    header: Annotated[bool, FILES, GENERATE, PREDICT] = True  # CSV: a row names the columns
+    quoting: Annotated[bool, FILES, GENERATE, PREDICT] = True  # CSV: double quotes enclose cells
+    name: Text = None  # hub: the dataset
+    subset: Annotated[Text, HUB] = None  # hub: its configuration
+    revision: Annotated[Text, HUB] = None  # hub: a branch, tag or commit
+    train_split: Annotated[str, TEXT, HUB] = "train"  # hub: the split to train on
+    valid_split: Annotated[Text, HUB] = None  # hub: without it, a part of `train_split` is held out
+    document_start: Annotated[Text, HUB] = None  # hub: a regex for the row that begins a document
+    dtype: Annotated[str | None, one_of("uint16", "uint32")] = None  # tokens: of a raw .bin
+    boundary_id: NonNegative[int | None] = None  # tokens: between documents; by default end-of-text
     sources: dict[str, Any] = field(default_factory=dict)  # mixture: NAME.weight, NAME.source, ...
     task: str = field(default="pretrain", metadata=NOT_A_KEY)  # that the records are read for
 
 
 @dataclass(frozen=True)
 class TokenizerSettings:
-    kind: str = MISSING  # bytes, bpe or pretrained; set by `tokenizer=`
-    vocab_size: int = 8192  # bpe: at most this many tokens
-    name: str | None = None  # pretrained: a hub name, a tokenizer.json or its folder
+    kind: Annotated[str, one_of("bytes", "bpe", "pretrained")] = MISSING  # set by `tokenizer=`
+    # bpe: the largest vocabulary
+    vocab_size: Annotated[int, Rule("at least 257", lambda size: size >= 257), BPE] = 8192
+    name: Text = None  # pretrained: a hub name, a tokenizer.json or its folder
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
     name: str = MISSING  # adamw, muon, tuned or a plugin's; set by `optimizer=`
-    options: dict[str, Any] = field(default_factory=dict)  # keywords for a plugin's optimiser
-    lr: float = 1e-3  # the peak learning rate
-    matrix_lr_scale: float = 3.33  # tuned: Muon's rate, as a multiple of lr
-    vector_lr_scale: float = 1.67  # tuned: that of gains and biases
-    beta1: float = 0.9  # AdamW's decay of the gradient's mean
-    beta2: float = 0.95  # AdamW's decay of its square
-    momentum: float = 0.95  # Muon's momentum
-    weight_decay: float = 0.1  # on matrices only
-    clip: float | None = 1.0  # the largest gradient norm
-    schedule: str = "cosine"  # after warm-up: cosine, or wsd (stable, then a linear decay)
-    warmup_fraction: float = 0.1  # the warm-up's share of the steps
-    decay_fraction: float = 0.2  # wsd: the decay's share of the steps
-    final_lr_fraction: float = 0.1  # of lr, at the last step
+    options: Annotated[dict[str, Any], PLUGIN] = field(default_factory=dict)  # a plugin's keywords
+    lr: Positive[float] = 1e-3  # the peak learning rate
+    matrix_lr_scale: Annotated[Positive[float], TUNED] = 3.33  # tuned: multiplies lr for Muon
+    vector_lr_scale: Annotated[Positive[float], TUNED] = 1.67  # tuned: and for gains and biases
+    beta1: BelowOne = 0.9  # AdamW's decay of the first moment
+    beta2: BelowOne = 0.95  # AdamW's decay of the second moment
+    momentum: Annotated[BelowOne, MUON] = 0.95  # Muon's momentum
+    weight_decay: NonNegative[float] = 0.1  # on matrices only
+    clip: Positive[float | None] = 1.0  # the largest gradient norm
+    schedule: Annotated[str, one_of("cosine", "wsd")] = "cosine"  # wsd: warmup, stable, decay
+    warmup_fraction: Fraction = 0.1  # the warmup's share of the steps
+    decay_fraction: Annotated[Fraction, WSD] = 0.2  # wsd: the linear decay's share of the steps
+    final_lr_fraction: Fraction = 0.1  # the last step's learning rate, as a share of lr
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name in ("adamw", "muon", "tuned")
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: int = MISSING  # optimiser steps; the experiment sets this and other keys here
-    tokens: int | None = None  # or: as many steps as train on this many tokens
-    epochs: float | None = None  # or: as many as read the data this often
-    seconds: float | None = None  # or: as many as take this long, timed in a short trial
-    min_steps: int | None = None  # a floor under the default budget; a typed budget lifts it
-    seq_len: int = MISSING  # tokens per row
-    batch_size: int = MISSING  # rows per step, over all devices
-    micro_batch_size: Any = None  # rows per pass, or auto; by default a device's whole share
-    log_every: int = MISSING  # steps between rows of metrics
-    validate_every: int = MISSING  # steps between validations
-    validations: int | None = None  # or: this many in the run
-    checkpoint_every: int = MISSING  # steps between checkpoints
-    keep_checkpoints: int = 2  # older ones are deleted
+    steps: Positive[int] = MISSING  # optimiser steps; the experiment sets this and other keys here
+    tokens: Positive[int | None] = None  # or: as many steps as train on this many tokens
+    epochs: Positive[float | None] = None  # or: as many as read the data this often
+    seconds: Positive[float | None] = None  # or: as many as take this long, timed in a short trial
+    min_steps: Positive[int | None] = None  # a floor under the default budget; a given one lifts it
+    seq_len: Annotated[Positive[int], FIXED] = MISSING  # tokens per sequence
+    batch_size: Annotated[Positive[int], FIXED] = MISSING  # sequences per step, over all devices
+    # gradient accumulation: sequences per forward and backward, or auto; by default all a device's
+    micro_batch_size: Annotated[Any, MACHINE, EVALUATE] = None
+    log_every: Positive[int] = MISSING  # steps between logged metrics
+    validate_every: Positive[int] = MISSING  # steps between validations
+    validations: Positive[int | None] = None  # or: this many in the run
+    checkpoint_every: Positive[int] = MISSING  # steps between checkpoints
+    keep_checkpoints: Positive[int] = 2  # older ones are deleted
     keep_best: bool = False  # also keep the model of the lowest validation loss, in best/
-    final_model: str = "last"  # what model/ holds: the last step, or the best validation
-    keep_every: int | None = None  # also keep a model every so many steps, in models/step-N/
-    validation_tokens: int | None = MISSING  # the most scored, of each source; null for all
+    final_model: Annotated[str, one_of("last", "best")] = "last"  # what model/ holds
+    keep_every: Positive[int | None] = None  # also keep a model every so many steps, in models/
+    validation_tokens: Positive[int | None] = MISSING  # the most scored, per source; null for all
 
     @property
     def rows_per_pass(self) -> int | None:
-        """None unless it is a given number."""
+        """The micro-batch size, if it is given as a number."""
         return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
 
 @dataclass(frozen=True)
 class TrainerSettings:
-    accelerator: str = "auto"  # auto, gpu, cpu, or on a Mac mps
-    devices: int = 1  # per node
-    num_nodes: int = 1  # set by torchrun
-    strategy: str = "auto"  # auto, ddp or fsdp; ddp_gloo lets ranks share a GPU
+    # auto takes a GPU if there is one; mps is for a Mac
+    accelerator: Annotated[str, one_of("auto", "gpu", "cuda", "cpu", "mps"), EVERY_RECIPE] = "auto"
+    devices: Positive[int] = 1  # per node
+    num_nodes: Positive[int] = 1  # set by torchrun
+    # how devices share a step; ddp_gloo lets ranks share a GPU
+    strategy: Annotated[str, one_of("auto", "ddp", "ddp_gloo", "fsdp"), DISTRIBUTED] = "auto"
     under_torchrun: bool = field(default=False, metadata=NOT_A_KEY)
 
     @property
@@ -142,115 +198,123 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class WandbSettings:
-    mode: str | None = None  # online, offline or disabled; by default as wandb is set up
-    project: str = "gatefuse"  # unless typed, it yields to a project in wandb's own settings
-    entity: str | None = None  # the user or team
-    group: str | None = None  # shows runs together
+    # by default as wandb is set up
+    mode: Annotated[str | None, one_of("online", "offline", "disabled"), EVERY_RECIPE] = None
+    project: Annotated[str, TEXT] = "gatefuse"  # unless given, wandb's own setting comes first
+    entity: Text = None  # the user or team
+    group: Text = None  # shows runs together
     project_is_default: bool = field(default=False, metadata=NOT_A_KEY)
 
 
 @dataclass(frozen=True)
 class FinetuneSettings:
-    task: str = "classify"  # classify, multilabel, regress or chat
+    task: Annotated[str, one_of(*FINETUNING_TASKS)] = "classify"  # what the model learns
     head_only: bool = False  # freeze all but the task's head
-    label_smoothing: float = 0.0  # classify: the share of a label that is spread over all classes
-    token_dropout: float = 0.0  # not chat: the share of tokens whose embedding is dropped
-    adversarial: float = 0.0  # not chat: a second pass moves embeddings by this share of their size
+    label_smoothing: Annotated[BelowOne, CLASSIFY] = 0.0  # classify: the share spread over classes
+    token_dropout: Annotated[BelowOne, HEAD] = 0.0  # not chat: the share of embeddings dropped
+    # not chat: adversarial training (FGM), by the relative size of the embeddings' perturbation
+    adversarial: Annotated[NonNegative[float], HEAD, UNFROZEN] = 0.0
 
 
 @dataclass(frozen=True)
 class PrepareSettings:
-    recipe: str = "pretrain"  # what the tokens are for: pretrain, or finetune, which reads labels
+    recipe: Annotated[str, one_of(*TRAINING_RECIPES)] = "pretrain"  # what the tokens are for
 
 
 @dataclass(frozen=True)
 class GenerateSettings:
-    max_new_tokens: int = 128  # a text also ends at the end-of-text token
-    temperature: float = 0.8  # 0 is greedy
-    top_k: int | None = None  # sample among this many likeliest tokens
-    top_p: float | None = None  # and among the fewest whose probabilities reach this sum
-    batch_size: int = 64  # prompts at a time
+    max_new_tokens: Positive[int] = 128  # a text also ends at the end-of-text token
+    temperature: NonNegative[float] = 0.8  # 0 is greedy
+    top_k: Positive[int | None] = None  # sample among this many likeliest tokens
+    top_p: Annotated[float | None, up_to(1)] = None  # nucleus sampling: the probability to keep
+    batch_size: Positive[int] = 64  # prompts at a time
 
 
 @dataclass(frozen=True)
 class EvaluateSettings:
-    max_tokens: int | None = None  # at most this many are scored; by default all
-    max_position: int | None = None  # of loss by position; by default 4 times the trained length
-    tasks: Any = None  # of lm-evaluation-harness: names or YAML files, alone or in a list
-    num_fewshot: int | None = None  # tasks: examples before each question; by default the task's
-    limit: int | None = None  # tasks: at most this many questions of each
+    max_tokens: Positive[int | None] = None  # at most this many are scored; by default all
+    max_position: Positive[int | None] = None  # of loss by position; by default 4 × trained length
+    tasks: Paths = None  # of lm-evaluation-harness: names or YAML files, alone or in a list
+    num_fewshot: NonNegative[int | None] = None  # tasks: examples a question; by default the task's
+    limit: Positive[int | None] = None  # tasks: at most this many questions of each
 
 
 @dataclass(frozen=True)
 class PredictSettings:
-    input: Any = None  # a file, a folder, a glob or a list of them
-    output: str | None = None  # labels, values or embeddings; by default what the head gives
+    input: Paths = None  # a file, a folder, a glob or a list of them
+    # by default what the model's head gives
+    output: Annotated[str | None, one_of("labels", "values", "embeddings")] = None
 
 
 @dataclass(frozen=True)
 class AblateSettings:
-    recipe: str = "pretrain"  # what the arms do: pretrain or finetune
-    arms: list[str] | None = None  # by default eager and fused, on a GPU also with +compile
+    recipe: Annotated[str, one_of(*TRAINING_RECIPES)] = "pretrain"  # what each variant runs
+    arms: list[str] | None = None  # the variants; by default eager, fused, on a GPU also +compile
     per_op: bool = False  # add fused with each op in turn switched to eager
-    timing_steps: int = 40  # every arm is timed over these first steps
-    baseline: str | None = None  # an earlier results.json; fail if a speedup has fallen since
+    timing_steps: Positive[int] = 40  # every variant is timed over these first steps
+    baseline: Text = None  # an earlier results.json; fail if a speedup has fallen since
 
 
 @dataclass(frozen=True)
 class BenchSettings:
     ops: list[str] | None = None  # the functions to time; by default all
     compiled: bool | None = None  # also time compiled eager; by default on a GPU
-    rounds: int = 5  # the median of this many timings is reported
+    rounds: Positive[int] = 5  # the median of this many timings is reported
 
 
 @dataclass(frozen=True)
 class CompareSettings:
-    runs: Any = None  # run folders, folders of them or globs, alone or in a list
+    runs: Paths = None  # run folders, folders of them or globs, alone or in a list
 
 
 @dataclass(frozen=True)
 class DashboardSettings:
-    results: str = "runs"  # the folder searched for past ablations
+    results: Annotated[str, TEXT] = "runs"  # the folder searched for past ablations
 
 
 @dataclass(frozen=True)
 class Settings:
-    recipe: str = MISSING  # what to do
+    recipe: Annotated[str, FIXED] = MISSING  # what to do
     experiment: str = MISSING  # a model, a tokenizer, an optimiser and a batch that go together
-    architecture: str = "gated"  # the kinds of layer; sets model.* keys
-    plugins: Any = None  # files or modules that register mixers or backends; never read from a file
-    kernels: KernelSettings = field(default_factory=KernelSettings)
-    compile: bool = False  # torch.compile on each layer and on the loss
-    cuda_graphs: bool = False  # replay a step's passes, and Muon, as graphs; on a GPU only
-    activation_checkpointing: bool = False  # less memory, more time; turns cuda_graphs off
-    profile: bool = False  # trace a few steps, and print their time by kernel
-    precision: str | None = None  # bf16, fp16, fp32 or fp8; by default bf16 on a GPU, else fp32
-    model: ModelConfig = MISSING
-    data: DataSettings = field(default_factory=DataSettings)
-    tokenizer: TokenizerSettings = field(default_factory=TokenizerSettings)
-    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
-    train: TrainSettings = field(default_factory=TrainSettings)
-    trainer: TrainerSettings = field(default_factory=TrainerSettings)
-    wandb: WandbSettings = field(default_factory=WandbSettings)
-    finetune: FinetuneSettings = field(default_factory=FinetuneSettings)
-    prepare: PrepareSettings = field(default_factory=PrepareSettings)
-    generate: GenerateSettings = field(default_factory=GenerateSettings)
-    evaluate: EvaluateSettings = field(default_factory=EvaluateSettings)
-    predict: PredictSettings = field(default_factory=PredictSettings)
-    ablate: AblateSettings = field(default_factory=AblateSettings)
-    bench: BenchSettings = field(default_factory=BenchSettings)
-    compare: CompareSettings = field(default_factory=CompareSettings)
-    dashboard: DashboardSettings = field(default_factory=DashboardSettings)
-    seed: int = 0  # of the weights, the batches and sampling
-    run_dir: str | None = None  # by default a new folder under runs/; an existing run resumes
-    cache_dir: str | None = None  # for tokenised text; by default gatefuse in the user's cache
-    checkpoint: str | None = None  # a model folder, a checkpoint file or a run folder
-    prompt: str | None = None  # the text to continue or answer; with none, a chat model converses
-    prompt_file: str | None = None  # or: a text file, or a file with a prompt a record
-    config: str | None = None  # a YAML file of settings, such as a run's config.yaml
-    typed: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # every override, a file's too
-    command: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # those that the user gave
-    extras: dict[str, Any] = field(default_factory=dict, metadata=NOT_A_KEY)  # keys added with `+`
+    architecture: Annotated[str, TRAINING] = "gated"  # the kinds of layer; sets model.* keys
+    plugins: Annotated[Paths, LOCAL] = None  # files or modules with layers, optimisers or kernels
+    kernels: Annotated[KernelSettings, MACHINE] = KernelSettings()
+    compile: Annotated[bool, TRAINING] = False  # torch.compile on each layer and on the loss
+    cuda_graphs: Annotated[bool, TRAINING, MACHINE, GRAPHS] = False  # replay a step as CUDA graphs
+    activation_checkpointing: Annotated[bool, TRAINING] = False  # less memory; no cuda_graphs
+    profile: Annotated[bool, TRAINING] = False  # trace a few steps, and print their time by kernel
+    # by default bf16 on a GPU that has it, and fp32 on a CPU
+    precision: Annotated[str | None, one_of("bf16", "fp16", "fp32", "fp8"), MACHINE] = None
+    model: Annotated[ModelConfig, TRAINING, FIXED] = MISSING
+    data: Annotated[DataSettings, TRAINING, EVALUATE, TOKENS] = DataSettings()
+    tokenizer: Annotated[TokenizerSettings, TRAINING, TOKENS] = TokenizerSettings()
+    optimizer: Annotated[OptimizerSettings, TRAINING, FIXED] = OptimizerSettings()
+    train: Annotated[TrainSettings, TRAINING] = TrainSettings()
+    trainer: Annotated[TrainerSettings, TRAINING, MACHINE] = TrainerSettings()
+    wandb: Annotated[WandbSettings, TRAINING, EVALUATE, read_by("compare", "dashboard")] = (
+        WandbSettings()
+    )
+    finetune: Annotated[FinetuneSettings, TRAINING, FIXED] = FinetuneSettings()
+    prepare: Annotated[PrepareSettings, read_by("prepare")] = PrepareSettings()
+    prompt: Annotated[Text, GENERATE] = None  # the text to continue; without it, a chat converses
+    prompt_file: Annotated[Text, GENERATE] = None  # or: a text file, or one with a prompt a record
+    generate: Annotated[GenerateSettings, GENERATE] = GenerateSettings()
+    evaluate: Annotated[EvaluateSettings, EVALUATE] = EvaluateSettings()
+    predict: Annotated[PredictSettings, PREDICT] = PredictSettings()
+    ablate: Annotated[AblateSettings, read_by("ablate")] = AblateSettings()
+    bench: Annotated[BenchSettings, read_by("bench")] = BenchSettings()
+    compare: Annotated[CompareSettings, read_by("compare")] = CompareSettings()
+    dashboard: Annotated[DashboardSettings, read_by("dashboard")] = DashboardSettings()
+    seed: Annotated[NonNegative[int], FIXED] = 0  # of the weights, the batches and sampling
+    run_dir: Annotated[Text, LOCAL] = None  # by default new, under runs/; an existing run resumes
+    # for tokenised text; by default gatefuse in the user's cache folder
+    cache_dir: Annotated[Text, TRAINING, EVALUATE, MACHINE, LOCAL] = None
+    # a model folder, a checkpoint file or a run folder
+    checkpoint: Annotated[Text, TRAINING, EVALUATE, GENERATE, PREDICT, read_by("export")] = None
+    config: Annotated[Text, LOCAL] = None  # a YAML file of settings, such as a run's config.yaml
+    command: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # the command-line overrides
+    from_file: Values = field(default_factory=dict, metadata=NOT_A_KEY)  # what `config` gave
+    extras: Values = field(default_factory=dict, metadata=NOT_A_KEY)  # keys added with `+`
     in_sweep: bool = field(default=False, metadata=NOT_A_KEY)
 
     @property
@@ -268,21 +332,59 @@ class Settings:
     def device(self) -> str:
         return "cuda" if self.trainer.accelerator == "gpu" else self.trainer.accelerator
 
+    def reads(self, kind: str) -> bool:
+        """Whether the job has an input of one of the `SOURCE_KINDS`."""
+        if self.recipe in ("generate", "predict"):
+            return kind == "files"
+        return kind in (self.data.source, *(own["source"] for own in self.data.sources.values()))
+
     def as_dict(self) -> dict[str, Any]:
         """The keys as they are stored and logged."""
-        values = asdict(self)
-        for name in ("config", "typed", "command", "extras", "in_sweep"):
-            del values[name]
-        del values["wandb"]["project_is_default"], values["data"]["task"]
-        del values["trainer"]["under_torchrun"]
-        return values
+        return nested({key: deepcopy(attrgetter(key)(self)) for key in DEFAULTS if key != "config"})
 
     def with_extras(self) -> dict[str, Any]:
-        values = self.as_dict()
-        for key, value in self.extras.items():
-            section, _, name = key.rpartition(".")
-            values.get(section, values)[name] = value
-        return values
+        return nested(flatten(self.as_dict()) | self.extras)
 
 
 SECTIONS = {name: kind for name, kind in get_type_hints(Settings).items() if is_dataclass(kind)}
+
+
+def flatten(settings: dict[str, Any]) -> Values:
+    values: Values = {}
+    for name, value in settings.items():
+        if name in SECTIONS and isinstance(value, dict):
+            values |= {f"{name}.{key}": each for key, each in value.items()}
+        else:
+            values[name] = value
+    return values
+
+
+def nested(values: Values) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in values.items():
+        section, dot, name = key.partition(".")
+        if dot and section in SECTIONS:
+            settings.setdefault(section, {})[name] = value
+        else:
+            settings[key] = value
+    return settings
+
+
+def _defaults(kind: Any) -> Any:
+    return OmegaConf.to_container(OmegaConf.structured(kind))
+
+
+DEFAULTS = flatten(_defaults(Settings) | {"model": _defaults(ModelConfig)})
+OPEN_KEYS = [key for key in DEFAULTS if DEFAULTS[key] == {}]  # the user names what is under these
+CLASSES = {"": Settings} | {f"{name}.": kind for name, kind in SECTIONS.items()}  # by key prefix
+MARKS = [
+    (prefix + name, mark)
+    for prefix, kind in CLASSES.items()
+    for name, hint in get_type_hints(kind, include_extras=True).items()
+    for mark in getattr(hint, "__metadata__", ())
+]
+
+
+def marked(*marks: str) -> list[str]:
+    """The keys and the sections that have one of these marks."""
+    return [key for key, mark in MARKS if mark in marks]

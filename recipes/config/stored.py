@@ -1,60 +1,53 @@
-"""Settings from a file or from a stored run, as overrides that go before the typed ones."""
+"""The values that `config=FILE` and a stored run hand on, and what a resume may change."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import MISSING, OmegaConf
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import MISSING
 
 from ..base import migrate, ownership
 from ..base.errors import UserError, reason
 from ..base.machine import user_path
 from ..base.terminal import warn
-from .arguments import OPEN_KEYS, by_key, key_of, literal, within
-from .compose import options_of
+from .arguments import by_key, holds, key_of, unknown_key, within
+from .marks import FIXED, LOCAL, MACHINE, PATHS, TEXT, TOKENS
 from .mixtures import with_source_keys
-from .settings import BUDGETS, GROUPS, PRESETS, SECTIONS, TRAINING_RECIPES, Settings
-
-MACHINE = ("kernels", "trainer", "precision", "cuda_graphs", "train.micro_batch_size", "cache_dir")
-FIXED = ("recipe", "model", "optimizer", "finetune", "seed", "train.batch_size", "train.seq_len")
-TOKENS = ("data", "tokenizer")  # these may change, such as a path, while the tokens do not
-OTHER_RECIPES = (
-    "prepare",
-    "generate",
-    "evaluate",
-    "predict",
-    "ablate",
-    "bench",
-    "compare",
-    "dashboard",
+from .settings import (
+    DEFAULTS,
+    GROUPS,
+    OPEN_KEYS,
+    PRESETS,
+    SECTIONS,
+    TRAINING_RECIPES,
+    Settings,
+    Values,
+    flatten,
+    marked,
+    packaged_options,
 )
+from .unread import readers_of
 
-NEVER_TAKEN = ("run_dir", "cache_dir", "config", "plugins")
-
-Values = dict[str, Any]  # by dotted key
+NEVER_TAKEN = marked(LOCAL)
+OTHER_RECIPES = [name for name in SECTIONS if "pretrain" not in readers_of(name)]  # their sections
+TAG = "tag:yaml.org,2002:"
+EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
 @dataclass(frozen=True)
 class StoredRun:
-    values: Values
-    typed: list[str]
-    has_checkpoint: bool
+    values: Values = field(default_factory=dict)
+    overrides: list[str] = field(default_factory=list)
+    from_file: Values = field(default_factory=dict)  # what its `config=FILE` gave
+    has_checkpoint: bool = False
 
-
-def flatten(settings: dict[str, Any]) -> Values:
-    flat: Values = {}
-    for name, value in settings.items():
-        nested = name in SECTIONS and isinstance(value, dict)
-        flat |= {f"{name}.{key}": each for key, each in value.items()} if nested else {name: value}
-    return flat
-
-
-def _schema(kind: Any) -> Any:
-    return OmegaConf.to_container(OmegaConf.structured(kind))
-
-
-DEFAULTS = flatten(_schema(Settings) | {"model": _schema(SECTIONS["model"])})
+    @property
+    def typed(self) -> list[str]:
+        """The keys and groups that its user gave, in a file or on the command line."""
+        return [*self.from_file, *by_key(self.overrides)]
 
 
 def read_values(path: Path) -> Values:
@@ -66,111 +59,149 @@ def read_values(path: Path) -> Values:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes()) or {}
+        loader = yaml.SafeLoader(path.read_bytes())
+        root = loader.get_single_node()
+        content = loader.construct_document(_as_meant(root)) if root else None
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         place = getattr(error, "problem_mark", None)
         line = f", line {place.line + 1}" if place else ""
         raise UserError(f"cannot read {path}{line}: {reason(error)}") from None
-    if not isinstance(content, dict):
+    if not isinstance(content, dict | None):
         raise UserError(f"{path} must hold keys and values, as a run's config.yaml does")
-    return {str(name): value for name, value in content.items()}
+    return {str(name): value for name, value in (content or {}).items()}
 
 
-def _overrides(values: Values, typed: dict[str, str], kept: set[str]) -> list[str]:
-    """`values`, less the keys of each typed group, unless they are `kept`."""
-    replaced = [group for group in GROUPS if group in typed]
-    for preset, sections in PRESETS.items():
-        own = values.get(preset, DEFAULTS[preset])
-        if own != MISSING and typed.get(preset, own) != own:
-            replaced += sections
-    if any(typed.get(key, "null") != "null" for key in BUDGETS):
-        replaced += BUDGETS
-    choices = {key: value for key, value in values.items() if key in (*GROUPS, *PRESETS)}
-    return [
-        *(f"{group}={option}" for group, option in choices.items() if group not in typed),
-        *(
-            f"{'++' * (key not in DEFAULTS or within(key, *OPEN_KEYS))}{key}={literal(value)}"
-            for key, value in values.items()
-            if key not in choices and (key in kept or not within(key, *replaced))
-        ),
-    ]
+def _as_meant(node: yaml.Node, key: str = "") -> yaml.Node:
+    """PyYAML alone reads `no` as false and `1e-1` as a text, and drops a key that is repeated."""
+    if isinstance(node, yaml.MappingNode):
+        seen = set()
+        for name, value in node.value:
+            inner = f"{key}.{name.value}".removeprefix(".")
+            if inner in seen:
+                problem = f"{inner} is given twice: merge the two"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=name.start_mark)
+            seen.add(inner)
+            if name.tag in (f"{TAG}bool", f"{TAG}null"):
+                name.tag = f"{TAG}str"
+            _as_meant(value, inner)
+    elif isinstance(node, yaml.SequenceNode):
+        for entry in node.value:
+            _as_meant(entry, key)
+    elif holds(key, TEXT, PATHS) and node.tag != f"{TAG}null":
+        node.tag = f"{TAG}str"
+    elif isinstance(node, yaml.ScalarNode) and not node.style and EXPONENT.fullmatch(node.value):
+        node.tag = f"{TAG}float"
+    elif node.tag in (f"{TAG}timestamp", f"{TAG}binary"):  # no key holds either
+        node.tag = f"{TAG}str"
+    return node
 
 
-def from_file(file: str, typed: list[str]) -> list[str]:
-    """The overrides that `config=FILE` stands for."""
-    values = read_values(path := user_path(file))
-    fixed_keys = {key for key in values if not within(key, *OPEN_KEYS)}
-    is_a_runs = path.name in ownership.written(path.parent)  # which may have keys added with `+`
-    if not is_a_runs and (unknown := sorted(fixed_keys - {*DEFAULTS, *GROUPS})):
-        raise UserError(f"{file}: unknown key {unknown[0]}; --help lists the keys")
-    if values.get("plugins") and "plugins" not in by_key(typed):
-        warn(f"{file} names plugins, which run code and so must be typed: give plugins=[...]")
-    shared = {key: values[key] for key in values if key not in NEVER_TAKEN}
-    return _overrides(shared, by_key(typed), set())
+def options_of(group: str) -> list[str]:
+    """With those of `--config-dir`."""
+    return GlobalHydra.instance().config_loader().get_group_options(group)
 
 
-def from_run(run: StoredRun, typed: list[str]) -> tuple[list[str], list[str]]:
-    """The overrides that `run` hands on, and all that counts as typed for it from now on."""
-    now, stored = by_key(typed), DEFAULTS | run.values
-    restates = any(within(key, *FIXED, *TOKENS, *PRESETS, "checkpoint", "config") for key in now)
-    if restates and not (run.has_checkpoint and now.get("recipe") in (None, *TRAINING_RECIPES)):
-        return [], typed
-    earlier = run.typed
-    then = by_key(earlier)
+def is_extra(key: str) -> bool:
+    """Whether gatefuse does not know `key`, as with one that was added with `+`."""
+    return key not in (*DEFAULTS, *GROUPS) and not within(key, *OPEN_KEYS)
+
+
+def _of_a_run(values: Values) -> Values:
+    """A key that a run lacks takes its declared default, and not what a group gives it today."""
+    values = {key: value for key, value in (DEFAULTS | values).items() if value != MISSING}
+    gone = [preset for preset in PRESETS if values.get(preset) not in options_of(preset)]
+    return {key: value for key, value in values.items() if key not in gone}
+
+
+def _replaced(values: Values, given: Values) -> list[str]:
+    """The keys and sections of `values` that yield to the groups which `given` chooses."""
+    replaced = [group for group in (*GROUPS, *PRESETS) if group in given]
+    earlier = DEFAULTS | values
+    changed = [each for each in PRESETS if earlier[each] not in (MISSING, given.get(each))]
+    if "experiment" in given and "experiment" in changed:
+        replaced += ["model", "tokenizer", "optimizer", "train"]
+    if "architecture" in given and "architecture" in changed:
+        for option in packaged_options("architecture").values():
+            replaced += flatten(option)
+    return replaced
+
+
+def from_file(file: str, typed: Values) -> Values:
+    """What `config=FILE` gives, under the command-line overrides `typed`."""
+    path = user_path(file)
+    values = read_values(path)
+    if path.name in ownership.written(path.parent):
+        values = _of_a_run(values)
+    elif unknown := sorted(filter(is_extra, values)):
+        raise UserError(f"{file}: {unknown_key(unknown[0], DEFAULTS)}")
+    if values.get("plugins") and "plugins" not in typed:
+        warn(f"{file} names plugins, which run code: give plugins=[...] on the command line")
+    left_out = [*NEVER_TAKEN, *_replaced(values, typed)]
+    return {key: value for key, value in values.items() if not within(key, *left_out)}
+
+
+def handed_on(run: StoredRun, given: Values) -> StoredRun:
+    """The part of `run` that still counts, under the keys that are `given` now."""
+    describing = [*marked(FIXED, TOKENS), *PRESETS, "checkpoint", "config"]
+    describes_a_run = any(within(key, *describing) for key in given)
+    resumes = run.has_checkpoint and given.get("recipe") in (None, *TRAINING_RECIPES)
+    if describes_a_run and not resumes:
+        return StoredRun()
+    earlier = run.from_file | by_key(run.overrides)
 
     def is_repeated(key: str) -> bool:
-        if within(key, *MACHINE):
-            return not restates and not (within(key, "kernels") and "kernels" in now)
-        return key not in ("config", "plugins")
+        if key in (*given, "config", "plugins") or (within(key, "kernels") and "kernels" in given):
+            return False
+        return not (describes_a_run and within(key, *marked(MACHINE)))
 
     def is_what_its_group_meant(key: str) -> bool:
-        """Whether the stored value is the one that the typed option gave when the run began."""
-        group, _, _ = key.partition(".")
-        if group not in now:
-            return False
-        was_typed = any(within(each, key) for each in then)
-        return then.get(group) == now[group] and not was_typed
+        """A group that is chosen again keeps the values that it gave when the run began."""
+        group = key.partition(".")[0]
+        is_same_option = group in given and earlier.get(group) == given[group]
+        return is_same_option and not any(within(each, key) for each in earlier)
 
-    values = {key: stored[key] for key in stored if not within(key, *MACHINE, *NEVER_TAKEN)}
-    for preset in PRESETS:
-        if values[preset] not in options_of(preset):  # it came from a folder of the user's
-            del values[preset]
-    inherited = _overrides(values, now, set(filter(is_what_its_group_meant, values)))
-    repeated = [each for each in earlier if key_of(each) not in now and is_repeated(key_of(each))]
-    machine = [each for each in repeated if within(key_of(each), *MACHINE)]
-    return [*inherited, *machine], [*repeated, *typed]
+    stored = _of_a_run(run.values)
+    replaced = _replaced(stored, given)
+    values = {
+        key: value
+        for key, value in stored.items()
+        if not within(key, *marked(MACHINE, LOCAL))
+        and (not within(key, *replaced) or is_what_its_group_meant(key))
+    }
+    overrides = [each for each in run.overrides if is_repeated(key_of(each))]
+    repeated = {key: value for key, value in run.from_file.items() if is_repeated(key)}
+    return StoredRun(values, overrides, repeated)
 
 
-def _is_one_model(earlier: str | None, now: str | None) -> bool:
+def _is_one_model(earlier: str | None, now: str) -> bool:
     """However its path is spelled, and be it given as a run or as that run's `model/`."""
-    first, second = (user_path(each or "").resolve() for each in (earlier, now))
-    return bool(earlier) and (first in (second, second / "model") or second == first / "model")
+    if not earlier:
+        return False
+    first, second = user_path(earlier).resolve(), user_path(now).resolve()
+    return first in (second, second / "model") or second == first / "model"
 
 
 def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool) -> Values:
     """Each changed key with its old and new value. Raises if the run would not be the same run."""
     before = with_source_keys(DEFAULTS | flatten(stored))
     now = with_source_keys(flatten(settings.as_dict()))
-    unremarkable = (*NEVER_TAKEN, "experiment", "architecture", "wandb", *OTHER_RECIPES)
+    ignored = [*NEVER_TAKEN, *OTHER_RECIPES, "experiment", "architecture", "wandb"]
+    if settings.checkpoint:
+        ignored.append("tokenizer")  # it comes with the checkpoint
+    dropped = [key for key in before if within(key, "data.sources") and key not in now]
     changes = {
         key: [before.get(key), now.get(key)]
-        for key in now | {key: None for key in before if within(key, "data.sources")}
-        if before.get(key) != now.get(key)
-        and not within(key, *unremarkable)
-        and not (settings.checkpoint and within(key, "tokenizer"))  # it comes with that
+        for key in (*now, *dropped)
+        if before.get(key) != now.get(key) and not within(key, *ignored)
     }
-    fixed = FIXED if same_tokens else FIXED + TOKENS
+    fixed = marked(FIXED) if same_tokens else marked(FIXED, TOKENS)
+    if settings.checkpoint and not _is_one_model(before["checkpoint"], settings.checkpoint):
+        fixed.append("checkpoint")
     refused = [
         f"{key} ({old} to {new})" for key, (old, new) in changes.items() if within(key, *fixed)
     ]
-    if not same_tokens and not any(within(key, *TOKENS) for key in changes):
+    if not same_tokens and not any(within(key, *marked(TOKENS)) for key in changes):
         refused.append("the data or the tokenizer: the tokens differ")
-    if (
-        "checkpoint" in changes
-        and settings.checkpoint
-        and not _is_one_model(*changes["checkpoint"])
-    ):
-        refused.append("checkpoint ({} to {})".format(*changes["checkpoint"]))
     if now["train.steps"] < before["train.steps"]:
         refused.append(f"train.steps downwards ({before['train.steps']} to {now['train.steps']})")
     if refused:

@@ -15,8 +15,8 @@ from ..base.errors import UserError
 from ..base.formats import VERSIONS, read_json
 from ..base.machine import user_path
 from ..base.terminal import warn
-from ..config.settings import Settings
-from ..config.stored import StoredRun, flatten, read_yaml
+from ..config.settings import Settings, flatten
+from ..config.stored import StoredRun, read_yaml
 
 SETTINGS_FILES = (".run_id", "command.json", "config.yaml")
 
@@ -83,7 +83,9 @@ class RunFolder:
 
     def write_settings(self, settings: Settings) -> None:
         self.expecting(*SETTINGS_FILES).run_id()
-        command = {"format_version": VERSIONS["command"], "overrides": settings.typed}
+        command = {"format_version": VERSIONS["command"], "overrides": settings.command}
+        if settings.from_file:
+            command["from_file"] = settings.from_file
         atomic.write_json(self.claim("command.json"), command)
         text = yaml.safe_dump(settings.with_extras(), sort_keys=False, allow_unicode=True)
         atomic.write_text(self.claim("config.yaml"), text)
@@ -93,22 +95,24 @@ class RunFolder:
             return None
         stored = migrate.settings(read_yaml(self / "config.yaml"))
         if self.holds("command.json"):
-            typed = read_json(self / "command.json", "command")["overrides"]
+            command = read_json(self / "command.json", "command")
         else:
-            typed = migrate.overrides(stored, str(machine.default_cache_dir()))
-        return StoredRun(flatten(stored), typed, bool(self.checkpoints()))
+            command = {"overrides": migrate.overrides(stored, str(machine.default_cache_dir()))}
+        from_file = command.get("from_file", {})
+        return StoredRun(flatten(stored), command["overrides"], from_file, bool(self.checkpoints()))
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the rows of steps that will be run again, and any line that a kill cut short."""
+        """Drop the metrics of steps that will be run again, and any line that a kill cut short."""
         path, kept = self.claim("metrics.jsonl"), []
-        for line in path.read_text("utf-8", "replace").splitlines() if path.exists() else []:
+        logged = path.read_text("utf-8", "replace") if path.exists() else ""
+        for line in logged.splitlines():
             with contextlib.suppress(ValueError):
                 if json.loads(line)["step"] <= step:
                     kept.append(line + "\n")
         atomic.write_text(path, "".join(kept))
 
     def forget_logs(self) -> None:
-        """For an arm of an ablation that runs again. It has no weights to lose."""
+        """For a variant of an ablation that runs again. It has no weights to lose."""
         ownership.remove(self.path, ownership.written(self.path))
         shutil.rmtree(self / "wandb", ignore_errors=True)
 

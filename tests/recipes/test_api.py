@@ -71,5 +71,4 @@ def test_script_with_no_guard_gets_the_interpreter_after_triton_was_imported(sma
 
 @pytest.mark.parametrize("key", ["data.sources", "model.mixer_options", "ablate.arms"])
 def test_interpolation_of_a_number_where_a_container_belongs_is_refused(key):
-    with pytest.raises(gatefuse.UserError, match=f"{key} must be a (dict|list); got 0"):
-        gatefuse.run(f"{key}=${{seed}}")
+    assert refusal(f"{key}=${{seed}}").startswith(f"{key}: ")

@@ -8,13 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
-from omegaconf import OmegaConf
 
-from gatefuse.recipes.config.arguments import quote
-from gatefuse.recipes.config.stored import DEFAULTS
+from gatefuse.recipes.config.settings import DEFAULTS
 from running import ROOT, command, finish, read_json, refusal, settings_of, start, train, wandb_runs
 
 MISTAKES = {
@@ -46,20 +41,23 @@ MISTAKES = {
     "~tokenizer=[a,b]": "tokenizer must name one of its options",
     "hydra/job_logging=null": "which --hydra-help lists",
     "~evaluate": "evaluate cannot be deleted",
+    "~train.seq_len": "train.seq_len",
+    "hydra/launcher=basic": "leave out hydra/launcher",
     "=1": "cannot read '=1': write KEY=VALUE",
     "data.encoding=hex": "data.encoding must name a text encoding",
     f"run_dir={'x' * 300}": "File name too long",
     "recipe=finetune": "line 1: no column 'label'",
     "train.tokens=99": "train.steps and train.tokens each set the length",
-    "model.mixers=[shift]": "'shift' is none of recurrence, attention, window",
+    "model.mixers=[shift]": "model.mixers: 'shift' is none of",
     "recipe=compare": "needs compare.runs",
     "fused": "cannot read 'fused': write KEY=VALUE",
 }
 
 
 @pytest.mark.parametrize("mistake", MISTAKES, ids=lambda mistake: mistake[:30])
-def test_mistake_is_named_and_leaves_no_run(small, mistake):
+def test_mistake_is_named_and_leaves_no_run(small, mistake, capsys):
     message = command(*small, mistake)
+    assert "Error executing job" not in capsys.readouterr().err
     assert message.startswith("error: ")
     assert MISTAKES[mistake] in message
     assert "\n" not in message
@@ -78,10 +76,10 @@ def test_folder_that_cannot_be_made_is_named(small, key):
 
 
 @pytest.mark.parametrize(("argument", "code"), [("--help", 0), ("train.step=3", 1)])
-def test_help_and_typos_are_answered_without_torch(argument, code):
+def test_help_and_typos_are_answered_without_triton(argument, code):
     output = finish(start("-X", "importtime", ROOT / "train.py", argument), code)
     assert " hydra\n" in output
-    assert " torch\n" not in output
+    assert " triton\n" not in output  # which must wait until TRITON_INTERPRET is decided
     assert "Traceback" not in output
 
 
@@ -128,14 +126,6 @@ def test_command_line_beats_the_experiment():
     assert [op for op, backend in got.kernels.per_op().items() if backend == "eager"] == ["loss"]
 
 
-@settings(max_examples=200)
-@given(st.text(st.sampled_from("a é,=$${}[]'\"\\:/"), min_size=1))
-@example("${oc.env:HOME}")
-def test_any_quoted_text_arrives_as_typed(text):
-    parsed = OverridesParser.create().parse_override(f"key={quote(text)}").value()
-    assert OmegaConf.create({"key": parsed}).key == text
-
-
 def test_paths_with_signs_in_them_arrive_as_typed(small, short_documents):
     folder = Path("mes données, v=2 ${x}")
     folder.mkdir()
@@ -157,6 +147,33 @@ def test_sweep_gives_each_job_a_folder_and_a_finished_wandb_run(small):
     assert "nothing to rank" in runs[2]["summary"]["answer"]
 
 
+def test_sweep_takes_hydras_grammar_and_goes_on_after_a_mistake():
+    jobs = []
+    sweep = ("kernels=glob(e*)", "seed=range(2)", "model.mixers=[window],[window,attention]")
+    assert command("-m", *sweep, "hydra.sweep.dir=all", recipe=jobs.append) == 0
+    assert [(job.seed, len(job.model.mixers)) for job in jobs] == [(0, 1), (0, 2), (1, 1), (1, 2)]
+    assert jobs[0].run_dir == str(Path.cwd() / "all/0_kernels=eager_seed=0_model.mixers=-window-")
+    assert "more than 0" in command("-m", "train.steps=0,3", recipe=jobs.append)
+    assert [job.train.steps for job in jobs[4:]] == [3]
+    assert "needs a list of values" in command("-m", "optimizer.lr=interval(0,1)")
+
+
+def test_config_dir_adds_options_which_may_interpolate(capsys):
+    Path("mine/model").mkdir(parents=True)
+    sizes = "{width: 64, layers: 1, mlp_width: '${.width}', pooled_every: 0}"
+    Path("mine/model/square.yaml").write_text(sizes)
+    assert settings_of("--config-dir", "mine", "model=square", "model.width=8").model.mlp_width == 8
+    assert command("--help", "--config-dir=mine") == 0
+    assert "square, tiny" in capsys.readouterr().out
+
+
+def test_cfg_shows_the_overrides_and_runs_nothing(capsys):
+    assert command("train.steps=77", "--cfg", "job", "model=mini") == 0
+    shown = yaml.safe_load(capsys.readouterr().out)
+    assert (shown["train"]["steps"], shown["model"]["width"]) == (77, 384)
+    assert not Path("runs").exists()
+
+
 def test_help_has_a_line_for_every_key_under_its_recipe(capsys):
     assert command("train.steps=77", "--help") == 0
     text = capsys.readouterr().out
@@ -173,6 +190,6 @@ def test_architecture_beats_the_size_and_typed_keys_beat_both():
     assert settings_of("architecture=recurrent", "model.pooled_every=2").model.pooled_every == 2
 
 
-def test_the_rate_of_the_cpu_experiment_is_not_used_on_a_trained_model(trained):
+def test_the_learning_rate_of_the_cpu_experiment_is_not_used_on_a_trained_model(trained):
     assert settings_of("experiment=cpu").optimizer.lr > 0.01
     assert settings_of("experiment=cpu", f"checkpoint={trained}").optimizer.lr == 1e-3

@@ -3,40 +3,67 @@
 import shutil
 
 import pytest
+import torch
 
-from gatefuse.recipes.base import machine
-from running import command, settings_of
+from running import ROOT, command, finish, settings_of, start
+
+LAUNCHER = """
+import sys
+sys.path.insert(0, sys.argv.pop())
+import torch
+from gatefuse.recipes import cli
+cli.main(lambda job: print(job.device, torch._C._cuda_hasPrimaryContext(0)))
+"""
 
 
 @pytest.fixture
-def gpu(monkeypatch, tmp_path):
-    """Takes the driver's CUDA and the card's capability. torch is built for CUDA 13.0."""
-    (tmp_path / "version.py").write_text("cuda = '13.0'")
-    monkeypatch.setattr(machine, "_torch_folder", lambda: tmp_path)
-    return lambda *versions: monkeypatch.setattr(machine, "_cuda_driver", lambda: versions)
+def gpu(monkeypatch):
+    """Takes the GPU's compute capability."""
+
+    def install(*capability):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "init", lambda: None)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: capability >= (8, 0))
+
+    return install
 
 
-def test_old_driver_is_named_and_the_cpu_still_serves(gpu):
-    gpu(12, 9, 0)
-    assert "driver is for CUDA 12: update it" in command(recipe=print)
+def test_old_driver_is_named_and_the_cpu_still_serves(gpu, monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found 12040). Please ...")
+
+    gpu(9, 0)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    assert "too old (found 12040). Update the driver" in command(recipe=print)
     assert settings_of("trainer.accelerator=cpu").device == "cpu"
 
 
-def test_card_without_bf16_refuses_it_and_defaults_to_fp16(gpu):
-    gpu(13, 7, 5)
+@pytest.mark.gpu
+def test_settings_are_composed_without_a_cuda_context():
+    assert finish(start("-c", LAUNCHER, ROOT / "src")).endswith("cuda False\n")
+
+
+def test_cache_is_in_the_users_cache_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert settings_of().cache_dir == str(tmp_path / "gatefuse")
+
+
+def test_gpu_without_bf16_refuses_it_and_defaults_to_fp16(gpu):
+    gpu(7, 5)
     assert "no bf16: set precision=fp16" in command("precision=bf16", recipe=print)
     assert settings_of().precision == "fp16"
 
 
-def test_card_without_fp8_says_so(gpu):
-    gpu(13, 8, 6)
+def test_gpu_without_fp8_says_so(gpu):
+    gpu(8, 6)
     assert "8.9 or more: set precision=bf16" in command("precision=fp8", recipe=print)
-    gpu(13, 8, 9)
+    gpu(8, 9)
     assert settings_of("precision=fp8").precision == "fp8"
 
 
 def test_auto_is_eager_without_a_compiler_and_says_why(gpu, monkeypatch, capsys):
-    gpu(13, 9, 0)
+    gpu(9, 0)
     monkeypatch.setenv("CC", "cc")
     assert settings_of().kernels.default == "fused"
     monkeypatch.delenv("CC")

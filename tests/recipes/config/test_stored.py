@@ -4,8 +4,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
-from running import metric, read_config, refusal, settings_of, train
+from running import metric, read_config, read_json, refusal, settings_of, train
 
 OWN = ("optimizer=muon", "optimizer.beta1=0.8", "train.micro_batch_size=2", "precision=bf16")
 
@@ -81,6 +82,7 @@ def test_part_of_a_config_is_enough_and_its_text_stays_text(encoding):
     [
         ("train: {step: 3}", "a.yaml: unknown key train.step"),
         ("seed: 1\ntrain: [", "cannot read a.yaml, line 2"),
+        ("train: {steps: 3}\ntrain: {seq_len: 8}", "a.yaml, line 2: train is given twice"),
         ("- seed", "a.yaml must hold keys and values"),
         ("train: {steps: many}", "train.steps: Value 'many'"),
         ("model: null", "model"),
@@ -92,6 +94,48 @@ def test_bad_config_file_is_named(text, message):
     if text:
         Path("a.yaml").write_text(text)
     assert message in refusal("config=a.yaml")
+
+
+def test_file_means_numbers_names_and_texts_as_its_author_did():
+    source = "{source: files, train: 1e3, weight: 1e-1, text_column: no, header: no}"
+    Path("a.yaml").write_text(f"data: mixture\ndata.sources:\n  no: {source}\nwandb.group: 010")
+    got = settings_of("config=a.yaml", "data.sources.no.quoting=false")
+    expected = {"source": "files", "train": "1e3", "weight": 0.1, "text_column": "no"}
+    assert got.data.sources == {"no": expected | {"header": False, "quoting": False}}
+    assert got.wandb.group == "010"
+
+
+def test_budget_on_the_command_line_lifts_the_floor_of_a_fine_tuning_run(small):
+    Path("labelled.csv").write_text("text,label\n" + "a gate,this\na scan,that\n" * 9)
+    stored = settings_of("recipe=finetune", "data=files", "data.train=labelled.csv", *small[:5])
+    Path("config.yaml").write_text(yaml.safe_dump(stored.as_dict()))
+    again = settings_of("config=config.yaml").train
+    assert (again.epochs, again.min_steps) == (8, 200)
+    run_dir = train("config=config.yaml", "train.steps=5", "train.seq_len=16", "cache_dir=cache")
+    assert read_json(run_dir / "summary.json")["steps"] == 5
+    assert settings_of(f"run_dir={run_dir}").train.min_steps is None
+
+
+def test_another_architecture_replaces_all_that_any_architecture_sets(original):
+    fresh = settings_of("experiment=cpu", "architecture=transformer")
+    again = settings_of(f"config={original}/config.yaml", "architecture=transformer")
+    assert again.model == fresh.model
+
+
+@pytest.mark.parametrize("door", ["run_dir=run", "config=run/config.yaml"])
+def test_key_that_a_run_lacks_takes_its_declared_default_and_not_a_groups(run, door):
+    stored = read_config(run)
+    del stored["optimizer"]["lr"]
+    (run / "config.yaml").write_text(yaml.safe_dump(stored))
+    assert settings_of("experiment=cpu").optimizer.lr != 1e-3
+    assert settings_of(door).optimizer.lr == 1e-3
+
+
+def test_run_resumes_though_an_option_that_it_chose_is_gone(run):
+    command = (run / "command.json").read_text().replace('"optimizer=muon"', '"model=char"')
+    (run / "command.json").write_text(command)
+    assert "model=char" in command
+    assert read_json(train("run_dir=run", "train.steps=7") / "summary.json")["steps"] == 7
 
 
 def test_settings_are_frozen():

@@ -1,4 +1,4 @@
-"""A typed key is followed, refused or named in a warning."""
+"""A command-line override is followed, refused or named in a warning."""
 
 import pytest
 
@@ -16,6 +16,8 @@ from running import read_config, settings_of, train
         "data.label_column=kind",
         "tokenizer=bytes tokenizer.vocab_size=300",
         "optimizer=adamw optimizer.momentum=0.5",
+        "optimizer.name=sgd optimizer.momentum=0.5",
+        "optimizer=muon optimizer.options.nesterov=true",
         "data=files data.train=a data.valid=b data.valid_fraction=0.1",
         "activation_checkpointing=true cuda_graphs=true",
     ],
@@ -28,6 +30,7 @@ def test_key_that_the_job_does_not_read_is_named_and_not_refused(typed, capsys):
 
 def test_keys_that_are_read_get_no_warning(small, capsys):
     settings_of(*small, "data.text_column=body", "optimizer=muon", "optimizer.momentum=0.9")
+    settings_of("optimizer.name=sgd", "optimizer.options.nesterov=true", "cuda_graphs=false")
     assert not capsys.readouterr().err
 
 
