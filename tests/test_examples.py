@@ -65,7 +65,7 @@ def sharded(small, tmp_path_factory):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_gets_fp8_muon_fsdp_decoding_and_transformers(name, small, sharded):
     example, arguments = EXAMPLES[name], arguments_of(name, small)
-    run_dir = train(*arguments, CPU)
+    run_dir = train(*arguments)
 
     stored = last_checkpoint(run_dir)
     assert "momentum_buffer" in stored["optimizer"]["state"][f"{example.matrix}.weight"]

@@ -98,6 +98,7 @@ def test_its_runs_compare_as_they_did():
         assert [group[key] for group in got] == [group[key] for group in wanted]
 
 
+@INTERPRETS
 def test_its_ablation_and_a_new_one_form_one_history(arms_in_this_process):
     train(*COMMANDS["ablation"], CPU, "run_dir=results/new")
     page = train("recipe=dashboard", "dashboard.results=results") / "dashboard.html"

@@ -8,6 +8,8 @@ from running import ROOT, finish, start
 # Several jobs in one pair of ranks, which spares them the imports. RANK becomes each one's number.
 JOBS = """
 import json, os, sys
+if "plugins=" in sys.argv[2]:  # or a job on the CPU would start a process that has it
+    os.environ["TRITON_INTERPRET"] = "1"
 sys.path.insert(0, sys.argv[1])
 from dataclasses import replace
 from unittest.mock import patch

@@ -39,7 +39,7 @@ def test_micro_batches_of_1_and_100_tokens_give_the_gradient_of_101():
         torch.randint(9, (2, 2, 100)),
     )
     batch[0, 1, 1:] = -100
-    parts = sum(objective(rows, batch) for rows in batch.split(1))
+    parts = sum(objective(rows, batch)[0] for rows in batch.split(1))
     whole = objective.losses(batch, "mean")
     assert_close(*(torch.autograd.grad(x, model.embedding.weight)[0] for x in (parts, whole)))
 
@@ -47,7 +47,7 @@ def test_micro_batches_of_1_and_100_tokens_give_the_gradient_of_101():
 def test_clipping_bounds_the_gradient_that_the_optimiser_sees(small):
     run_dir = train(*small, "train.steps=1", "optimizer.clip=0.01", "run_dir=run")
     (saved,) = (run_dir / "checkpoints").iterdir()
-    state = torch.load(saved, weights_only=True)["optimizer_states"][0]["state"]
+    state = torch.load(saved, weights_only=True)["optimizer"]["state"]
     first_moment = torch.cat([each["exp_avg"].flatten() for each in state.values()])
     assert metric(run_dir, "train/grad_norm")[0] > 0.1
     assert float(first_moment.norm()) == pytest.approx(0.1 * 0.01, rel=1e-3)
