@@ -60,10 +60,10 @@ def _check_recipe(settings: Settings) -> None:
         raise UserError("evaluate.tasks needs lm-evaluation-harness: pip install lm-eval")
     if not options.tasks and (options.limit or options.num_fewshot is not None):
         raise UserError("evaluate.limit and evaluate.num_fewshot are read only with evaluate.tasks")
-    prompts = [each for each in (settings.prompt, settings.prompt_file) if each is not None]
-    if len(prompts) > 1:
+    has_prompt, has_file = settings.prompt is not None, settings.prompt_file is not None
+    if has_prompt and has_file:
         raise UserError("give prompt or prompt_file, not both")
-    if prompts and settings.recipe != "generate":
+    if (has_prompt or has_file) and settings.recipe != "generate":
         raise UserError("a prompt is read only with recipe=generate: add that")
 
 

@@ -52,7 +52,8 @@ CADENCES = ("train.validate_every", "train.validations")
 def settings_from(overrides: list[str], run: stored.StoredRun | None, config_name: str) -> Settings:
     """Command-line overrides beat `config=FILE`, which beats `run`, which beats `configs/`."""
     typed = parsed(overrides)
-    if len(budgets := [key for key in BUDGETS if typed.get(key) is not None]) > 1:
+    budgets = [key for key in BUDGETS if typed.get(key) is not None]
+    if len(budgets) > 1:
         raise UserError(f"{' and '.join(budgets)} each set the length of the run: give only one")
     file = stored.from_file(typed["config"], typed) if typed.get("config") else {}
     run = stored.handed_on(run, file | typed) if run else stored.StoredRun()
@@ -99,7 +100,7 @@ def compose(overrides: list[str], layers: list[Values], config_name: str) -> Val
     groups = [f"{group}={quote(str(options[group]))}" for group in options if group not in typed]
     config = hydra.compose(config_name, [*groups, *overrides, "+inherited=values"])
     for name in SECTIONS:
-        if name not in config.keys() or OmegaConf.is_interpolation(config, name):  # noqa: SIM118
+        if name not in config or OmegaConf.is_interpolation(config, name):
             raise UserError(f"{name} cannot be deleted or given a value: write {name}.KEY=VALUE")
     resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     return DEFAULTS | extras | flatten(resolved)

@@ -36,7 +36,8 @@ CONFIGS = "gatefuse.configs"
 
 def packaged_options(group: str) -> dict[str, Any]:
     """The content of each file in `configs/GROUP/`, by the option's name."""
-    files = [each for each in (resources.files(CONFIGS) / group).iterdir() if ".yaml" in each.name]
+    folder = resources.files(CONFIGS) / group
+    files = [file for file in folder.iterdir() if file.name.endswith(".yaml")]
     return {file.name.removesuffix(".yaml"): yaml.safe_load(file.read_bytes()) for file in files}
 
 
@@ -346,7 +347,9 @@ class Settings:
         return nested(flatten(self.as_dict()) | self.extras)
 
 
-SECTIONS = {name: kind for name, kind in get_type_hints(Settings).items() if is_dataclass(kind)}
+SECTIONS: dict[str, Any] = {
+    name: kind for name, kind in get_type_hints(Settings).items() if is_dataclass(kind)
+}
 
 
 def flatten(settings: dict[str, Any]) -> Values:

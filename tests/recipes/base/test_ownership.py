@@ -12,7 +12,7 @@ import pytest
 
 import gatefuse
 from gatefuse.recipes.base.ownership import RECORD
-from running import json_lines, metric, read_json, refusal, signal_after, train
+from running import ROOT, json_lines, metric, read_json, refusal, signal_after, train
 
 PASS = "gatefuse.recipes.tasks.objective:Objective.forward"
 
@@ -84,17 +84,17 @@ def test_any_order_of_stops_extensions_and_stray_files_gives_the_unbroken_run(sm
     assert len([*run_dir.glob("checkpoints/*"), *run_dir.glob("model/*.md")]) == len(strays) + 2
 
 
-def test_folder_with_no_record_is_adopted_with_the_checkpoints_that_bear_their_own_step(finished):
-    run_dir = shutil.copytree(finished, Path("run"))
-    (run_dir / RECORD).unlink()
-    (run_dir / "command.json").unlink()
-    saved = run_dir / "checkpoints"
-    copy = shutil.copy(saved / "step-000000004.ckpt", saved / "step-000000099.ckpt")
-    train("run_dir=run", "train.steps=9", "wandb.mode=disabled")
-    assert json_lines(run_dir / "resumes.jsonl")[0]["step"] == 6
+def test_folder_with_no_record_is_adopted_with_the_checkpoints_that_bear_their_own_step():
+    shutil.copytree(ROOT / "tests/release1/stored", Path(), dirs_exist_ok=True)
+    run_dir, saved = Path("adamw"), Path("adamw/checkpoints")
+    assert not (run_dir / RECORD).exists()
+    copy = shutil.copy(saved / "step-000000005.ckpt", saved / "step-000000099.ckpt")
+    intervals = ("train.steps=20", "train.checkpoint_every=18")
+    train("run_dir=adamw", *intervals, "trainer.accelerator=cpu", "wandb.mode=disabled")
+    assert json_lines(run_dir / "resumes.jsonl")[0]["step"] == 5
     assert sorted(saved.iterdir()) == [
-        saved / "step-000000008.ckpt",
-        saved / "step-000000009.ckpt",
+        saved / "step-000000018.ckpt",
+        saved / "step-000000020.ckpt",
         copy,
     ]
 
