@@ -1,9 +1,11 @@
 """Mixers and MLPs by name: the choices in `model.mixers` and `model.mlps`."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -105,3 +107,17 @@ def build_layer(
     if wanted is not None and wanted.default is wanted.empty:
         options = {"vocab_size": vocab_size} | options
     return factory(config, ops=ops, **options)
+
+
+def require_patches(plugins: list[str]) -> None:
+    """Raises ValueError unless each of these files or modules has been imported."""
+    if not plugins:
+        return
+    modules = list(sys.modules.values())
+    files = {Path(getattr(module, "__dict__", {}).get("__file__") or "").name for module in modules}
+    for name in plugins:
+        if name not in files and name not in sys.modules:
+            raise ValueError(
+                f"this model was trained with the plugin {name}, which changes gatefuse's own "
+                f"code: give plugins=[{name}], or in Python import that first"
+            )

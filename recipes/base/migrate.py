@@ -35,8 +35,15 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "embedding_norm": False,
         "zero_init": False,
     },
+    "data": {"split": "position"},
     "optimizer": {"matrix_lr_scale": 3.33, "vector_lr_scale": 1.67, "options": {}},
-    "train": {"min_steps": None, "validations": None, "keep_best": False, "final_model": "last"},
+    "train": {
+        "min_steps": None,
+        "validations": None,
+        "keep_best": False,
+        "final_model": "last",
+        "validation_unit": "tokens",
+    },
     "finetune": {
         "task": "classify",
         "label_smoothing": 0.0,
@@ -152,7 +159,8 @@ def _checkpoint(stored: Record) -> Record:
     """`with_vocabulary` and `for_model` finish this, since they need more than the file."""
     if stored["format_version"] >= 3:
         return stored
-    stored = {"tokenizer": None, "best": None, "fp8": None, "plugins": None} | _task(stored)
+    stored = {"tokenizer": None, "best": None, "fp8": None} | _task(stored)
+    stored |= {"plugins": None, "patches": []}  # they were not recorded
     stored["settings"] = settings(stored["settings"])
     if stored["format_version"] == 1:
         train, figures = stored["settings"]["train"], stored["metrics"]["figures"]

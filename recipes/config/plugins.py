@@ -20,6 +20,7 @@ from ..base.errors import UserError, reason
 from ..base.formats import sha256_of
 from ..base.machine import user_path
 from ..base.terminal import warn
+from . import patches
 from .settings import OptimizerSettings, Settings
 
 CAPTURE_REMEDY = (
@@ -30,7 +31,9 @@ Factory = TypeVar("Factory", bound=Callable[..., torch.optim.Optimizer])
 # The built-in ones are built in training/optimizer.py.
 OPTIMIZERS = Registry[Any]("optimizer", dict.fromkeys(["adamw", "muon", "tuned"]))
 REGISTRIES: list[Registry[Any]] = [PLUGINS, MIXERS, MLPS, OPTIMIZERS]
-_from_files: list[tuple[Registry[Any], str]] = []  # each registry and name that a file has filled
+
+_undo_files = contextlib.ExitStack()  # of what the last job's files have registered and patched
+_changing_models: set[str] = set()  # the plugins that act on a model which does not name them
 
 
 def register_optimizer(name: str) -> Callable[[Factory], Factory]:
@@ -42,21 +45,18 @@ def register_optimizer(name: str) -> Callable[[Factory], Factory]:
 
 
 def load(settings: Settings) -> None:
-    """Every process of a job calls this. What an earlier job's files registered is forgotten."""
-    while _from_files:
-        registry, name = _from_files.pop()
-        registry.remove(name)
+    """Every process of a job calls this. What an earlier job's files did is undone."""
+    _undo_files.close()
     for entry in dict.fromkeys(settings.plugins):
         path = user_path(entry)
         if path.suffix == ".py" and not path.is_file():
             raise UserError(
                 f"plugins: there is no file {entry}; give a .py file or a module's name"
             )
-        with blaming(f"plugin {entry}"), _importing_from(path.absolute().parent):
-            if path.suffix == ".py":
-                _run_file(path)
-            else:
-                importlib.import_module(entry)
+        is_file = path.suffix == ".py"
+        if is_file or entry not in sys.modules:
+            with blaming(f"plugin {entry}"), _importing_from(path.absolute().parent):
+                _import(entry, is_file)
     for switch, backend in settings.kernels.per_op().items():
         known = offering(switch)
         if backend not in ("fused", "eager", *known):
@@ -78,22 +78,51 @@ def _importing_from(folder: Path) -> Iterator[None]:
         sys.path = before
 
 
+def _import(entry: str, is_file: bool) -> None:
+    imported = set(sys.modules)
+    before = patches.snapshot()
+    known = {registry.kind: dict(registry.origins) for registry in REGISTRIES}
+    try:
+        if is_file:
+            _run_file(user_path(entry))
+        else:
+            importlib.import_module(entry)
+    finally:
+        replaced = patches.replaced_since(before)
+        added = [
+            (registry, name)
+            for registry in REGISTRIES
+            for name, origin in registry.origins.items()
+            if origin is not known[registry.kind].get(name)
+        ]
+        if is_file:
+            _undo_files.callback(patches.undo, replaced)
+            _undo_files.callback(_changing_models.discard, Path(entry).name)
+        for registry, name in added if is_file else []:
+            # A module that the file was the first to import will not run a second time.
+            definer = registry.origins[name].module
+            stays = definer and definer.__name__ not in {*imported, _module_name(entry)}
+            if not stays and name not in known[registry.kind]:
+                _undo_files.callback(registry.remove, name)
+    if replaced or not added:  # with nothing to choose by name, it can only be there to patch
+        _changing_models.add(Path(entry).name)
+
+
+def _module_name(file: str | Path) -> str:
+    return f"gatefuse_plugin_{Path(file).stem}"
+
+
 def _run_file(path: Path) -> None:
     """Anew for every job, and from its source, so that an edit between two jobs counts."""
-    name = f"gatefuse_plugin_{path.stem}"
-    spec: Any = importlib.util.spec_from_file_location(name, path.resolve())
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    imported = set(sys.modules)
-    known = {registry.kind: set(registry) for registry in REGISTRIES}
-    try:
-        exec(compile(path.read_bytes(), spec.origin, "exec"), vars(module))
-    finally:
-        for registry in REGISTRIES:
-            for entry in set(registry) - known[registry.kind]:
-                # A module that the file was the first to import will not run a second time.
-                definer = registry.origins[entry].module
-                if definer is None or definer.__name__ in imported:
-                    _from_files.append((registry, entry))
+    spec: Any = importlib.util.spec_from_file_location(_module_name(path), path.resolve())
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    _undo_files.callback(sys.modules.pop, spec.name, None)
+    exec(compile(path.read_bytes(), spec.origin, "exec"), vars(module))
+
+
+def patching(settings: Settings) -> list[str]:
+    """The names of the job's plugins without which its model would be another."""
+    return [name for name in source_digests(settings) if name in _changing_models]
 
 
 @contextlib.contextmanager

@@ -94,6 +94,8 @@ class DataSettings:
     train: Paths = None  # files and tokens: a file, a folder, a glob or a list of them
     valid: Paths = None  # files and tokens: the same; without it, a part of `train` is held out
     valid_fraction: Annotated[float, up_to(0.5), NO_VALID] = 0.05  # the part held out
+    # how that part is chosen: by a document's content, or as stored runs did, by its position
+    split: Annotated[str, one_of("content", "position")] = "content"
     # in any letter case; a number from 1 where header=false
     text_column: Annotated[str, TEXT, COLUMNS, GENERATE, PREDICT] = "text"
     label_column: Annotated[Text, LABELS] = None  # likewise, for classifiers; by default `label`
@@ -162,10 +164,12 @@ class TrainSettings:
     validations: Positive[int | None] = None  # or: this many in the run
     checkpoint_every: Positive[int] = MISSING  # steps between checkpoints
     keep_checkpoints: Positive[int] = 2  # older ones are deleted
-    keep_best: bool = False  # also keep the model of the lowest validation loss, in best/
+    keep_best: bool | None = None  # the best model, in best/; by default if the data repeats
     final_model: Annotated[str, one_of("last", "best")] = "last"  # what model/ holds
     keep_every: Positive[int | None] = None  # also keep a model every so many steps, in models/
     validation_tokens: Positive[int | None] = MISSING  # the most scored, per source; null for all
+    # what that counts: bytes of text, which cuts alike under any tokenizer, or tokens
+    validation_unit: Annotated[str, one_of("bytes", "tokens")] = "bytes"
 
     @property
     def rows_per_pass(self) -> int | None:

@@ -35,10 +35,11 @@ COPIED = ("generation_config.json", "chat_template.jinja")  # if the model's fol
 
 def check_export(stored: StoredModel, folder: Path) -> None:
     """Raises if `stored` cannot be exported, or if that would change a file of the user's."""
-    plugins = [choice for choice in choices_of(stored.config) if not choice.is_built_in]
+    plugins = [f"its {choice}" for choice in choices_of(stored.config) if not choice.is_built_in]
+    plugins += [f"the patch in {name}" for name in stored.patches]
     if plugins:
         raise UserError(
-            f"{stored.path} cannot be exported: its {plugins[0]} is a plugin's, whose code "
+            f"{stored.path} cannot be exported: {plugins[0]} is a plugin's, whose code "
             "needs gatefuse. In transformers, import gatefuse.hf and the plugin, and load the model"
         )
     try:

@@ -6,7 +6,7 @@ model's also holds `chat_template.jinja`, for transformers.
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from ...models import LanguageModel, ModelConfig
+from ...models.registry import require_patches
 from ..base import atomic, machine, migrate
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, Record, read_json, sha256_of
@@ -42,6 +43,7 @@ class StoredModel:
     tokenizer: Tokenizer
     seq_len: int  # of the sequences that it was trained on
     task: TaskSpec
+    patches: list[str] = field(default_factory=list)  # plugins that changed the model's code
     checkpoint: dict[str, Any] | None = None  # mapped, so that a live run may prune the file
 
     @classmethod
@@ -62,10 +64,11 @@ class StoredModel:
             config = ModelConfig(**stored["model"])
             architecture, seq_len = str(stored["architecture"]), int(stored["seq_len"])
             task = TaskSpec.from_stored(stored)
+            patches = [str(name) for name in stored.get("patches", [])]
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged: {reason(error)}") from None
         tokenizer = Tokenizer.from_file(path / "tokenizer.json")
-        return cls(path, config, architecture, tokenizer, seq_len, task)
+        return cls(path, config, architecture, tokenizer, seq_len, task, patches)
 
     @classmethod
     def _of_checkpoint(cls, path: Path) -> "StoredModel":
@@ -83,6 +86,7 @@ class StoredModel:
             Tokenizer.from_json(stored["tokenizer"]),
             settings["train"]["seq_len"],
             TaskSpec.from_stored(stored),
+            stored["patches"],
             stored,
         )
 
@@ -105,6 +109,10 @@ class StoredModel:
 
         A marker that the task adds to the vocabulary starts near the mean of the other tokens.
         """
+        try:
+            require_patches(self.patches)
+        except ValueError as error:
+            raise UserError(f"{self.path}: {error}") from None
         file = self.path if self.checkpoint else self.path / "model.safetensors"
         try:
             if self.checkpoint:
@@ -139,6 +147,7 @@ class StoredModel:
             "eos_token_id": self.tokenizer.end_of_text,
             "seq_len": self.seq_len,
             "model": asdict(self.config),
+            "patches": self.patches,
             **self.task.to_stored(),
             **self._keys_for_transformers(),
         }

@@ -10,7 +10,7 @@ from .. import tasks
 from ..base.errors import UserError
 from ..base.formats import Record, digest
 from ..config.mixtures import reads_pairs
-from ..config.plugins import require_registered, source_digests
+from ..config.plugins import patching, require_registered, source_digests
 from ..config.settings import Settings
 from ..data.loading import load
 from ..data.mixture import Data
@@ -97,6 +97,7 @@ class Job:
             self.corpus.tokenizer,
             self.settings.train.seq_len,
             self.task.spec,
+            patching(self.settings),
         )
 
     @property

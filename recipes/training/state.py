@@ -19,7 +19,7 @@ from ...models.precision import DTYPES
 from ...models.roles import roles_of
 from ..base import migrate
 from ..base.formats import Record
-from ..config.plugins import CAPTURE_REMEDY, blaming
+from ..config.plugins import CAPTURE_REMEDY, blaming, patching
 from ..tasks.objective import Objective
 from . import optimizer, sharding
 from .best import BestModel
@@ -169,6 +169,7 @@ class TrainState:
             "fp8": self.fp8.state_dict() if self.fp8 else None,
             "settings": self.settings.as_dict(),
             "plugins": self.job.plugins,
+            "patches": patching(self.settings),
             "tokenizer": self.job.corpus.tokenizer.to_json(),
             **self.job.task.spec.to_stored(),
             "best": self.best.kept,

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ..kernels import select
 from ..models.config import ModelConfig
 from ..models.layers import INIT_STD
+from ..models.registry import require_patches
 from ..models.states import State, map_tensors
 from ..models.trunk import Reading, Trunk
 from .cache import StateLayer
@@ -37,6 +38,7 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
                 'an export has no fused kernels: for kernels="fused", import gatefuse.hf and '
                 "load it without trust_remote_code"
             )
+        require_patches(getattr(config, "patches", []))
         self.add_trunk(ModelConfig(**config.model), config.vocab_size, select(config.kernels))
         self.gradient_checkpointing = False
         self._awaits_weights = False

@@ -152,6 +152,35 @@ def test_run_stores_the_hash_of_each_plugin_and_a_resume_notes_an_edit(small):
     assert json_lines(run_dir / "resumes.jsonl")[0]["changes"]["plugins"] == [before, after]
 
 
+PATCH = """
+from gatefuse.models import SwiGLUMLP
+forward = SwiGLUMLP.forward
+SwiGLUMLP.forward = lambda self, x: 9 * forward(self, x)
+"""
+
+
+def test_patch_holds_for_its_own_job_and_its_model_asks_for_it(small):
+    plain = metric(train(*small))
+    patched = metric(train(*small, plugin(PATCH), "run_dir=run"))
+    assert patched != plain
+    assert metric(train(*small, plugin(PATCH))) == patched
+    assert metric(train(*small)) == plain
+
+    evaluation = (*small, "recipe=evaluate", "evaluate.max_tokens=150")
+    for stored in ("run", max(Path("run/checkpoints").iterdir())):
+        assert "give plugins=[mine.py]" in refusal(*evaluation, f"checkpoint={stored}")
+    with pytest.raises(gatefuse.UserError, match=r"mine\.py"):
+        gatefuse.load("run")
+    got = gatefuse.run(*evaluation, "checkpoint=run", plugin(PATCH))["val_loss"]
+    assert got == pytest.approx(metric(Path("run"), "val/loss")[-1])
+    assert "mine.py" in refusal("recipe=export", "checkpoint=run", "run_dir=out", plugin(PATCH))
+
+
+def test_model_that_was_trained_with_a_plugins_kernel_runs_without_it(small):
+    train(*small, plugin("register_backend('mine', swiglu=eager.swiglu)"), "run_dir=run")
+    assert gatefuse.run("recipe=generate", "checkpoint=run", "prompt=a")["rows"]
+
+
 def test_plugin_may_be_a_module_and_a_missing_one_is_named(small):
     assert "there is no file absent.py" in refusal(*small, "plugins=[absent.py]")
     assert "No module named 'absent'" in refusal(*small, "plugins=absent")
