@@ -22,6 +22,7 @@ COMMANDS = read_json(STORED / "commands.json")
 METRICS = read_json(STORED / "metrics.json")
 OUTPUTS = read_json(STORED / "outputs.json")
 CPU = "trainer.accelerator=cpu"
+RELEASE_2_DEFAULTS = ["data.split=position", "train.validation_unit=tokens"]
 STOPPED = [pytest.param(name, marks=INTERPRETS) if "fp8" in name else name for name in METRICS]
 
 
@@ -75,7 +76,7 @@ def test_stopped_run_resumes_by_its_command(name):
 
 @pytest.mark.parametrize("name", ["gated", "transformer"])
 def test_its_command_gives_the_same_losses_in_a_new_run(name):
-    assert_same_run(train(*COMMANDS[name], CPU), name)
+    assert_same_run(train(*COMMANDS[name], *RELEASE_2_DEFAULTS, CPU), name)
 
 
 @pytest.mark.parametrize("name", ["chat", "regression", "export", "evaluation"])
@@ -100,7 +101,7 @@ def test_its_runs_compare_as_they_did():
 
 @INTERPRETS
 def test_its_ablation_and_a_new_one_form_one_history(arms_in_this_process):
-    train(*COMMANDS["ablation"], CPU, "run_dir=results/new")
+    train(*COMMANDS["ablation"], *RELEASE_2_DEFAULTS, CPU, "run_dir=results/new")
     page = train("recipe=dashboard", "dashboard.results=results") / "dashboard.html"
     key = read_json(Path("results/new/results.json"))["workload_key"]
     old_key = read_json(Path("results/results.json"))["workload_key"]
