@@ -1,5 +1,7 @@
 """The task heads: a linear layer on the mean of each document's final hidden states."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,6 +44,9 @@ class Classifier(LanguageModel):
         smoothing = {"label_smoothing": self.label_smoothing} if self.label_smoothing else {}
         return self.cross_entropy(means, self.head.weight, targets, reduction, **smoothing)
 
+    def loss_of_guessing(self) -> float:
+        return math.log(self.head.out_features)
+
     def head_flops(self) -> float:
         return 0  # once a document
 
@@ -72,7 +77,13 @@ class MultiLabelClassifier(_DenseHead):
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(outputs, targets, reduction="none")
 
+    def loss_of_guessing(self) -> float:
+        return self.head.out_features * math.log(2)
+
 
 class Regressor(_DenseHead):
     def errors(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return (outputs - targets).square()
+
+    def loss_of_guessing(self) -> float:
+        return 1.0  # the targets are standardised

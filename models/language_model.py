@@ -1,5 +1,6 @@
 """The language model: the trunk, with its embedding as the head."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -87,6 +88,9 @@ class LanguageModel(Trunk):
             return losses.task
         weight = self.count_targets(targets) if reduction == "sum" else 1
         return losses.task + weight * sum(losses.added.values())
+
+    def loss_of_guessing(self) -> float:
+        return math.log(self.embedding.num_embeddings)
 
     def head_flops(self) -> float:
         """Of a token's forward and backward pass."""

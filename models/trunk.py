@@ -79,6 +79,8 @@ class Trunk(nn.Module):
         else:
             tokens, embedded = inputs, self.embedding(inputs)
         x, residual = self._start_stream(self.embedding_norm(embedded))
+        if not x.numel():  # no layer need take an empty text
+            return Reading(x, state, Report([], []), [])
         recompute = (recompute or self.activation_checkpointing) and torch.is_grad_enabled()
 
         states, reports, streams = [], [], []

@@ -20,11 +20,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._muon import MIN_NORM, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS
 from ._device_functions import dot, downcast, upcast
-from ._launch import INTERPRETED, cdiv, is_hopper, launch, next_power_of_2
+from ._launch import INTERPRETED, cdiv, is_hopper, is_turing, launch, next_power_of_2
 
 BLOCK_K = 128 if INTERPRETED else 64
 NUM_WARPS, NUM_STAGES = 4, 3
 MAX_BLOCK = 128  # without TMA, the addresses of so large a tile outgrow the registers
+TURING_BLOCKS = 32, 16  # with no tensor cores for bf16, the operands lie in registers too
 
 
 @triton.jit
@@ -133,6 +134,9 @@ def _matmul(
     columns = b.shape[2]
     by_tma = is_hopper(a.device) and rows % 8 == 0 and columns % 8 == 0 and depth % 8 == 0
     block = next_power_of_2(min(rows, columns), 64, MAX_BLOCK if by_tma else 64)
+    block_k = BLOCK_K
+    if is_turing(a.device):
+        block, block_k = TURING_BLOCKS
     tiles_m = cdiv(rows, block)
     tiles = tiles_m * (tiles_m + 1) // 2 if symmetric else tiles_m * cdiv(columns, block)
     out = a.new_empty(count, rows, columns)
@@ -140,8 +144,8 @@ def _matmul(
         stacked_matmul_kernel,
         count * tiles,
         a.device,
-        a=_operand(a, block, BLOCK_K),
-        b=_operand(b, BLOCK_K, block),
+        a=_operand(a, block, block_k),
+        b=_operand(b, block_k, block),
         addend=None if addend is None else _operand(addend, block, block),
         out=_operand(out, block, block),
         trace=trace,
@@ -156,7 +160,7 @@ def _matmul(
         SYMMETRIC=symmetric,
         MIN_TRACE=MIN_NORM**2,
         BLOCK=block,
-        BLOCK_K=BLOCK_K,
+        BLOCK_K=block_k,
         num_warps=NUM_WARPS,
         num_stages=NUM_STAGES,
     )

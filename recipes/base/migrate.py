@@ -243,6 +243,17 @@ def for_model(checkpoint: Record, model: Any) -> Record:
     return checkpoint | {"roles": roles, "optimizer": {"state": state, "groups": []}, "fp8": fp8}
 
 
+def why_tokens_may_differ(checkpoint: Record) -> str:
+    """To follow the refusal of a resume."""
+    if checkpoint["format_version"] >= 3:
+        return ""
+    return (
+        ". If the data has not changed, the gatefuse that began this run misread it: it dropped "
+        "parts of some conversations and tables, and took other tools' files for shards. "
+        "CHANGELOG.md lists the cases"
+    )
+
+
 def _role(name: str, axes: int) -> str:
     if axes <= 1:
         return "vector"

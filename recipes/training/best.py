@@ -2,11 +2,17 @@
 
 import math
 
+from torch import Tensor
+
 from ...models import LanguageModel
 from ...models.states import map_tensors
 from ..base.formats import Record
 from ..tasks.task import Task
-from .sharding import load_weights, whole
+from .sharding import gathered, load_gathered
+
+
+def _copy_on_host(weight: Tensor) -> Tensor:
+    return weight if weight.is_meta else weight.to("cpu", copy=True)
 
 
 class BestModel:
@@ -21,7 +27,7 @@ class BestModel:
     def consider(self, step: int, scores: Record) -> None:
         is_best = not self.kept or self._merit(scores) >= self._merit(self.kept["scores"])
         if self.wanted and is_best:
-            weights = map_tensors(lambda w: whole(w).to("cpu", copy=True), self.model.state_dict())
+            weights = map_tensors(_copy_on_host, gathered(self.model.state_dict()))
             self.kept = {"step": step, "scores": scores, "weights": weights}
 
     def _merit(self, scores: Record) -> tuple[float, float]:
@@ -34,5 +40,5 @@ class BestModel:
         """Puts the weights back in the model, and returns what the summary then says of it."""
         if not (self.wanted and self.kept):
             return {}
-        load_weights(self.model, self.kept["weights"])
+        load_gathered(self.model, self.kept["weights"])
         return self.kept["scores"] | {"best_step": self.kept["step"]}

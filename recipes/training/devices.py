@@ -32,12 +32,12 @@ def fabric_for(job: Job) -> Iterator[Fabric]:
     try:
         yield fabric
     except torch.OutOfMemoryError:
-        is_chosen = trainer.shards or job.settings.train.micro_batch_size == "auto"
-        remedy = "lower train.micro_batch_size" if is_chosen else "set train.micro_batch_size=auto"
+        remedy = "lower train.micro_batch_size, which leaves the results as they are"
+        if job.micro_batch_size == 1:
+            remedy = "set activation_checkpointing=true, or lower train.seq_len"
         raise OutOfMemory(
             f"out of memory with {job.micro_batch_size} sequences of "
-            f"{job.settings.train.seq_len} tokens a micro-batch: {remedy}, "
-            "which leaves the results as they are"
+            f"{job.settings.train.seq_len} tokens a micro-batch: {remedy}"
         ) from None
 
 

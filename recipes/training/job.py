@@ -83,11 +83,20 @@ class Job:
                 f"model, give another run_dir and checkpoint={folder}"
             )
         folder.expecting(*SETTINGS_FILES, "metrics.jsonl", "summary.json", "model")
-        if train.keep_best:
+        if self.keeps_best:
             folder.expecting("best")
-        if train.keep_every:
-            kept = range(train.keep_every, train.steps + 1, train.keep_every)
-            folder.expecting(*(f"models/step-{step}" for step in kept))
+        for path in (folder / "models").glob("step-*") if train.keep_every else []:
+            step = path.name.removeprefix("step-")
+            if step.isdecimal() and int(step) in range(0, train.steps + 1, train.keep_every or 1):
+                folder.expecting(f"models/{path.name}")
+
+    @property
+    def keeps_best(self) -> bool:
+        """By default, if the run can overfit and `model/` would not hold the best anyway."""
+        train = self.settings.train
+        if train.keep_best is not None:
+            return train.keep_best
+        return self.batches.epochs(train.steps) > 1 and train.final_model != "best"
 
     def model_folder(self, name: str) -> StoredModel:
         return StoredModel(

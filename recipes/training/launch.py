@@ -1,20 +1,41 @@
 """Starts the training loop: in this process, or in one process for each device."""
 
 from ..base import machine, processes
-from ..base.errors import ProcessDied, UserError
+from ..base.errors import OutOfMemory, ProcessDied, UserError
 from ..base.formats import Record
+from ..base.terminal import say
 from ..config import plugins
 from ..config.settings import Settings
 from .job import Job
 
 
 def launch(job: Job) -> Record:
-    """Returns the run's summary."""
+    """Returns the run's summary. Unless its size is given, a micro-batch shrinks until it fits."""
+    trainer = job.settings.trainer
+    if job.settings.train.micro_batch_size is not None:
+        return _start(job)
+    if trainer.under_torchrun and trainer.world_size > 1:  # no rank can start the others again
+        can_try = trainer.accelerator == "gpu" and not trainer.shards
+        return _start(job.with_train(micro_batch_size="auto") if can_try else job)
+    while True:
+        size = job.micro_batch_size
+        try:
+            return _start(job)
+        except OutOfMemory:
+            if size == 1:
+                raise
+        smaller = max(each for each in range(1, size // 2 + 1) if size % each == 0)
+        say(f"Out of memory with {size} sequences in a micro-batch; going on with {smaller}")
+        job = job.with_train(micro_batch_size=smaller)
+
+
+def _start(job: Job) -> Record:
     trainer = job.settings.trainer
     if trainer.world_size == 1 or machine.torchrun_layout():
         from .loop import train  # only now, so that a mistake in the data is reported at once
 
-        return train(job)[-1]
+        _, _, summary = train(job)
+        return summary
     if trainer.num_nodes > 1:
         raise UserError("trainer.num_nodes is over 1: start each node with torchrun")
     try:
@@ -26,4 +47,4 @@ def launch(job: Job) -> Record:
 
 def _run_rank(settings: Settings) -> Record:
     plugins.load(settings)
-    return launch(Job.prepare(settings))
+    return _start(Job.prepare(settings))

@@ -1,11 +1,9 @@
 """One training run, from a prepared job to a finished run folder."""
 
-from lightning.fabric import Fabric
-
 from ...models import LanguageModel
 from ..base.errors import Stopped
 from ..base.formats import Record
-from ..config.stored import changes_since
+from ..base.terminal import say
 from ..folders import checkpoints
 from . import preflight
 from .budget import steps_for_seconds
@@ -16,6 +14,7 @@ from .metrics import Metrics, Step, is_due
 from .micro_batch import with_largest_micro_batch
 from .parallel import require_agreement, stop_signal
 from .profiling import Profiler
+from .resuming import starting_point
 from .state import TrainState, initial_model
 
 
@@ -35,13 +34,17 @@ def train(
         if job.settings.train.seconds:
             job = job.with_steps(steps_for_seconds(job, fabric))
         job.check_folder()
+        model = model or initial_model(job)
         log.lock_folder()
         clear_memory(fabric.device)
 
         every = job.settings.train
         last_step = last_step or every.steps
         stores = arm is None
-        state, metrics, changes = _start(job, fabric, model or initial_model(job), last_step)
+        checkpoint, changes = starting_point(job, fabric)
+        state = TrainState(job, fabric, model, checkpoint)
+        metrics = Metrics(state, last_step, checkpoint["metrics"] if checkpoint else {})
+        del checkpoint  # it maps a file, which would keep its disk space after it is pruned
         with stop_signal(fabric) as signal_received:
             log.begin(state, last_step, changes)
             profiler = Profiler(state, last_step)
@@ -62,7 +65,9 @@ def train(
                 if validates:
                     rows[-1] |= metrics.add_scores(state.validate())
                 log.write(rows)
-                if validates and every.keep_best and metrics.improved and stores:
+                if step == last_step:
+                    metrics.require_no_divergence()
+                if validates and job.keeps_best and metrics.improved and stores:
                     _save_model(state, "best")
                 if keeps and stores:
                     _save_model(state, f"models/step-{step}")
@@ -75,24 +80,16 @@ def train(
             figures = metrics.figures() | state.best.restore()
             if stores:
                 _save_model(state, "model")
-            return state, metrics.steps, log.finish(figures)
+            summary = log.finish(figures)
+            if fabric.is_global_zero and job.folder.holds("best"):
+                _name_the_best(job, summary)
+            return state, metrics.steps, summary
 
 
-def _start(
-    job: Job, fabric: Fabric, model: LanguageModel, last_step: int
-) -> tuple[TrainState, Metrics, Record]:
-    """From the newest checkpoint, if there is one; with the settings that have changed since."""
-    checkpoint = checkpoints.newest(job.folder, quiet=not fabric.is_global_zero)
-    found = {"the newest checkpoint": checkpoint and checkpoint["step"]}
-    require_agreement(fabric, found, "put run_dir on storage that every node sees")
-    changes: Record = {}
-    if checkpoint:
-        same_tokens = checkpoint["data_fingerprint"] == job.corpus.fingerprint
-        changes = changes_since(checkpoint["settings"], job.settings, same_tokens)
-        if checkpoint["plugins"] not in (None, job.plugins):
-            changes["plugins"] = [checkpoint["plugins"], job.plugins]
-    state = TrainState(job, fabric, model, checkpoint)
-    return state, Metrics(state, last_step, checkpoint["metrics"] if checkpoint else {}), changes
+def _name_the_best(job: Job, summary: Record) -> None:
+    if summary["val_best_loss"] != summary["val_loss"]:
+        best = f"The lowest validation loss was {summary['val_best_loss']:.4f}"
+        say(f"{best}: that model is in {job.folder / 'best'}")
 
 
 def _save_model(state: TrainState, name: str) -> None:

@@ -18,6 +18,8 @@ from .state import TrainState
 from .timing import WARMUP_STEPS, Timestamp, after_warmup
 
 COMPILING_STEPS = 3
+FAR_ABOVE = 1.5  # times the loss of guessing, or the first loss if that is higher
+LAST_STEPS = 9  # whose median is the loss at which a run ends
 CLOCKS = ("perf/train_seconds", "perf/steady_seconds")
 SCORES = (
     "loss",
@@ -124,6 +126,17 @@ class Metrics:
                 raise _diverged(f"the weights after step {through} are not finite")
         return rows
 
+    def require_no_divergence(self) -> None:
+        """At the last step. A run that overfits has a high validation loss alone, and passes."""
+        guessing = self.state.model.loss_of_guessing()
+        final = statistics.median(step.loss for step in self.steps[-LAST_STEPS:])
+        held_out = self.latest.get("val/loss") or math.inf
+        if final > FAR_ABOVE * max(guessing, self.latest["first_loss"]) and held_out > guessing:
+            raise _diverged(
+                f"the run has diverged: its loss ends at {final:.4g}, and guessing gives "
+                f"{guessing:.4g}"
+            )
+
     def _is_logged(self, step: int) -> bool:
         train = self.job.settings.train
         return any(is_due(step, n, self.last_step) for n in (train.log_every, train.validate_every))
@@ -135,6 +148,7 @@ class Metrics:
             figures = f"loss {step.loss:.4g}, gradient norm {step.grad_norm:.4g}"
             raise _diverged(f"step {step.number} is not finite ({figures})")
         self.steps.append(step)
+        self.latest.setdefault("first_loss", step.loss)
         self.latest["perf/train_seconds"] += step.seconds
         # The first steps compile and capture, so they count later, at the pace of the next one.
         late = min(COMPILING_STEPS, self.last_step - self.steps[0].number)

@@ -6,7 +6,7 @@ Every rank must make the same calls. A tensor that is not sharded passes through
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ...models.states import map_tensors
@@ -43,8 +43,24 @@ def own_rows(weights: list[Tensor], rows: Tensor) -> Tensor:
 
 
 def gathered(nested: Any) -> Any:
-    """Sharded tensors go to the CPU, one at a time, since a device may not hold them all."""
-    return map_tensors(lambda x: x.full_tensor().cpu() if isinstance(x, DTensor) else x, nested)
+    """Sharded tensors go, one at a time, to the first rank's CPU. The others keep only shapes."""
+
+    def gather(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        return tensor.full_tensor().to("cpu" if distributed.get_rank() == 0 else "meta", copy=True)
+
+    return map_tensors(gather, nested)
+
+
+def load_gathered(module: nn.Module, weights: Record) -> None:
+    """The reverse of `gathered`: the first rank sends each of the others its parts."""
+    for name, own in module.state_dict().items():
+        stored = weights[name]
+        if isinstance(own, DTensor):
+            stored = torch.empty_like(stored, device=own.device) if stored.is_meta else stored
+            stored = distribute_tensor(stored, own.device_mesh, own.placements, src_data_rank=0)
+        own.copy_(stored)
 
 
 def sharded_like(weight: Tensor, nested: Any) -> Any:

@@ -26,6 +26,7 @@ from .best import BestModel
 from .job import Job
 from .parallel import is_distributed, parallel_for
 from .perturbing import Perturbations
+from .repeatable import repeatable_embeddings
 
 
 def initial_model(job: Job, ops: Ops | None = None) -> LanguageModel:
@@ -115,6 +116,7 @@ class TrainState:
                 with (
                     self.parallel.accumulating(more_follow=not is_last),
                     self.perturbations.applied(place * size, number),
+                    repeatable_embeddings(self.model),
                 ):
                     loss, metrics = self.parallel.module(micro_batch, batch)
                     self.fabric.backward(
@@ -156,7 +158,7 @@ class TrainState:
         return scores
 
     def weights(self) -> Record:
-        """Whole. Like `state_dict`, it is for every rank to call."""
+        """Whole on the first rank. Like `state_dict`, it is for every rank to call."""
         return sharding.gathered(self.model.state_dict())
 
     def state_dict(self) -> Record:

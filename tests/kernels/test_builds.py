@@ -76,6 +76,11 @@ def test_the_pointer_runs_on_hoppers_tensor_cores_and_spills_no_register():
         assert counts["spills"] == 0, name
 
 
+@pytest.mark.full
+def test_newton_schulz_spills_no_register_without_tensor_cores_for_bf16():
+    assert build("sm_75", "newton-schulz")["stacked_matmul_kernel"]["spills"] == 0
+
+
 def test_fifty_lengths_need_few_compilations():
     counts = build("sm_90", "lengths")
     assert counts["scan_forward_kernel"] == counts["scan_backward_kernel"] == 2  # masked, or not

@@ -111,6 +111,13 @@ def test_pieces_with_carried_state_give_what_the_whole_gives(model):
     assert_pieces_give_the_whole(model, text(2, 45), resets, [1, 2, 7, 24, 27])
 
 
+def test_no_tokens_give_an_empty_result_and_leave_the_state(model):
+    _, state = model(text(2, 5), None, model.initial_state(2))
+    hidden, after = model(text(2, 0), None, state)
+    assert hidden.shape == (2, 0, 16)
+    torch.testing.assert_close(tensors_of(after), tensors_of(state), rtol=0, atol=0)
+
+
 @given(st.sets(st.integers(1, 59), max_size=12), st.sets(st.integers(0, 59), max_size=4))
 def test_any_pieces_give_what_the_whole_gives(cuts, starts):
     for model in (build(), build(config=TRANSFORMER), build(config=GATED)):

@@ -15,7 +15,7 @@ from gatefuse.recipes.config import plugins
 from gatefuse.recipes.folders import checkpoints
 from gatefuse.recipes.folders.run import RunFolder
 from recorded import ROUNDING, assert_same_values
-from running import INTERPRETS, json_lines, read_config, read_json, settings_of, train
+from running import INTERPRETS, json_lines, read_config, read_json, refusal, settings_of, train
 
 STORED = Path(__file__).with_name("stored")
 COMMANDS = read_json(STORED / "commands.json")
@@ -72,6 +72,13 @@ def test_each_stored_scale_goes_to_its_own_weight(name):
 @pytest.mark.parametrize("name", ["gated", "transformer", "mixture"])
 def test_stopped_run_resumes_by_its_command(name):
     assert_same_run(resume(name, *COMMANDS[name]), name)
+
+
+def test_run_whose_files_now_read_otherwise_is_refused_with_the_cause_and_its_weights_open():
+    (path,) = Path("gated/checkpoints").iterdir()
+    torch.save(torch.load(path) | {"data_fingerprint": "of misread files"}, path)
+    assert "the gatefuse that began this run misread it" in refusal("run_dir=gated", CPU)
+    assert gatefuse.run(*COMMANDS["gated"], "checkpoint=gated", CPU)["steps"] == 8
 
 
 @pytest.mark.parametrize("name", ["gated", "transformer"])

@@ -148,16 +148,26 @@ def undefined_reads(target):
     return found
 
 
-def pointer_instructions(target):
+def instructions(target, run):
     found = {}
 
     def build(kernel, arguments):
         code = kernel.warmup(**arguments, enable_fp_fusion=True, grid=(1,)).asm["sass"]
-        found[kernel.__name__] = {"matmuls": code.count("HGMMA"), "spills": code.count("STL")}
+        counts = found.setdefault(kernel.__name__, collections.Counter())
+        counts.update(matmuls=code.count("HGMMA"), spills=code.count("STL"))
 
     replace_launches(target, build)
-    evaluate(fused.pointer_logsumexp, pointer_inputs(torch.bfloat16, 2, 256, 128))
+    run()
     return found
+
+
+def run_pointer():
+    evaluate(fused.pointer_logsumexp, pointer_inputs(torch.bfloat16, 2, 256, 128))
+
+
+def run_newton_schulz():
+    for shape in ((2, 768, 768), (2, 2048, 768), (2, 768, 2048)):
+        fused.orthogonalised(torch.empty(shape, dtype=torch.bfloat16))
 
 
 def count_builds(target):
@@ -179,7 +189,9 @@ if __name__ == "__main__":
     elif what == "fp8":
         print(json.dumps(undefined_reads(target)))
     elif what == "pointer":
-        print(json.dumps(pointer_instructions(target)))
+        print(json.dumps(instructions(target, run_pointer)))
+    elif what == "newton-schulz":
+        print(json.dumps(instructions(target, run_newton_schulz)))
     else:
         half = torch.float16 if target == "sm_75" else torch.bfloat16
         runs = {

@@ -14,6 +14,7 @@ sys.path.insert(0, sys.argv[1])
 from dataclasses import replace
 from unittest.mock import patch
 import gatefuse, torch
+from gatefuse.models.states import tensors_of
 from gatefuse.recipes import api, pretrain
 from gatefuse.recipes.training import muon, state
 
@@ -40,6 +41,14 @@ class Call:
 
 if "trainer.accelerator=cpu" in sys.argv[2]:
     state.graphed_backward, muon.CudaGraph = Replay, Call
+def gathered(nested, gather=state.sharding.gathered):
+    result = gather(nested)
+    pairs = zip(tensors_of(nested), tensors_of(result))
+    if any(type(own).__name__ == "DTensor" and not whole.is_meta for own, whole in pairs):
+        print(f"rank {os.environ['RANK']} holds the whole state")
+    return result
+
+state.sharding.gathered = gathered
 pretrain._show_sample, execute = lambda job: None, api.execute
 for job in json.loads(sys.argv[2]):
     job = [each.replace("RANK", os.environ["RANK"]) for each in job]

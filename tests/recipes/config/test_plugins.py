@@ -1,5 +1,6 @@
 """A user's mixers and kernels, through every recipe."""
 
+import hashlib
 import shutil
 import sys
 from pathlib import Path
@@ -10,7 +11,16 @@ import torch
 import gatefuse
 from comparison import DEVICE
 from gatefuse.kernels import OP_NAMES
-from running import ROOT, json_lines, metric, read_config, read_json, refusal, train, weights
+from running import (
+    ROOT,
+    command,
+    metric,
+    read_config,
+    read_json,
+    refusal,
+    train,
+    weights,
+)
 
 SHIFT = (f"plugins=[{ROOT}/examples/shift.py]", "model.mixers=[shift,recurrence]")
 HEADER = """
@@ -144,12 +154,14 @@ def test_registered_optimizer_follows_the_schedule_and_the_clipping_and_resumes(
     assert "'forgetful' steps blocks.0.recurrence.project.weight 0 times" in message
 
 
-def test_run_stores_the_hash_of_each_plugin_and_a_resume_notes_an_edit(small):
-    run_dir = train(*small, plugin("# one"), "run_dir=run")
-    before = read_json(run_dir / "summary.json")["plugins"]
-    after = gatefuse.run("run_dir=run", plugin("# two"), "train.steps=7")["plugins"]
-    assert before["mine.py"] != after["mine.py"]
-    assert json_lines(run_dir / "resumes.jsonl")[0]["changes"]["plugins"] == [before, after]
+def test_run_stores_the_hash_of_each_plugin_and_refuses_to_go_on_after_an_edit(small):
+    sweep = ("-m", *small, MINE, "seed=0,1", "run_dir=sweep")
+    assert command(*sweep, plugin("mixer(abs)")) == 0
+    digest = hashlib.sha256(Path("mine.py").read_bytes()).hexdigest()
+    assert read_json(Path("sweep/0_seed=0/summary.json"))["plugins"] == {"mine.py": digest[:12]}
+    assert command(*sweep, "plugins=[mine.py]") == 0
+    message = command(*sweep, plugin("mixer(torch.sin)"))
+    assert "mine.py has been edited" in message and "another run_dir" in message
 
 
 PATCH = """
@@ -165,6 +177,7 @@ def test_patch_holds_for_its_own_job_and_its_model_asks_for_it(small):
     assert patched != plain
     assert metric(train(*small, plugin(PATCH))) == patched
     assert metric(train(*small)) == plain
+    assert "mine.py has been edited, added or left out" in refusal("run_dir=run", "train.steps=7")
 
     evaluation = (*small, "recipe=evaluate", "evaluate.max_tokens=150")
     for stored in ("run", max(Path("run/checkpoints").iterdir())):
@@ -179,6 +192,7 @@ def test_patch_holds_for_its_own_job_and_its_model_asks_for_it(small):
 def test_model_that_was_trained_with_a_plugins_kernel_runs_without_it(small):
     train(*small, plugin("register_backend('mine', swiglu=eager.swiglu)"), "run_dir=run")
     assert gatefuse.run("recipe=generate", "checkpoint=run", "prompt=a")["rows"]
+    assert gatefuse.run("run_dir=run", "train.steps=7")["steps"] == 7
 
 
 def test_plugin_may_be_a_module_and_a_missing_one_is_named(small):

@@ -51,7 +51,7 @@ def cpu(small):
     "optimizer", ["tuned", *(pytest.param(n, marks=pytest.mark.full) for n in ("muon", "adamw"))]
 )
 def test_each_strategy_trains_and_resumes_as_one_device_does(cpu, optimizer):
-    run = (*cpu, f"optimizer={optimizer}")
+    run = (*cpu, f"optimizer={optimizer}", "train.final_model=best")
     one, jobs = train(*run, "run_dir=one"), []
     for name, strategy in STRATEGIES.items():
         jobs += [
@@ -70,6 +70,7 @@ def test_each_strategy_trains_and_resumes_as_one_device_does(cpu, optimizer):
         for run_dir in (name, f"{name}-resumed", f"{name}-on-one"):
             assert_same_run(run_dir, one, tolerance)
     assert output.count("refused:") == 4
+    assert "rank 0 holds the whole" in output and "rank 1 holds the whole" not in output
     assert output.count("ranks 0 and 1 differ in the data: give each node the same") == 2
     assert output.count("differ in the newest checkpoint: put run_dir on storage") == 2
 
@@ -140,9 +141,7 @@ def test_what_fsdp_lacks_is_refused(cpu):
     assert "as a number" in refusal(*sharded, "train.micro_batch_size=auto")
 
 
-def test_lack_of_memory_suggests_auto_which_takes_the_most_rows_that_fit(
-    small, finished, monkeypatch
-):
+def test_micro_batch_shrinks_until_it_fits_unless_its_size_is_given(small, finished, monkeypatch):
     forward, limit = Objective.forward, 3
 
     def limited(self, micro_batch, batch):
@@ -151,16 +150,19 @@ def test_lack_of_memory_suggests_auto_which_takes_the_most_rows_that_fit(
         return forward(self, micro_batch, batch)
 
     monkeypatch.setattr(Objective, "forward", limited)
-    assert "set train.micro_batch_size=auto" in refusal(*small, "run_dir=run")
-    run_dir = train(*small, "run_dir=run", "train.micro_batch_size=auto")
-    assert read_json(run_dir / "summary.json")["micro_batch_size"] == 2
-    assert_same_run(run_dir, finished, 1e-4)
+    assert "lower train.micro_batch_size" in refusal(*small, "train.micro_batch_size=4")
+    for size in ("null", "auto"):
+        run_dir = train(*small, f"train.micro_batch_size={size}")
+        assert read_json(run_dir / "summary.json")["micro_batch_size"] == 2
+        assert_same_run(run_dir, finished, 1e-4)
     limit = 0
-    assert "activation_checkpointing=true" in refusal(*small, "train.micro_batch_size=auto")
+    for size in ("null", "auto"):
+        assert "activation_checkpointing=true" in refusal(*small, f"train.micro_batch_size={size}")
 
 
 @pytest.mark.gpu
-def test_auto_fits_a_run_with_cuda_graphs_into_the_memory_of_a_gpu(small, monkeypatch):
+@pytest.mark.parametrize("size", ["null", "auto"])
+def test_run_with_cuda_graphs_fits_itself_into_the_memory_of_a_gpu(small, monkeypatch, size):
     run = (*small, "model.width=256", "train.batch_size=4096", "train.steps=3")
     run += ("optimizer=tuned", "cuda_graphs=true")
     total = torch.cuda.mem_get_info()[1]
@@ -168,8 +170,8 @@ def test_auto_fits_a_run_with_cuda_graphs_into_the_memory_of_a_gpu(small, monkey
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**31) / total)
     try:
-        assert "set train.micro_batch_size=auto" in refusal(*run)
-        summary = read_json(train(*run, "train.micro_batch_size=auto") / "summary.json")
+        assert "lower train.micro_batch_size" in refusal(*run, "train.micro_batch_size=4096")
+        summary = read_json(train(*run, f"train.micro_batch_size={size}") / "summary.json")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert 1 < summary["micro_batch_size"] < 4096

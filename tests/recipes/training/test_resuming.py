@@ -12,6 +12,7 @@ import torch
 
 import gatefuse
 from comparison import DEVICE
+from gatefuse.models.states import map_tensors
 from gatefuse.recipes.folders.run import RunFolder
 from gatefuse.recipes.tasks.objective import Objective
 from running import (
@@ -31,7 +32,7 @@ MOMENTS = {
     "before any save": (PASS, 3),
     "between micro-batches": (PASS, 23),
     "during a save": ("torch.save", 2),
-    "while the model is written": ("safetensors.torch.save", 1),
+    "while the model is written": ("gatefuse.recipes.folders.model.save", 1),
 }
 
 
@@ -181,7 +182,9 @@ def test_full_disk_loses_no_checkpoint(arguments, copy, monkeypatch):
 
 def test_non_finite_loss_stops_the_run_and_is_never_saved(arguments, copy, monkeypatch):
     forward = Objective.forward
-    monkeypatch.setattr(Objective, "forward", lambda *args: forward(*args) * torch.nan)
+    monkeypatch.setattr(
+        Objective, "forward", lambda *args: map_tensors(lambda x: x * torch.nan, forward(*args))
+    )
     before = saved(copy)
     message = refusal(*arguments, "train.steps=20", "train.log_every=100", "run_dir=run")
     assert "step 15 is not finite" in message
@@ -194,6 +197,53 @@ def test_infinite_weights_are_never_saved_and_the_advice_works(small):
     assert "not finite" in message and "a lower optimizer.lr and another run_dir" in message
     assert not [*Path("run").glob("checkpoints/*"), *Path("run").glob("model")]
     train(*given, "optimizer.lr=1e-3", "run_dir=another")
+
+
+def test_run_that_ends_far_above_guessing_fails_each_time_and_leaves_no_result(small):
+    for _ in range(2):
+        assert "the run has diverged" in refusal(*small, "optimizer.lr=10", "run_dir=run")
+        assert not [*Path("run").glob("summary.json"), *Path("run").glob("model")]
+    assert "the run has diverged" in command(*small, "optimizer.lr=10")
+
+
+def test_run_that_repeats_its_data_keeps_and_names_its_best_model(small, capsys):
+    Path("a.txt").write_text("the gate holds a token. " * 8)
+    Path("b.txt").write_text("Quiz: 12 + 34 = 46?")
+    repeating = (*small, "data.train=a.txt", "data.valid=b.txt", "optimizer.lr=0.02")
+    summary = gatefuse.run(*repeating, "train.steps=40", "run_dir=run")
+    assert summary["val_best_loss"] < summary["val_loss"]
+    assert f"that model is in {Path('run/best')}" in capsys.readouterr().out
+    scored = gatefuse.run(*repeating, "recipe=evaluate", "checkpoint=run/best")
+    assert scored["val_loss"] == pytest.approx(summary["val_best_loss"])
+    assert not (train(*small) / "best").exists()
+    assert not (train(*repeating, "train.keep_best=false") / "best").exists()
+
+
+def test_models_of_a_run_that_failed_before_its_first_checkpoint_go(small):
+    keeping = ("train.keep_best=true", "train.keep_every=2", "train.checkpoint_every=9")
+    refusal(*small, *keeping, "optimizer.lr=10", "run_dir=run")
+    Path("run/best/notes.txt").write_text("mine")
+    assert Path("run/models/step-2/config.json").exists()
+    assert "give another run_dir" in refusal(*small, "checkpoint=run/best", "run_dir=run")
+    train(*small, "run_dir=run")
+    assert [path.name for path in Path("run/best").iterdir()] == ["notes.txt"]
+    assert not [*Path("run/models").iterdir()]
+
+
+def test_a_model_at_each_of_many_steps_costs_no_list_of_them(small, monkeypatch):
+    signal_after(PASS, 1, signal.SIGTERM, monkeypatch.setattr)
+    with pytest.raises(KeyboardInterrupt):
+        train(*small, "train.steps=1000000000", "train.keep_every=1", "run_dir=run")
+    assert [path.name for path in Path("run/models").iterdir()] == ["step-1"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+def test_byte_tokenizer_repeats_its_bits_on_thousands_of_tokens(small, graphs):
+    arguments = (*small, "kernels=fused", "precision=bf16", f"cuda_graphs={graphs}")
+    arguments += ("train.batch_size=64", "train.seq_len=256", "model.width=256")
+    assert_same_run(train(*arguments), train(*arguments))
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_resume_takes_its_own_checkpoint_by_any_path_and_refuses_another(small, trained):

@@ -1,0 +1,29 @@
+"""An embedding's gradient with the same bits on every run.
+
+On a GPU, torch adds that of a small table with atomics unless it is in deterministic mode. That
+mode would slow or refuse other ops, so it is on for this one alone.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+
+@contextlib.contextmanager
+def repeatable_embeddings(model: nn.Module) -> Iterator[None]:
+    """Around forward and backward passes."""
+    usual = torch.get_deterministic_debug_mode()
+
+    def around_backward(module: nn.Module, inputs: object, output: Tensor) -> None:
+        if not torch.compiler.is_compiling() and output.is_cuda and output.grad_fn:
+            output.grad_fn.register_prehook(lambda _: torch.set_deterministic_debug_mode("warn"))
+            output.grad_fn.register_hook(lambda _, __: torch.set_deterministic_debug_mode(usual))
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_deterministic_debug_mode, usual)
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                stack.enter_context(module.register_forward_hook(around_backward))
+        yield

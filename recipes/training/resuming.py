@@ -1,0 +1,68 @@
+"""Where a run starts: from its newest checkpoint, if that is of the same run, or else afresh."""
+
+import contextlib
+
+from lightning.fabric import Fabric
+
+from ...models.registry import choices_of
+from ..base import migrate, ownership
+from ..base.errors import UserError
+from ..base.formats import Record
+from ..config.plugins import patching
+from ..config.stored import changes_since
+from ..folders import checkpoints
+from .job import Job
+from .parallel import require_agreement
+
+MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja")
+
+
+def starting_point(job: Job, fabric: Fabric) -> tuple[Record | None, Record]:
+    """The newest checkpoint, if there is one, and the settings that have changed since."""
+    checkpoint = checkpoints.newest(job.folder, quiet=not fabric.is_global_zero)
+    found = {"the newest checkpoint": checkpoint and checkpoint["step"]}
+    require_agreement(fabric, found, "put run_dir on storage that every node sees")
+    if checkpoint is None:
+        if fabric.is_global_zero:
+            _discard_kept_models(job)
+        return None, {}
+    _require_same_plugins(job, checkpoint)
+    same_tokens = checkpoint["data_fingerprint"] == job.corpus.fingerprint
+    try:
+        return checkpoint, changes_since(checkpoint["settings"], job.settings, same_tokens)
+    except UserError as error:
+        cause = "" if same_tokens else migrate.why_tokens_may_differ(checkpoint)
+        raise UserError(f"{error}{cause}") from None
+
+
+def _require_same_plugins(job: Job, checkpoint: Record) -> None:
+    """A plugin that only offers kernels may come and go, like the kernels themselves."""
+    if checkpoint["plugins"] is None:
+        return
+    settings = job.settings
+    is_built_in = [
+        choice.is_built_in for choice in (*choices_of(settings.model), settings.optimizer)
+    ]
+    changed = set(checkpoint["patches"]) ^ set(patching(settings))
+    for name, digest in checkpoint["plugins"].items():
+        if digest not in job.plugins.values() and (name in job.plugins or not all(is_built_in)):
+            changed.add(name)
+    if changed:
+        raise UserError(
+            f"{job.folder} holds a run of other code: {', '.join(sorted(changed))} has been "
+            "edited, added or left out since. Give the plugins as they were, or another run_dir; "
+            f"to start from this run's weights, add checkpoint={job.folder}"
+        )
+
+
+def _discard_kept_models(job: Job) -> None:
+    """Those of a run that failed before its first checkpoint would pass for this run's."""
+    folder = job.folder
+    kept = [name for name in ownership.written(folder.path) if name.startswith(("best", "models/"))]
+    if job.start and job.start.path.resolve() in [(folder / name).resolve() for name in kept]:
+        raise UserError(f"this run would replace checkpoint={job.start.path}: give another run_dir")
+    for name in kept:
+        for file in MODEL_FILES:
+            (folder / name / file).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # the user has put a file of their own there
+            (folder / name).rmdir()
