@@ -9,7 +9,8 @@ from .base.formats import VERSIONS, Record
 from .base.terminal import say
 from .config.arguments import listed
 from .config.settings import Settings
-from .data.loading import load, note_doubts
+from .config.task import TaskSpec
+from .data.loading import is_plain_text, load, note_doubts
 from .data.mixture import corpora_of
 from .folders.model import StoredModel
 from .folders.run import RunFolder
@@ -28,6 +29,8 @@ def run(settings: Settings) -> Record:
         raise UserError(f"evaluate.tasks are for language models, and {model.path} has a head")
     task = tasks.stored_task(model.task)
     cache = Path(str(settings.cache_dir))
+    if model.task.name == "chat" and is_plain_text(task.columns(settings.data), cache):
+        task = tasks.stored_task(TaskSpec())  # which shows what tuning has cost the model
     data = load(task.columns(settings.data), model.tokenizer, cache, only_valid=True)
     rows = held_out_of(task, data, model.seq_len, options.max_tokens)
     for corpus in corpora_of(data):
@@ -42,6 +45,7 @@ def run(settings: Settings) -> Record:
         benchmarks = harness.load_tasks(listed(options.tasks))
     loaded = load_for(settings, model)
     objective = loaded.objective
+    objective.task = task
     size = settings.train.rows_per_pass or objective.decoder.rows_per_pass(model.seq_len)
     scores = objective.validate(rows, size)
     results = {

@@ -35,6 +35,7 @@ class Corpus:
     skipped: dict[str, int]  # counts by kind
     warnings: list[str]
     described: str = ""  # the files and the columns that were read
+    task: str = "pretrain"  # that it was read for: `pretrain` also for plain text among chats
 
     @property
     def scored_text(self) -> str:

@@ -15,6 +15,7 @@ from .corpus import Corpus
 from .mixture import Data, Mixture, corpora_of
 from .reading.files import note_reading
 from .reading.pieces import Text
+from .reading.sources import as_plain_text
 from .shards.corpus import open_tokens
 from .tokenising.entries import tokenised
 from .tokens.markers import CHAT, PAIR
@@ -33,10 +34,12 @@ def load(
     only_valid: bool = False,
 ) -> Data:
     """With `only_valid`, a training split is left empty where validation has data of its own."""
-    sources = sources_of(data) if data.source == "mixture" else {ONLY: data}
+    sources = _sources(data)
     texts = {}
     for name, source in sources.items():
         with _about(name):
+            if data.task == "chat" and name != ONLY:
+                source = sources[name] = as_plain_text(source, cache_dir) or source
             if source.source == "tokens":
                 _check_shards(source, wanted)
             else:
@@ -55,11 +58,25 @@ def load(
                 corpus = tokenised(texts[name], tokenizer, cache_dir)
             else:
                 corpus = open_tokens(source, tokenizer, cache_dir, only_valid)
+        corpus = replace(corpus, task=source.task)
         if name == ONLY:
             return corpus
         warnings = [for_source(name, warning) for warning in corpus.warnings]
         corpora[name] = replace(corpus, name=for_source(name, corpus.name), warnings=warnings)
     return Mixture(tokenizer, corpora, shares_of(data))
+
+
+def is_plain_text(data: DataSettings, cache_dir: Path) -> bool:
+    """Whether the data given to a chat model holds texts alone, and no conversation."""
+    for name, source in _sources(data).items():
+        with _about(name):
+            if not as_plain_text(source, cache_dir):
+                return False
+    return True
+
+
+def _sources(data: DataSettings) -> dict[str, DataSettings]:
+    return sources_of(data) if data.source == "mixture" else {ONLY: data}
 
 
 def _about(name: str) -> contextlib.AbstractContextManager[None]:

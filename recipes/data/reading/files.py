@@ -79,7 +79,8 @@ class Files:
             yield from reader(path, data, notes)
         elif data.task == "chat" or data.pair_column:
             wanted = "finetune.task=chat" if data.task == "chat" else "data.pair_column"
-            raise UserError(f"{path} is plain text, and {wanted} reads {', '.join(RECORD_READERS)}")
+            kinds = ", ".join(RECORD_READERS)
+            raise records.AbsentColumn(f"{path} is plain text, and {wanted} reads {kinds}")
         else:
             label = data.label_column and label_of(folder_name(path), data, f"the folder of {path}")
             yield Document(_blocks(path, data.encoding), label)

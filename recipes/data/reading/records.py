@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +19,29 @@ from .encodings import open_bytes, open_text
 
 MAX_RECORD = 2**26  # characters in one line or cell
 MAX_JSON = 2**28  # characters in a JSON file, which is parsed whole
+
+
+class AbsentColumn(UserError):
+    """Data that lacks the column of a text, or all those of a conversation."""
+
+
+def read_record(record: Any, data: DataSettings, where: str) -> Document:
+    try:
+        return document_of(record, data, where)
+    except UserError as error:
+        is_bare_text = isinstance(record, str) and not record.lstrip().startswith("[")
+        if is_bare_text or (isinstance(record, Mapping) and not has_text_column(record, data)):
+            raise AbsentColumn(str(error)) from None
+        raise
+
+
+def read_header(names: list[str], data: DataSettings, where: str) -> dict[str, str]:
+    try:
+        return find_columns(names, data, where)
+    except UserError as error:
+        if has_text_column(names, data):
+            raise
+        raise AbsentColumn(str(error)) from None
 
 
 def lines_of(stream: IO[str], path: Path) -> Iterator[str]:
@@ -46,7 +69,7 @@ def _read_lines(path: Path, data: DataSettings) -> Iterator[Document]:
                     record = parse_json(line.lstrip("\ufeff"), where)
                 except json.JSONDecodeError as error:
                     raise _not_json(where, error) from None
-                yield document_of(record, data, where)
+                yield read_record(record, data, where)
 
 
 def read_json(path: Path, data: DataSettings, notes: Counter[str]) -> Iterator[Document]:
@@ -62,7 +85,7 @@ def read_json(path: Path, data: DataSettings, notes: Counter[str]) -> Iterator[D
         yield from _read_lines(path, data)
         return
     for number, record in enumerate(_json_records(parsed, data, path), start=1):
-        yield document_of(record, data, f"{path}, record {number}")
+        yield read_record(record, data, f"{path}, record {number}")
 
 
 def _not_json(where: str, error: json.JSONDecodeError) -> UserError:
@@ -112,10 +135,10 @@ def read_parquet(path: Path, data: DataSettings, notes: Counter[str]) -> Iterato
     with open_bytes(path) as stream:
         try:
             file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            columns = list(find_columns(file.schema_arrow.names, data, str(path)).values())
+            columns = list(read_header(file.schema_arrow.names, data, str(path)).values())
             batches = file.iter_batches(batch_size=64, columns=columns)
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, row in enumerate(rows, start=1):
-                yield document_of(row, data, f"{path}, row {number}")
+                yield read_record(row, data, f"{path}, row {number}")
         except pyarrow.ArrowException as error:
             raise UserError(f"cannot read {path} as Parquet: {reason(error)}") from None

@@ -7,7 +7,7 @@ import sysconfig
 import tokenize
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ from ...base.errors import UserError, reason
 from ...config.settings import DataSettings
 from ..cache import remembered
 from .archives import archive_of
-from .cells import Document, describe_columns, document_of
+from .cells import Document, describe_columns
 from .encodings import file_digest
 from .files import Files, folder_name
 from .finding import suffix
+from .records import AbsentColumn, read_record
 
 NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
@@ -56,6 +57,27 @@ def open_sources(data: DataSettings, cache_dir: Path) -> dict[str, Source]:
         if not data.train:
             sources["train"] = valid
     return sources
+
+
+def as_plain_text(data: DataSettings, cache_dir: Path) -> DataSettings | None:
+    """A chat's source as pretraining reads it, if it holds texts and no conversations."""
+    plain = replace(data, task="pretrain", label_column=None)
+    if data.source in ("stdlib", "tokens") or data.document_start:
+        return plain
+
+    def has_columns(source: Source) -> bool:
+        try:
+            next(source.read(Counter()), None)
+        except AbsentColumn:
+            return False
+        return True
+
+    def is_plain() -> bool:
+        return not has_columns(as_chat) and has_columns(open_sources(plain, cache_dir)["train"])
+
+    as_chat = open_sources(data, cache_dir)["train"]
+    key = ["is plain", as_chat.identity, data.text_column, data.label_column]
+    return plain if remembered(cache_dir, key, [], is_plain) else None
 
 
 def _stdlib(labelled: bool) -> Source:
@@ -118,7 +140,7 @@ def _hub(data: DataSettings, split: str, key: str) -> Source:
     def read(notes: Counter[str]) -> Documents:
         try:
             rows = enumerate(_with_class_names(stream()), start=1)
-            documents = (document_of(row, data, f"{name}, row {n}") for n, row in rows)
+            documents = (read_record(row, data, f"{name}, row {n}") for n, row in rows)
             yield from _joined(documents, data.document_start) if data.document_start else documents
         except UserError:
             raise

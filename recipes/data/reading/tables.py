@@ -11,7 +11,7 @@ from ...base.errors import UserError
 from ...config.settings import DataSettings
 from .cells import Document, document_from, find_columns, has_text_column, named_columns
 from .encodings import open_bytes, open_text
-from .records import MAX_RECORD, lines_of
+from .records import MAX_RECORD, lines_of, read_header
 
 HEADER_LINES = 20  # a header is looked for this far down
 SEPARATORS = ",;\t|"
@@ -121,7 +121,7 @@ def _sheet_rows(sheet: Any, path: Path) -> Iterator[Row]:
 
 def _no_header(where: str, start: list[str], data: DataSettings) -> UserError:
     if data.task == "chat":
-        find_columns(start, data, where)  # names the layouts
+        read_header(start, data, where)  # names the layouts
     return UserError(
         f"{where}: no column {data.text_column!r} in a header; the file starts {start!r:.80}. "
         "Set data.text_column to its name, or with data.header=false to its number"
