@@ -35,7 +35,7 @@ def run(settings: Settings) -> Record:
     with counter("Generating", "texts") as advance:
         for first in range(0, len(prompts), size):
             batch = prompts[first : first + size]
-            texts += model.generate(batch, seed=settings.seed + first, **options)
+            texts += model.generate(batch, batch_size=size, seed=settings.seed + first, **options)
             advance(len(batch))
     rows = _rows(prompts, texts)
     atomic.write_json_lines(file, rows)

@@ -1,6 +1,7 @@
 """`recipe=predict`: labels, a number or an embedding for every text of some files."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,6 +18,7 @@ from .folders.run import RunFolder
 from .inference.loading import load_for
 
 BATCH = 256  # texts
+PROBABILITIES = 2**19  # at most, in a batch's results
 
 
 def run(settings: Settings) -> Record:
@@ -34,10 +36,11 @@ def run(settings: Settings) -> Record:
     count = files.check(f"predict.input: {given}")
     model = load_for(settings, folder)
     records = files.texts(Counter())
+    size = min(BATCH, math.ceil(PROBABILITIES / max(len(model.labels), 1)))
 
     def rows() -> Iterator[Record]:
         with counter("Predicting", "texts") as advance:
-            while batch := list(itertools.islice(records, BATCH)):
+            while batch := list(itertools.islice(records, size)):
                 texts = [text for *_, text in batch]
                 if output != "embeddings":
                     results = model.predict(texts)

@@ -7,7 +7,7 @@ from typing import Any
 import lm_eval
 import numpy as np
 import torch
-from lm_eval.api.model import TemplateLM
+from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
@@ -74,7 +74,7 @@ def run_tasks(
     }
 
 
-class HarnessModel(TemplateLM):
+class HarnessModel(LM):
     """Every text starts a document. As in training, the model reads `seq_len` tokens at most."""
 
     def __init__(self, model: LoadedModel, stored: StoredModel, seed: int) -> None:
@@ -82,28 +82,35 @@ class HarnessModel(TemplateLM):
         self.loaded, self.stored, self.seed = model, stored, seed
         self.objective = model.objective
 
-    @property
-    def eot_token_id(self) -> int:
-        return self.objective.end_of_text
+    def _encode(self, text: str) -> list[int]:
+        """As the start of a document."""
+        return [self.objective.end_of_text, *self.stored.tokenizer.encode([text])[0].tolist()]
 
-    def tok_encode(
-        self, string: str, add_special_tokens: bool | None = None, **_: Any
-    ) -> list[int]:
-        ids = self.stored.tokenizer.encode([string])[0].tolist()
-        return ids if add_special_tokens is False else [self.eot_token_id, *ids]
-
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[Score]:
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Score]:
         truncated = []
-        for _texts, context, ending in requests:
+        for request in requests:
+            context, ending = self._encode_apart(*request.args)
             length = max(self.stored.seq_len, len(ending)) + 1
             truncated.append(((context + ending)[-length:], len(ending)))
         return self._score(truncated)
+
+    def _encode_apart(self, context: str, ending: str) -> tuple[list[int], list[int]]:
+        """The ids of each. As in the harness, spaces at the context's end go to the ending."""
+        start = context.rstrip()
+        ending = context[len(start) :] + ending
+        # Where one token would span the seam, the ending is tokenised after a line break instead.
+        # Alone, some tokenizers would put a space before it.
+        for before in (start, "\n"):
+            own, whole = self._encode(before), self._encode(before + ending)
+            if whole[: len(own)] == own:
+                return self._encode(start), whole[len(own) :]
+        return self._encode(start), self._encode(ending)[1:]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         seq_len = self.stored.seq_len
         windows, owners = [], []
         for number, request in enumerate(requests):
-            ids = self.tok_encode(request.args[0])
+            ids = self._encode(request.args[0])
             for start in range(0, len(ids) - 1, seq_len):
                 window = ids[start : start + seq_len + 1]
                 windows.append((window, len(window) - 1))
@@ -146,7 +153,8 @@ class HarnessModel(TemplateLM):
 
     @torch.no_grad()
     def _score_batch(self, requests: list[Request]) -> list[Score]:
-        tokens = torch.full((len(requests), max(len(requests[0][0]), 2)), self.eot_token_id)
+        shape = (len(requests), max(len(requests[0][0]), 2))
+        tokens = torch.full(shape, self.objective.end_of_text)
         is_scored = torch.zeros_like(tokens, dtype=torch.bool)
         for number, (ids, count) in enumerate(requests):
             tokens[number, : len(ids)] = torch.tensor(ids)

@@ -18,8 +18,8 @@ from ..base.formats import Record
 from ..config.hardware import auto_kernels
 from ..config.plugins import require_registered
 from ..config.settings import GenerateSettings, Settings
-from ..data.reading.conversations import turns_of
-from ..data.tokens.markers import CHAT, PAIR, ROLES, chat_parts
+from ..data.reading.conversations import Turn, parts_of, turns_of
+from ..data.tokens.markers import CHAT, PAIR, ROLES
 from ..folders.model import StoredModel
 from ..tasks.labelled import Labelled, cut_to
 from ..tasks.objective import Objective
@@ -59,13 +59,19 @@ class LoadedModel:
     @overload
     def generate(self, prompt: Sequence[str], **options: Any) -> list[str]: ...
     def generate(self, prompt: str | Sequence[str], **options: Any) -> str | list[str]:
-        """The text that follows a prompt, or each of a list. `options` are those of `stream`."""
+        """The text that follows a prompt, or each of a list, `batch_size` prompts at a time.
+
+        The other options are those of `stream`.
+        """
+        batch_size = options.pop("batch_size", GenerateSettings.batch_size)
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, got {batch_size}")
         if isinstance(prompt, str):
             return "".join(self.stream(prompt, **options))
         encoded = self._encode_prompts(prompt)
         seed = options.pop("seed", 0)
         texts: dict[int, str] = {}
-        for numbers in _of_like_length(encoded):
+        for numbers in _of_like_length(encoded, batch_size):
             steps = self._parts([encoded[n] for n in numbers], seed=seed + numbers[0], **options)
             for number, *parts in zip(numbers, *steps, strict=True):
                 texts[number] = "".join(parts)
@@ -147,18 +153,21 @@ class LoadedModel:
     def _encode_prompts(self, prompts: Sequence[Any]) -> list[np.ndarray]:
         if not self._chats:
             return self._folder.tokenizer.encode(_strings(prompts))
-        turns = [[("user", p)] if isinstance(p, str) else turns_of(p, "messages") for p in prompts]
-        parts = [[*chat_parts(each), (ROLES["assistant"], "")] for each in turns]
+        parts = []
+        for prompt in prompts:
+            is_text = isinstance(prompt, str)
+            turns = [Turn("user", prompt)] if is_text else turns_of(prompt, "messages")
+            parts.append([*parts_of(turns), (ROLES["assistant"], "")])
         return self._folder.tokenizer.encode_parts(parts)
 
 
-def _of_like_length(prompts: list[np.ndarray]) -> Iterator[list[int]]:
+def _of_like_length(prompts: list[np.ndarray], batch_size: int) -> Iterator[list[int]]:
     """The prompts' numbers in batches, none of which is mostly padding."""
     waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
     while waiting:
-        lengths = np.array([len(prompts[number]) for number in waiting])
+        lengths = np.array([len(prompts[number]) for number in waiting[:batch_size]])
         fits = (lengths[0] - lengths).cumsum() <= np.maximum(lengths.cumsum(), PADDING)
-        size = len(waiting) if fits.all() else int(fits.argmin())
+        size = len(lengths) if fits.all() else int(fits.argmin())
         yield sorted(waiting[:size])
         del waiting[:size]
 

@@ -5,18 +5,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...models import Classifier
 from ..base.errors import UserError
 from ..base.formats import Record
 from ..base.ownership import claim
+from ..config.mixtures import reads_pairs
+from ..config.settings import DataSettings
 from ..config.task import TaskSpec
 from ..data.corpus import Split
 from ..data.mixture import Data
 from ..reporting.scores import write_confusion
-from .labelled import Labelled, training_splits
+from .labelled import Labelled, f1_scores, training_splits
 from .packing import PackedRows
 from .task import Scorer
 
@@ -28,14 +29,14 @@ class Classify(Labelled):
     model_class = Classifier
 
     @classmethod
-    def of(cls, data: Data, pairs: bool) -> Self:
+    def of(cls, data: Data, settings: DataSettings) -> Self:
         labels = sorted({name for split in training_splits(data) for name in split.label_names})
         if len(labels) == 1:
             raise UserError(
                 f"{data.name} has only the label {labels[0]!r} to train on: check "
                 "data.label_column, or put text files in a folder for each label"
             )
-        return cls(TaskSpec(cls.name, labels, pairs))
+        return cls(TaskSpec(cls.name, labels, reads_pairs(settings)))
 
     def classes_of(self, label: str) -> list[str]:
         return [label]
@@ -53,15 +54,14 @@ class Classify(Labelled):
         return {"nats": float(nats), "known": int(known.sum())} | pairs
 
     def scores(self, counts: Counter[Any], rows: PackedRows) -> Record:
-        from torchmetrics.functional.classification import multiclass_f1_score
-
         nats, known = counts.pop("nats"), counts.pop("known")
         names = self.classes(rows.documents.split)
-        true, predicted = torch.tensor(list(counts.elements())).T
+        # With one label a text, micro F1 is the accuracy.
+        accuracy, macro_f1 = f1_scores(((a,), (b,), count) for (a, b), count in counts.items())
         return {
             "val_loss": nats / known if known else None,
-            "val_accuracy": int((true == predicted).sum()) / len(true),
-            "val_macro_f1": float(multiclass_f1_score(predicted, true, len(names), "macro")),
+            "val_accuracy": accuracy,
+            "val_macro_f1": macro_f1,
             "confusion": [[names[a], names[b], count] for (a, b), count in sorted(counts.items())],
         }
 

@@ -3,6 +3,7 @@
 A document's target stands at its last token, and every other target is ignored.
 """
 
+import statistics
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable
@@ -21,13 +22,15 @@ from ..data.corpus import Corpus, Split
 from ..data.mixture import Data, corpora_of
 from ..data.tokens.markers import PAIR
 from ..data.tokens.tokenizer import Tokenizer
-from .packing import Documents, PackedBatches, PackedRows, PackedTask
-from .task import IGNORED, Scorer
+from .packing import Documents, PackedBatches, PackedRows
+from .task import IGNORED, Scorer, Task
 
 NAMED = 20  # labels in a message
 
+Classes = tuple[int, ...]  # of one document
 
-class Labelled(PackedTask):
+
+class Labelled(Task):
     model_class: ClassVar[type[Classifier]]
     is_perturbed = True
 
@@ -47,7 +50,13 @@ class Labelled(PackedTask):
         outputs = len(self.labels) or 1  # a regression has no labels
         return self.model_class(config, vocab_size, outputs, ops=ops)
 
-    def documents(self, corpus: Corpus, split: Split, seq_len: int) -> Documents:
+    def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> PackedBatches:
+        return PackedBatches(self._documents(corpus, corpus.train, seq_len), batch_size, seed)
+
+    def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> PackedRows:
+        return PackedRows(self._documents(corpus, corpus.valid, seq_len), max_tokens)
+
+    def _documents(self, corpus: Corpus, split: Split, seq_len: int) -> Documents:
         targets = self.targets(split)
 
         def example(number: int, tokens: np.ndarray) -> np.ndarray:
@@ -106,6 +115,21 @@ class Labelled(PackedTask):
 
 def training_splits(data: Data) -> list[Split]:
     return [corpus.train for corpus in corpora_of(data)]
+
+
+def f1_scores(counts: Iterable[tuple[Classes, Classes, int]]) -> tuple[float, float]:
+    """Micro and macro F1 over the classes that occur, from true and predicted ones with a count.
+
+    torchmetrics would build a table of classes by classes.
+    """
+    hits, mentions = Counter[int](), Counter[int]()
+    for true, predicted, count in counts:
+        for label in (*true, *predicted):
+            mentions[label] += count
+        for label in set(true) & set(predicted):
+            hits[label] += count
+    macro = statistics.fmean(2 * hits[label] / count for label, count in mentions.items())
+    return 2 * hits.total() / mentions.total(), macro
 
 
 def cut_to(tokens: np.ndarray, length: int, tokenizer: Tokenizer) -> np.ndarray:

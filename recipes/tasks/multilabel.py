@@ -16,10 +16,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from ...models.classifier import MultiLabelClassifier
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..config.mixtures import reads_pairs
+from ..config.settings import DataSettings
 from ..config.task import TaskSpec
 from ..data.corpus import Split
-from ..data.mixture import Data
-from .labelled import Labelled, training_splits
+from ..data.mixture import Data, corpora_of
+from ..data.reading.labels import FLAGS_REFUSAL, flags_in
+from .labelled import Classes, Labelled, f1_scores, training_splits
 from .packing import PackedRows
 from .task import IGNORED, Scorer
 
@@ -34,14 +37,19 @@ class MultiLabel(Labelled):
     model_class = MultiLabelClassifier
 
     @classmethod
-    def of(cls, data: Data, pairs: bool) -> Self:
+    def of(cls, data: Data, settings: DataSettings) -> Self:
         labels = sorted(cls().class_counts(training_splits(data)))
         if not 0 < len(labels) <= MAX_LABELS:
             raise UserError(
                 f"{data.name} has {len(labels):,} labels to train on, and multilabel takes 1 to "
                 f"{MAX_LABELS:,}: check data.label_column and data.label_separator"
             )
-        return cls(TaskSpec(cls.name, labels, pairs))
+        # One row of `[0, 1]` may name two classes, so only all the rows can tell.
+        for corpus in corpora_of(data):
+            sets = [names for names in map(json.loads, corpus.train.label_names) if names]
+            if sets and all(len(flags_in(names)) == 2 for names in sets):
+                raise UserError(f"{corpus.name}: {FLAGS_REFUSAL}")
+        return cls(TaskSpec(cls.name, labels, reads_pairs(settings)))
 
     def classes_of(self, label: str) -> list[str]:
         return json.loads(label)
@@ -69,27 +77,18 @@ class MultiLabel(Labelled):
         return {"nats": float(nats)} | Counter(pairs)
 
     def scores(self, counts: Counter[Any], rows: PackedRows) -> Record:
-        from torchmetrics.functional.classification import multilabel_f1_score
-
         nats = counts.pop("nats")
-        scores = {"val_loss": nats / counts.total(), "val_micro_f1": None, "val_macro_f1": None}
-        occurring = sorted({label for true, predicted in counts for label in true + predicted})
-        if occurring:
-            flags = [[np.isin(occurring, labels) for labels in pair] for pair in counts.elements()]
-            true, predicted = torch.from_numpy(np.array(flags)).int().unbind(1)
-            for average in ("micro", "macro"):
-                f1 = multilabel_f1_score(  # whose check of the arguments wants two labels
-                    predicted, true, len(occurring), average=average, validate_args=False
-                )
-                scores[f"val_{average}_f1"] = float(f1)
-        return scores
+        micro = macro = None
+        if any(true or predicted for true, predicted in counts):
+            micro, macro = f1_scores((*pair, count) for pair, count in counts.items())
+        return {"val_loss": nats / counts.total(), "val_micro_f1": micro, "val_macro_f1": macro}
 
     def predictions(self, outputs: Tensor) -> list[Record]:
         chances = [dict(zip(self.labels, row, strict=True)) for row in outputs.sigmoid().tolist()]
         return [{"labels": [k for k in p if p[k] > 0.5], "probabilities": p} for p in chances]
 
 
-def _label_sets(flags: Tensor) -> list[tuple[int, ...]]:
+def _label_sets(flags: Tensor) -> list[Classes]:
     return [tuple(np.flatnonzero(row).tolist()) for row in flags.cpu().numpy()]
 
 

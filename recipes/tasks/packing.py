@@ -2,13 +2,13 @@
 
 import bisect
 import functools
-from abc import abstractmethod
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..data.corpus import Corpus, Split
-from .task import IGNORED, Task
+from ..data.corpus import Split
+from .task import IGNORED
 
 # From a document's number and its tokens to its part of a sequence: `[planes, at most seq_len]`.
 Example = Callable[[int, np.ndarray], np.ndarray]
@@ -20,6 +20,7 @@ class Documents:
         self.whole_lengths = np.diff(split.offsets, append=len(split.tokens))
         self.lengths = np.minimum(self.whole_lengths, seq_len)
         self.cut = int((self.whole_lengths > seq_len).sum())
+        self.is_packed = np.ones(len(self.lengths), bool)
 
     def tokens(self, number: int) -> np.ndarray:
         start = self.split.offsets[number]
@@ -27,11 +28,12 @@ class Documents:
 
     def pack(self, order: np.ndarray) -> list[np.ndarray]:
         """The documents of each sequence: as many of `order` as fit, then on to the next."""
+        order = order[self.is_packed[order]]
         filled = np.concatenate([[0], self.lengths[order].cumsum()])
         cuts = [0]
         while cuts[-1] < len(order):
             cuts.append(int(filled.searchsorted(filled[cuts[-1]] + self.seq_len, "right")) - 1)
-        return np.split(order, cuts[1:-1])
+        return [order[start:end] for start, end in itertools.pairwise(cuts)]
 
     def sequence(self, numbers: np.ndarray) -> np.ndarray:
         filled = np.concatenate([self.example(n, self.tokens(n)) for n in numbers], axis=1)
@@ -83,14 +85,3 @@ class PackedRows:
     def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]:
         for start in range(rank * size, len(self.packed), world_size * size):
             yield np.stack([self.documents.sequence(n) for n in self.packed[start : start + size]])
-
-
-class PackedTask(Task):
-    @abstractmethod
-    def documents(self, corpus: Corpus, split: Split, seq_len: int) -> Documents: ...
-
-    def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> PackedBatches:
-        return PackedBatches(self.documents(corpus, corpus.train, seq_len), batch_size, seed)
-
-    def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> PackedRows:
-        return PackedRows(self.documents(corpus, corpus.valid, seq_len), max_tokens)

@@ -14,6 +14,8 @@ from torch import Tensor
 from ...models.classifier import Regressor
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..config.mixtures import reads_pairs
+from ..config.settings import DataSettings
 from ..config.task import TaskSpec
 from ..data.corpus import Split
 from ..data.mixture import Data
@@ -28,14 +30,15 @@ class Regress(Labelled):
     model_class = Regressor
 
     @classmethod
-    def of(cls, data: Data, pairs: bool) -> Self:
+    def of(cls, data: Data, settings: DataSettings) -> Self:
         values = np.concatenate([_values(split)[split.labels] for split in training_splits(data)])
         if values.min() == values.max():
             raise UserError(
                 f"{data.name} has only the number {values[0]:g} to train on: "
                 "check data.label_column"
             )
-        return cls(TaskSpec(cls.name, [], pairs, (float(values.mean()), float(values.std()))))
+        scale = (float(values.mean()), float(values.std()))
+        return cls(TaskSpec(cls.name, [], reads_pairs(settings), scale))
 
     def targets(self, split: Split) -> np.ndarray:
         mean, deviation = self.spec.scale

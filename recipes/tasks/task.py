@@ -67,7 +67,7 @@ class Task(ABC):
         return for_task(data, cls.name, None)
 
     @classmethod
-    def of(cls, data: Data, pairs: bool) -> Self:
+    def of(cls, data: Data, settings: DataSettings) -> Self:
         return cls(TaskSpec(cls.name))
 
     @property

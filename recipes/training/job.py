@@ -9,7 +9,6 @@ from typing import Any
 from .. import tasks
 from ..base.errors import UserError
 from ..base.formats import Record, digest
-from ..config.mixtures import reads_pairs
 from ..config.plugins import patching, require_registered, source_digests
 from ..config.settings import Settings
 from ..data.loading import load
@@ -38,7 +37,7 @@ class Job:
         kind = tasks.kind_for(settings, settings.training_recipe)
         train = settings.train
         corpus = load(kind.columns(settings.data), tokenizer, Path(str(settings.cache_dir)))
-        task = kind.of(corpus, reads_pairs(settings.data))
+        task = kind.of(corpus, settings.data)
         batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
         validation = held_out_of(task, corpus, train.seq_len, train.validation_tokens)
         job = cls(settings, start, corpus, task, batches, validation, source_digests(settings))

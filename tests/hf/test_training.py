@@ -1,14 +1,17 @@
 """`Trainer`, gradient checkpointing and peft."""
 
 import copy
+import re
 
 import pytest
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+import gatefuse
 from comparison import DEVICE, assert_close
 from model_folders import row
+from running import ROOT
 
 TEXT = row("the gate holds")
 TEXTS = ["the gate holds", "a", "scan", "slowly forgets", "it", "the state", "a token"]
@@ -109,6 +112,21 @@ def test_loading_an_adapter_leaves_the_weights_alone(peft, gated):
     (tuned := peft.get_peft_model(gated, config)).save_pretrained("adapter")
     model.load_adapter("adapter")
     assert_close(model(TEXT).logits, tuned(TEXT).logits)
+
+
+def test_lora_example_of_the_docs_teaches_the_model_to_stop(peft, trained):
+    page = (ROOT / "docs/transformers.md").read_text("utf-8")
+    (example,) = re.findall(r"```python\n(from peft.*?)```", page, re.S)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(trained / "model")
+    names = {"model": AutoModelForCausalLM.from_pretrained(trained / "model")}
+    longer = example.replace("max_steps=2", "max_steps=200, learning_rate=0.02, use_cpu=True")
+    names["tokenizer"] = tokenizer
+    exec(longer, names)
+    before, after = (
+        gatefuse.load(folder, "eager").generate(names["texts"], temperature=0, max_new_tokens=4)
+        for folder in (trained, "runs/merged")
+    )
+    assert all(before) and after == ["", ""]
 
 
 def test_lora_classifier_trains_and_saves_its_head(peft, folders):

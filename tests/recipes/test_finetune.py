@@ -98,7 +98,7 @@ def test_standard_library_is_labelled_by_package():
 
 def test_each_epoch_packs_every_document_once_with_its_label(folder):
     corpus, labels = corpus_of(folder / "train.jsonl", label_column="label"), sorted(WORDS)
-    task = Classify.of(corpus, pairs=False)
+    task = Classify.of(corpus, DataSettings("files"))
     batches, seen, step = task.batches(corpus, 40, 1, seed=0), [], 0
     while batches.epochs(step) < 2:
         tokens, targets = batches[step][0]

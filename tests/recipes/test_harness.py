@@ -11,7 +11,8 @@ import yaml
 
 import gatefuse
 from model_folders import row
-from running import refusal, wandb_runs
+from running import refusal, train, wandb_runs
+from tokenizer_families import FAMILIES
 
 pytest.importorskip("lm_eval")
 pytestmark = pytest.mark.xdist_group("harness")
@@ -79,6 +80,30 @@ def test_every_kind_of_task_is_scored_on_the_fused_kernels(evaluate, trained):
     assert scores["writes"]["exact_match"] == 1
     assert scores["rolls"]["bits_per_byte"] == pytest.approx(results["val_bits_per_byte"], rel=1e-4)
     assert wandb_runs(Path("run"))[0]["summary"]["tasks/ends/acc"] == scores["ends"]["acc"]
+
+
+@pytest.mark.parametrize(
+    ("family", "start", "ending", "pieces"),
+    [("byte_level", "a th", "e", ["e"]), ("unigram", "a th", "e", ["e"])],
+)
+def test_ending_that_merges_with_its_context_is_scored_on_its_own_tokens(
+    small, evaluate, family, start, ending, pieces
+):
+    tokenizer = FAMILIES[family]
+    apart, whole = tokenizer.encode([start, start + ending])
+    assert len(whole) <= len(apart)
+    Path("tokenizer.json").write_text(tokenizer.to_json())
+    own = ("tokenizer=pretrained", "tokenizer.name=tokenizer.json")
+    run_dir = train(*small, *own, "train.steps=1")
+    file = task("ends", [{"start": start, "text": ending}], "loglikelihood", "perplexity")
+    scores = gatefuse.run(*evaluate, f"checkpoint={run_dir}", f"evaluate.tasks={file}")["tasks"]
+
+    ids = [tokenizer.end_of_text, *apart.tolist()]
+    tokens = torch.tensor([[*ids, *map(tokenizer.id_of, pieces)]])
+    model = gatefuse.load(run_dir, "eager", "cpu").model
+    losses = model.loss(tokens[:, :-1], tokens[:, 1:], None, "none").detach()
+    wanted = float(losses[0, -len(pieces) :].sum())
+    assert math.log(scores["ends"]["perplexity"]) == pytest.approx(wanted, rel=1e-4)
 
 
 def test_mistakes_are_named(evaluate, monkeypatch):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ...base.errors import UserError
 from ...config.settings import DataSettings
-from ..tokens.markers import PAIR, Part, chat_parts
-from .conversations import LAYOUTS, conversation_of, layout_of
+from ..tokens.markers import PAIR, Part
+from .conversations import LAYOUTS, LISTS, conversation_of, layout_of, with_side_columns
 from .labels import label_of
 
 CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
@@ -66,7 +66,8 @@ def find_columns(names: Iterable[str], data: DataSettings, where: str) -> dict[s
     usual = [name for name in names if same_name(name, "label") or same_name(name, "labels")]
     if data.task == "multilabel" and data.label_column == "label" and len(usual) == 1:
         wanted[LABEL] = usual[0]
-    return {key: _find_column(names, name, key, where) for key, name in wanted.items()}
+    columns = {key: _find_column(names, name, key, where) for key, name in wanted.items()}
+    return with_side_columns(columns, names) if data.task == "chat" else columns
 
 
 def _find_column(names: list[str], wanted: str, key: str, where: str) -> str:
@@ -90,7 +91,7 @@ def document_from(cells: dict[str, Any], data: DataSettings, where: str) -> Docu
     """A null is an empty cell."""
     text, label, parts = "", None, []
     if data.task == "chat":
-        parts = chat_parts(conversation_of(_chat(cells, where), where))
+        parts = conversation_of(_chat(cells, where), where)
     else:
         text = _text(cells, TEXT, where)
         if LABEL in cells:
@@ -114,8 +115,8 @@ def _text(cells: dict[str, Any], key: str, where: str) -> str:
 
 def _chat(cells: dict[str, Any], where: str) -> dict[str, Any]:
     if TEXT in cells:
-        return {"prompt": cells[TEXT], "completion": cells[LABEL]}
-    for name in ("messages", "conversations"):
+        cells = cells | {"prompt": cells[TEXT], "completion": cells[LABEL]}
+    for name in LISTS:
         if isinstance(cells.get(name), str):  # as a table holds a list
             with contextlib.suppress(json.JSONDecodeError):
                 cells = cells | {name: parse_json(cells[name], where)}

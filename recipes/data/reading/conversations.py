@@ -1,26 +1,43 @@
-"""The usual layouts of chat data, each read as turns of a role and a text."""
+"""The usual layouts of chat data, each read whole as turns of a role and a text, or refused."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from ...base.errors import UserError
+from ..tokens.markers import END_OF_TURN, ROLES, Part
+from ..tokens.template import (
+    LEARNING_FLAGS,
+    ROLE_NAMES,
+    TEXT_TYPES,
+    UNRENDERED,
+    UNRENDERED_IN_A_MESSAGE,
+)
+from .encodings import unix_line_ends
 
-LAYOUTS = {  # by the first column: those that it needs too, and those that it may have
-    "messages": ((), ("system",)),
-    "conversations": ((), ("system",)),
-    "instruction": (("output",), ("input", "system")),
-    "prompt": (("completion",), ("system",)),
+LAYOUTS = {  # by the first column: the others that it needs
+    "messages": (),
+    "conversations": (),
+    "instruction": ("output",),
+    "prompt": ("completion",),
 }
-ROLES = {"system": "system", "user": "user", "assistant": "assistant"}
-ROLES |= {"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant"}
+# The columns that any layout may have beside its own.
+SYSTEM = ("system", "system_prompt", "system_message")
+HISTORY = ("history", "chat_history")
+WITH_THE_PROMPT = ("instruction", "input", "context")
+LISTS = ("messages", "conversations", *HISTORY, *UNRENDERED)  # which a table holds as JSON
+FLAG_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
-Turn = tuple[str, str]
+
+class Turn(NamedTuple):
+    role: str
+    text: str
+    is_context: bool = False  # an answer that the model reads, and does not learn
 
 
 def layout_of(names: list[str], preferred: str, where: str) -> dict[str, str]:
     """The columns to read, by their usual names. `preferred` settles a tie of two layouts."""
     have = {name.strip().casefold(): name for name in names}
-    whole = [first for first, (others, _) in LAYOUTS.items() if have.keys() >= {first, *others}]
+    whole = [first for first, others in LAYOUTS.items() if have.keys() >= {first, *others}]
     if preferred in whole:
         whole = [preferred]
     if len(whole) > 1:
@@ -34,56 +51,147 @@ def layout_of(names: list[str], preferred: str, where: str) -> dict[str, str]:
             "instruction, input and output; or prompt and completion. For other names, set "
             "data.text_column to the prompt's and data.label_column to the answer's"
         )
-    needed, optional = LAYOUTS[whole[0]]
-    return {name: have[name] for name in (whole[0], *needed, *optional) if name in have}
+    return with_side_columns({name: have[name] for name in (whole[0], *LAYOUTS[whole[0]])}, names)
 
 
-def conversation_of(cells: Mapping[str, Any], where: str) -> list[Turn]:
-    """`cells` are those that `layout_of` named, and hold at least one answer."""
-    if "instruction" in cells:
-        asked = [_text(cells.get(name), where) for name in ("instruction", "input")]
-        prompt = "\n\n".join(text for text in asked if text)
-        turns = [("user", prompt), *_turns("assistant", cells["output"], where)]
+def with_side_columns(columns: dict[str, str], names: list[str]) -> dict[str, str]:
+    """`columns`, and the others among `names` that carry a part of the conversation."""
+    others = {name.strip().casefold(): name for name in names if name not in columns.values()}
+    sides = (*SYSTEM, *HISTORY, *WITH_THE_PROMPT, *UNRENDERED)
+    return columns | {side: others[side] for side in sides if side in others}
+
+
+def conversation_of(cells: Mapping[str, Any], where: str) -> list[Part]:
+    """What the cache stores for the cells that `layout_of` named.
+
+    An answer that is context only has its marker twice, of which the chat task keeps one.
+    """
+    _refuse_unrendered(cells, UNRENDERED, where)
+    turns = _own_turns(cells, where)
+    earlier = [turn for name in HISTORY for turn in _history(cells.get(name), f"{where}, {name}")]
+    system = turns[:1] if turns and turns[0].role == "system" else []
+    rest = turns[len(system) :]
+    if len(rest) <= len(earlier) or rest[: len(earlier)] != earlier:  # or `history` is a copy
+        turns = system + earlier + rest
+    if not any(t.role == "assistant" and t.text.strip() and not t.is_context for t in turns):
+        raise UserError(f"{where}: no answer of the assistant to learn; mend or remove that row")
+    for name in SYSTEM:
+        text = _text(cells.get(name), where)
+        if text and not _is_copy(text, [turn for turn in turns if turn.role == "system"]):
+            turns.insert(0, Turn("system", text))
+
+    parts = []
+    for turn in turns:
+        if turn.is_context:
+            parts.append((ROLES["assistant"], ""))
+        parts += parts_of([turn])
+    return parts
+
+
+def parts_of(turns: Iterable[Turn]) -> list[Part]:
+    """What the model reads. The chat template gives the same."""
+    parts = []
+    for turn in turns:
+        parts += [(ROLES[turn.role], unix_line_ends(turn.text)), (END_OF_TURN, "")]
+    return parts
+
+
+def _own_turns(cells: Mapping[str, Any], where: str) -> list[Turn]:
+    """Those of the layout's own columns, with what belongs to the prompt."""
+    sides = {name: _text(cells.get(name), f"{where}, {name}") for name in WITH_THE_PROMPT}
+    if "output" in cells:
+        prompt = _paragraphs(sides.pop("instruction"), sides.pop("input"))
+        turns = [Turn("user", prompt), *_turns("assistant", cells["output"], where)]
     elif "prompt" in cells:
         turns = _turns("user", cells["prompt"], where)
         turns += _turns("assistant", cells["completion"], where)
     else:
         turns = turns_of(cells.get("messages", cells.get("conversations")), where)
-    if not any(role == "assistant" and text.strip() for role, text in turns):
-        raise UserError(f"{where}: no answer of the assistant to learn; mend or remove that row")
-    system = _text(cells.get("system"), where)
-    if system and turns[0][0] != "system":
-        turns.insert(0, ("system", system))
-    return turns
+
+    prompts = [turn for turn in turns if turn.role != "assistant"]
+    missing = {name: text for name, text in sides.items() if not _is_copy(text, prompts)}
+    if not missing:
+        return turns
+    if "output" not in cells and not isinstance(cells.get("prompt", []), str | None):
+        raise UserError(
+            f"{where}: no message has the text of its {min(missing)}, which would be lost; "
+            "move it into a message, or remove that column"
+        )
+    prompt = _paragraphs(missing.pop("instruction", ""), turns[0].text, *missing.values())
+    return [Turn("user", prompt), *turns[1:]]
+
+
+def _is_copy(text: str, turns: list[Turn]) -> bool:
+    return not text.strip() or any(text.strip() in turn.text for turn in turns)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def _history(cell: Any, where: str) -> list[Turn]:
+    """From pairs of a prompt and its answer, or from messages."""
+    if not cell:
+        return []
+    if isinstance(cell, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in cell):
+        roles = ("user", "assistant")
+        return [Turn(r, _text(t, where)) for pair in cell for r, t in zip(roles, pair, strict=True)]
+    return turns_of(cell, where)
 
 
 def _turns(role: str, cell: Any, where: str) -> list[Turn]:
-    return turns_of(cell, where) if isinstance(cell, list) else [(role, _text(cell, where))]
+    return turns_of(cell, where) if isinstance(cell, list) else [Turn(role, _text(cell, where))]
 
 
 def turns_of(messages: Any, where: str) -> list[Turn]:
     """From a list of `role` and `content`, or of ShareGPT's `from` and `value`."""
     if not (isinstance(messages, list) and all(isinstance(each, Mapping) for each in messages)):
         raise UserError(f"{where}: a conversation must be a list of objects with role and content")
-    turns = []
-    for number, message in enumerate(messages, start=1):
-        place = f"{where}, message {number}"
-        role = message.get("role", message.get("from"))
-        content = message.get("content", message.get("value"))
-        if str(role).casefold() not in ROLES:
+    return [_turn(each, f"{where}, message {n}") for n, each in enumerate(messages, start=1)]
+
+
+def _turn(message: Mapping[str, Any], where: str) -> Turn:
+    named = message.get("role", message.get("from"))
+    content = message.get("content", message.get("value"))
+    if (role := ROLE_NAMES.get(str(named).casefold())) is None:
+        raise UserError(f"{where}: the role must be system, user or assistant; got {named!r:.40}")
+    _refuse_unrendered(message, UNRENDERED_IN_A_MESSAGE, where)
+    if content is None:
+        raise UserError(f"{where}: it has no content")
+    if role != "assistant":
+        return Turn(role, _text(content, where))
+    parts = content if isinstance(content, list) else []
+    if not all(_is_learned(part, where) for part in parts if isinstance(part, Mapping)):
+        raise UserError(f"{where}: an answer is learned whole or not at all; flag the message")
+    return Turn(role, _text(content, where), is_context=not _is_learned(message, where))
+
+
+def _is_learned(answer: Mapping[str, Any], where: str) -> bool:
+    flags = {name: str(answer[name]) for name in LEARNING_FLAGS if answer.get(name) is not None}
+    for name, value in flags.items():
+        if value.casefold() not in FLAG_VALUES:
+            raise UserError(f"{where}: its {name} must be 0, 1, false or true; got {value:.40}")
+    return all(FLAG_VALUES[value.casefold()] for value in flags.values())
+
+
+def _refuse_unrendered(fields: Mapping[str, Any], names: Iterable[str], where: str) -> None:
+    for name in names:
+        if fields.get(name):
             raise UserError(
-                f"{place}: the role must be system, user or assistant; got {role!r:.40}"
+                f"{where}: the chat template has no place for its {name}, which would be lost; "
+                "move that into the text, or remove it"
             )
-        if content is None:
-            raise UserError(f"{place}: it has no content")
-        turns.append((ROLES[role.casefold()], _text(content, place)))
-    return turns
 
 
 def _text(content: Any, where: str) -> str:
     """A text, or a list of parts of type `text`."""
-    parts = content if isinstance(content, list) else [content or ""]
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise UserError(f"{where}: found {content!r:.40} where text should be")
-    return "".join(map(str, texts))
+    if content is None:
+        return ""
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        is_text = isinstance(part, Mapping) and (part.get("type") or "text") in TEXT_TYPES
+        text = part.get("text") if is_text else part
+        if not isinstance(text, str):
+            raise UserError(f"{where}: found {content!r:.40} where text should be")
+        texts.append(text)
+    return "".join(texts)

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 from unicodedata import normalize
 
@@ -12,6 +13,8 @@ from ...config.settings import DataSettings
 SEPARATORS = ",;|"
 # An item of a list as JSON, Python or NumPy prints it.
 ITEM = re.compile(r""" '((?:[^'\\]|\\.)*)' | ("(?:[^"\\]|\\.)*") | ([^,'"\s][^,]*) """, re.X)
+FLAG = re.compile(r"[01](\.0*)?|true|false", re.I)
+FLAGS_REFUSAL = "the labels look like one flag a class; list their names instead"
 
 
 def label_of(cell: Any, data: DataSettings, where: str) -> str:
@@ -35,9 +38,15 @@ def _text(cell: Any, where: str) -> str:
 def _names(cell: Any, separator: str | None, where: str) -> set[str]:
     items = cell if isinstance(cell, list) else _split(_text(cell, where).strip(), separator, where)
     names = [normalize("NFC", _text(item, where).strip()) for item in items]
-    if len(names) > len(set(names)) and set(names) <= {"0", "1", "0.0", "1.0", "false", "true"}:
-        raise UserError(f"{where}: the labels look like one flag a class; list their names instead")
+    if len(flags := flags_in(names)) > len(set(flags)):
+        raise UserError(f"{where}: {FLAGS_REFUSAL}")
     return set(names) - {""}
+
+
+def flags_in(names: Iterable[str]) -> list[str]:
+    """The words of a cell's labels, if each is a yes or a no."""
+    words = re.findall(r"[^\s()]+", " ".join(names))
+    return words if all(map(FLAG.fullmatch, words)) else []
 
 
 def _split(text: str, separator: str | None, where: str) -> list[str]:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ...base.errors import UserError, reason
 from ...base.machine import user_path
-from .markers import BREAK, END_OF_TEXT, END_OF_TURN, Part, chat_template, end_token, special_tokens
+from .markers import END_OF_TEXT, END_OF_TURN, Part, end_token, special_tokens
+from .template import chat_template, fit_to_template
 
 MAX_WORD = 1024  # bytes, in training a BPE: each merge reads a whole word again
 
@@ -105,13 +106,10 @@ class Tokenizer:
 
     def with_markers(self, markers: Sequence[str]) -> "Tokenizer":
         """A tokenizer that also has these special tokens. New ones get the ids after the last."""
-        if special_tokens(self.model).issuperset(markers):
-            return self
         model = tokenizers.Tokenizer.from_str(self.to_json())
         model.add_special_tokens(list(markers))
         if END_OF_TURN in markers:
-            mending, own = normalizers.Replace(BREAK, ""), model.normalizer
-            model.normalizer = normalizers.Sequence([mending, own]) if own else mending
+            fit_to_template(model, map(model.id_to_token, self._spellings))
         return Tokenizer(model)
 
     def id_of(self, marker: str) -> int:
@@ -120,7 +118,7 @@ class Tokenizer:
         return -1 if found is None else found
 
     def chat_template(self) -> str:
-        return chat_template(end_token(self.model), special_tokens(self.model))
+        return chat_template(self.model)
 
     def to_json(self) -> str:
         return self.model.to_str()

@@ -56,6 +56,15 @@ def test_tabs_and_returns_are_printed_as_they_are(trained, monkeypatch, capsys):
     assert capsys.readouterr().out == "a\t \tb\r\n\n"
 
 
+def test_many_prompts_are_generated_a_batch_at_a_time(trained):
+    model, sizes = gatefuse.load(trained, "eager"), []
+    prompts, greedy = ["a", "the gate", "sca"] * 50, {"max_new_tokens": 2, "temperature": 0}
+    with model.model.embedding.register_forward_hook(lambda _, x, y: sizes.append(len(x[0]))):
+        texts = model.generate(prompts, **greedy)
+    assert max(sizes) == 64
+    assert texts == model.generate(prompts[:3], batch_size=1, **greedy) * 50
+
+
 def test_short_prompts_are_not_padded_to_a_long_one(trained):
     model, read = gatefuse.load(trained, "eager"), []
     prompts = ["a"] * 30 + ["the gate " * 100] + ["sca"] * 30

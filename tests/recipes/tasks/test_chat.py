@@ -1,17 +1,20 @@
 """Chat: its layouts, what it scores, and talking to the model."""
 
+import csv
 import io
 import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 import torch
 
 import gatefuse
+from gatefuse.recipes.config.settings import DataSettings
 from gatefuse.recipes.tasks.chat import Chat
 from preparing import corpus_of
-from running import read_json, refusal, train, weights
+from running import metric, read_json, refusal, train, weights
 
 ANSWERS = {"gate?": "holds", "scan?": "café"}
 
@@ -68,11 +71,94 @@ def test_only_answers_and_their_ends_are_scored_and_a_spelled_marker_stays_text(
     assert (tokens == assistant).sum() == 2
 
 
+def system(text):
+    return {"role": "system", "content": text}
+
+
+QA = {"text_column": "q", "label_column": "a"}
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "whole"),
+    [
+        (
+            {"instruction": "e", "output": "f", "history": [["a", "b"], ["c", "d"]], "system": "s"},
+            {},
+            [system("s"), *messages(*"abcdef")],
+        ),
+        ({"instruction": "a", "output": "b", "history": [["a", "b"]]}, {}, messages(*"abab")),
+        (
+            {"messages": [system("s"), *messages("c", "d")], "history": messages("a", "b")},
+            {},
+            [system("s"), *messages(*"abcd")],
+        ),
+        ({"messages": messages(*"abcd"), "history": [["a", "b"]]}, {}, messages(*"abcd")),
+        ({"q": "a", "a": "b", "system": "s"}, QA, [system("s"), *messages("a", "b")]),
+        ({"q": "a", "a": "b", "system_prompt": "s"}, QA, [system("s"), *messages("a", "b")]),
+        ({"q": "c", "a": "d", "history": [["a", "b"]]}, QA, messages(*"abcd")),
+        ({"q": "a", "a": "c", "context": "b"}, QA, messages("a\n\nb", "c")),
+        ({"q": "b", "a": "c", "instruction": "a"}, QA, messages("a\n\nb", "c")),
+        ({"prompt": "a b", "completion": "c", "input": "b"}, {}, messages("a b", "c")),
+        (
+            {"messages": [system("t"), *messages("a", "b")], "system": "s"},
+            {},
+            [system("s"), system("t"), *messages("a", "b")],
+        ),
+        (
+            {"messages": [system("s"), *messages("a", "b")], "system": "s", "tools": []},
+            {},
+            [system("s"), *messages("a", "b")],
+        ),
+    ],
+)
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "parquet"])
+def test_every_part_of_a_record_is_read_once(row, columns, whole, kind):
+    name = f"a.{kind}"
+    if kind == "csv":
+        cells = [cell if isinstance(cell, str) else json.dumps(cell) for cell in row.values()]
+        with Path(name).open("w", newline="") as stream:
+            csv.writer(stream).writerows([row, cells])
+    elif kind == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), name)
+    else:
+        write([row], name)
+    got = corpus_of(name, valid=name, task="chat", **columns).train.tokens
+    assert got.tolist() == chat_corpus(write([{"messages": whole}])).train.tokens.tolist()
+
+
+@pytest.mark.parametrize(
+    "flag", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"train": False}]
+)
+def test_answer_that_is_switched_off_is_read_and_not_learned(flag):
+    talk = messages("q", "bad", "r", "good")
+    plain = Chat().batches(chat_corpus(write([{"messages": talk}])), 64, 1, 0)[0][0]
+    talk[1] |= flag
+    talk[3] |= {"weight": 1, "loss": None}
+    corpus = chat_corpus(write([{"messages": talk}]))
+    tokens, targets = Chat().batches(corpus, 64, 1, 0)[0][0]
+    assert tokens.tolist() == plain[0].tolist()
+    assert targets[targets != -100].tolist() == [*b"good", corpus.tokenizer.id_of("<|end|>")]
+
+
+def answer_with(**fields):
+    return {"messages": [*messages("a"), {"role": "assistant", "content": "b"} | fields]}
+
+
 @pytest.mark.parametrize(
     ("row", "named"),
     [
         ({"messages": messages("only a question")}, "no answer"),
         ({"messages": [{"role": "tool", "content": "x"}]}, "message 1: the role must be"),
+        (answer_with(content="", tool_calls=[{"id": "1"}]), "message 2: .* its tool_calls"),
+        (answer_with(content=None, function_call={"name": "f"}), "its function_call"),
+        (answer_with(reasoning_content="hm"), "its reasoning_content"),
+        (answer_with(content=[{"type": "image", "text": ""}]), "where text should be"),
+        (answer_with(content=[{"text": "a", "train": False}]), "whole or not at all"),
+        (answer_with(weight=0.5), "weight must be 0, 1"),
+        (answer_with(weight=0), "no answer"),
+        (answer_with() | {"tools": '[{"name": "f"}]'}, "its tools"),
+        (answer_with() | {"context": "a passage"}, "its context"),
+        (answer_with() | {"history": "earlier"}, "history: .* must be a list"),
         ({"messages": "hello"}, "must be a list"),
         ({"text": "hello"}, "no conversation among"),
         ({"messages": messages("a", "b"), "prompt": "a", "completion": "b"}, "data.text_column"),
@@ -85,6 +171,44 @@ def test_row_that_cannot_be_used_is_named(row, named):
 
 def test_rows_too_short_for_any_answer_are_refused(arguments):
     assert "raise train.seq_len" in refusal(*arguments, "train.seq_len=4")
+
+
+def mostly_unanswered():
+    rows = [{"messages": messages(f"{n:060}", "b")} for n in range(20)]
+    return write([*rows, {"messages": messages("a", "b")}])
+
+
+def test_conversation_that_is_cut_before_its_answer_fills_no_sequence(arguments):
+    data = (f"data.train={mostly_unanswered()}", "train.steps=4", "train.batch_size=1")
+    assert min(metric(train(*arguments, *data))) > 0
+
+
+def test_run_that_splits_by_position_keeps_its_batches():
+    corpus = chat_corpus(mostly_unanswered())
+    task = Chat.of(corpus, DataSettings("files", split="position"))
+    assert task.batches(corpus, 40, 1, 0).epochs(21) == 1
+
+
+def test_held_out_conversations_without_an_answer_have_no_loss(arguments):
+    valid = write([{"messages": messages("a" * 60, "b")}])
+    assert gatefuse.run(*arguments, f"data.valid={valid}", "train.steps=1")["val_loss"] is None
+
+
+def test_plain_text_in_a_mixture_is_learned_and_scored_whole(arguments, short_documents):
+    chats = write([{"messages": messages(f"a{n}", "b")} for n in range(30)])
+    shared = [each for each in arguments if not each.startswith("data")]
+    shared += ["data=mixture", "train.steps=6", "train.validation_tokens=null"]
+    sources = {
+        name: (f"data.sources.{name}.source=files", f"data.sources.{name}.train={path}")
+        for name, path in {"chats": chats, "plain": short_documents}.items()
+    }
+    assert "only plain text" in refusal(*shared, *sources["plain"])
+    mixed = (*shared, *sources["chats"], *sources["plain"])
+    losses = gatefuse.run(*mixed, "run_dir=mixed")["val_loss_by_source"]
+    alone = gatefuse.run(*mixed, "data.sources.plain.weight=0")["val_loss_by_source"]
+    assert losses["plain"] < alone["plain"] and losses["chats"] > 0
+    scoring = (*shared, *sources["plain"], "recipe=evaluate", "checkpoint=mixed")
+    assert gatefuse.run(*scoring)["val_loss"] == pytest.approx(losses["plain"], rel=1e-4)
 
 
 @pytest.mark.xdist_group("chat")

@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import pytest
 import torch
 
 import gatefuse
+from gatefuse.recipes.config.settings import DataSettings
+from gatefuse.recipes.tasks.classify import Classify
 from gatefuse.recipes.tasks.multilabel import MultiLabel
 from preparing import corpus_of
 from running import json_lines, metric, read_json, refusal, train, weights
@@ -92,6 +95,9 @@ def test_separator_of_labels_can_be_named():
     [
         ("multilabel", "a,b;c", "data.label_separator"),
         ("multilabel", "[0, 1, 0]", "one flag a class"),
+        ("multilabel", "[0. 1. 0.]", "one flag a class"),
+        ("multilabel", "[True, False, True]", "one flag a class"),
+        ("multilabel", "(0, 1, 1)", "one flag a class"),
         ("regress", "high", "not a finite number"),
         ("regress", "nan", "not a finite number"),
         ("regress", "1,234", "decimals or thousands"),
@@ -102,6 +108,33 @@ def test_row_that_cannot_be_used_is_named(arguments, task, cell, named):
     assert "a.csv, line 3" in message and named in message
 
 
+@pytest.mark.parametrize(
+    "cells", [("[0,1]", "[1,0]"), ("[0. 1.]", "[1. 0.]", ""), ("True;False", "False;True")]
+)
+def test_two_flags_a_row_are_refused_like_longer_lists(arguments, cells):
+    message = refusal(*arguments, *TASKS["multilabel"], f"data.train={table(*cells)}")
+    assert "a.csv" in message and "one flag a class" in message
+
+
+def test_classes_may_be_numbered_from_zero():
+    name = table("[0,1]", "[1]", "[0]")
+    corpus = corpus_of(name, valid=name, label_column="label", task="multilabel")
+    assert MultiLabel.of(corpus, DataSettings("files")).labels == ["0", "1"]
+
+
+def test_scores_of_many_classes_need_no_table_of_classes_by_classes():
+    Path("a.csv").write_text("text,label\n" + "".join(f"a,{n}\n" for n in range(1500)))
+    Path("b.csv").write_text("text,label\nb,1\nc,2\n")
+    corpus = corpus_of("a.csv", valid="b.csv", label_column="label", task="classify")
+    task = Classify.of(corpus, DataSettings("files"))
+    counts = Counter({"nats": 1.0, "known": 4, (0, 0): 2, (0, 1499): 1, (7, 7): 1})
+    with torch.profiler.profile(profile_memory=True) as profile:
+        scores = task.scores(counts, task.held_out(corpus, 8, None))
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 1500**2
+    assert scores["val_macro_f1"] == pytest.approx((4 / 5 + 0 + 1) / 3)
+    assert len(scores["confusion"]) == 3
+
+
 def test_more_labels_than_bits_in_a_plane_keep_their_places():
     names = [f"{number:03}" for number in range(130)]
     corpus = corpus_of(
@@ -110,7 +143,7 @@ def test_more_labels_than_bits_in_a_plane_keep_their_places():
         label_column="label",
         task="multilabel",
     )
-    task = MultiLabel.of(corpus, pairs=False)
+    task = MultiLabel.of(corpus, DataSettings("files"))
     targets = task.loss_targets(torch.from_numpy(task.batches(corpus, 16, 1, 0)[0]))[0]
     got = sorted(row.nonzero()[:, 0].tolist() for row in targets[~targets[:, 0].isnan()])
     assert got == [list(range(130)), [0, 62, 63, 129]]
