@@ -14,4 +14,4 @@ train:
   log_every: 10
   validate_every: 500
   checkpoint_every: 1000
-  validation_tokens: 524288
+  validation_tokens: 2097152 # bytes of text, or about half a million tokens

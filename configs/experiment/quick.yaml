@@ -14,4 +14,4 @@ train:
   log_every: 10
   validate_every: 200
   checkpoint_every: 200
-  validation_tokens: 262144
+  validation_tokens: 1048576 # bytes of text, or about a quarter of a million tokens

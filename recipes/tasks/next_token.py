@@ -1,9 +1,11 @@
 """Language modelling: sequences cut from one stream of documents, scored per token and per byte."""
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +24,20 @@ from .task import IGNORED, Batches, Rows, Scorer, Task
 LENGTHS = 4  # loss by position goes to this many times the trained length
 MAX_LISTED = 2**18  # shards with more sequences are shuffled without a list of them
 DECODED_AT_ONCE = 2**20  # tokens
+DECODING_CONTEXT = 8  # tokens, which show whether the next one continues a character or a word
 
 
+@dataclass(frozen=True)
 class NextToken(Task):
     name = "pretrain"
+    cap_unit: str = "tokens"  # what the cap of `held_out` counts: tokens, or bytes of text
 
     def batches(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> Batches:
         return TrainingBatches(corpus, seq_len, batch_size, seed)
 
     def held_out(self, corpus: Corpus, seq_len: int, max_tokens: int | None) -> Rows:
+        if max_tokens and self.cap_unit == "bytes":
+            max_tokens = _targets_within(corpus, max_bytes=max_tokens)
         return ValidationRows(corpus, seq_len, max_tokens)
 
     def count(self, objective: Scorer, batch: Tensor) -> dict[Any, Any]:
@@ -66,6 +73,41 @@ class NextToken(Task):
         if "by_position" in results:
             report_positions(results["by_position"], results["seq_len"], folder)
             report_recall(results["recall"], folder)
+
+
+def with_cap_unit(task: Task, unit: str) -> Task:
+    """The other tasks score whole documents, so their cap cuts no text."""
+    return replace(task, cap_unit=unit) if isinstance(task, NextToken) else task
+
+
+def _targets_within(corpus: Corpus, max_bytes: int) -> int:
+    """How many targets spell the first `max_bytes` of held-out text, a boundary counting as one.
+
+    A token that straddles the cut is left out, unless it is the first.
+    """
+    most = min(len(corpus.valid.tokens) - 1, max_bytes)
+    targets, left, stride = 0, max_bytes, min(most, DECODED_AT_ONCE)
+    while stride:
+        start, stop = targets + 1, min(targets + stride, most) + 1
+        boundaries = int((corpus.valid.tokens[start:stop] == corpus.tokenizer.end_of_text).sum())
+        length = _text_bytes(corpus, start, stop) + boundaries
+        if start < stop and length <= left:
+            targets, left = stop - 1, left - length
+        else:
+            stride //= 2
+    return max(targets, 1)
+
+
+def _text_bytes(corpus: Corpus, start: int, stop: int) -> int:
+    """The bytes that these held-out tokens add to the text before them."""
+
+    def up_to(end: int) -> int:
+        tokens = corpus.valid.tokens[max(start - DECODING_CONTEXT, 0) : end]
+        # Decoded apart, since some tokenizers would put a space between two documents.
+        documents = np.split(tokens, np.flatnonzero(tokens == corpus.tokenizer.end_of_text))
+        return sum(map(corpus.tokenizer.count_bytes, documents))
+
+    return up_to(stop) - up_to(start)
 
 
 class TrainingBatches:
@@ -118,17 +160,14 @@ class ValidationRows:
         if valid.text_bytes and self.targets == len(valid.tokens) - 1:
             self.size = valid.text_bytes
         else:
-            starts = range(0, self.targets + 1, DECODED_AT_ONCE)
-            parts = (self._tokens(start, DECODED_AT_ONCE) for start in starts)
-            self.size = sum(map(corpus.tokenizer.count_bytes, parts))
-
-    def _tokens(self, start: int, count: int) -> np.ndarray:
-        return self.corpus.valid.tokens[start : min(start + count, self.targets + 1)]
+            cuts = [*range(1, self.targets + 1, DECODED_AT_ONCE), self.targets + 1]
+            self.size = sum(_text_bytes(corpus, *part) for part in itertools.pairwise(cuts))
 
     def batches(self, size: int, rank: int = 0, world_size: int = 1) -> Iterator[np.ndarray]:
         span = size * self.seq_len
         for start in range(rank * span, self.targets, world_size * span):
-            tokens = self._tokens(start, span + 1).astype(np.int64)
+            stop = min(start + span, self.targets) + 1
+            tokens = self.corpus.valid.tokens[start:stop].astype(np.int64)
             padding = (0, -(len(tokens) - 1) % self.seq_len)
             inputs = np.pad(tokens[:-1], padding).reshape(-1, self.seq_len)
             targets = np.pad(tokens[1:], padding, constant_values=IGNORED).reshape(inputs.shape)

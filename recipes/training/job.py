@@ -16,6 +16,7 @@ from ..data.mixture import Data
 from ..folders.model import StoredModel, starting_model
 from ..folders.run import SETTINGS_FILES, RunFolder
 from ..tasks.mixing import MixedRows, batches_of, held_out_of
+from ..tasks.next_token import with_cap_unit
 from ..tasks.task import Batches, Rows, Task
 
 
@@ -37,7 +38,7 @@ class Job:
         kind = tasks.kind_for(settings, settings.training_recipe)
         train = settings.train
         corpus = load(kind.columns(settings.data), tokenizer, Path(str(settings.cache_dir)))
-        task = kind.of(corpus, settings.data)
+        task = with_cap_unit(kind.of(corpus, settings.data), train.validation_unit)
         batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
         validation = held_out_of(task, corpus, train.seq_len, train.validation_tokens)
         job = cls(settings, start, corpus, task, batches, validation, source_digests(settings))

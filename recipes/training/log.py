@@ -1,11 +1,12 @@
 """What a run tells the terminal, its folder and wandb. Only the first rank says anything."""
 
 import contextlib
+from dataclasses import replace
 
 from lightning.fabric import Fabric
 
-from ..base import atomic, machine
-from ..base.formats import VERSIONS, Record, digest
+from ..base import atomic, ownership
+from ..base.formats import VERSIONS, Record
 from ..base.terminal import say
 from ..data.loading import describe, note_doubts
 from ..data.mixture import corpora_of
@@ -15,8 +16,8 @@ from ..reporting.scores import scores_table
 from ..reporting.tables import show
 from ..reporting.tracking import Tracker
 from ..tasks.mixing import MixedBatches, by_source
-from . import hardware
 from .job import Job
+from .provenance import metadata_of, require_unchanged, stored_summary
 from .state import TrainState
 
 
@@ -33,18 +34,20 @@ class RunLog(contextlib.ExitStack):
 
     def begin(self, state: TrainState, last_step: int, changes: Record) -> None:
         self.state = state
-        self.metadata = _metadata(state)
+        self.metadata = metadata_of(state)
+        settings, step = state.settings, state.step
+        self.kept: Record | None = None  # the summary of a run that had finished already
+        if step == last_step:
+            require_unchanged(settings, changes)
+            stored = stored_summary(self.folder)
+            self.kept = stored if stored and stored["steps"] == step else None
         if not self.speaks:
             return
-        settings, step = state.settings, state.step
-        _announce(state.job, self.metadata)
-        self.folder.write_settings(settings)
-        self.folder.rewind_metrics(step)
-        if step:
-            changed = "".join(f"; {key} from {old} to {new}" for key, (old, new) in changes.items())
-            say(f"Resuming at step {step}{changed}")
-            resume = {"step": step, "changes": changes}
-            atomic.append_json_lines(self.folder.claim("resumes.jsonl"), [resume])
+        if self.kept:
+            say(f"This run has finished at step {step}, and keeps the results that it has")
+        else:
+            _announce(state.job, self.metadata)
+            self._rewind(step, changes)
         run = {
             # wandb drops the steps that a run has had, so a new start needs a new id.
             "id": self.folder.run_id(fresh=not step),
@@ -54,9 +57,21 @@ class RunLog(contextlib.ExitStack):
             "allow_val_change": True,
         }
         one_of_many = bool(self.arm or settings.in_sweep)
-        tracker = Tracker(settings.wandb, self.folder.path, one_of_many=one_of_many, **run)
+        wandb = replace(settings.wandb, mode="disabled") if self.kept else settings.wandb
+        tracker = Tracker(wandb, self.folder.path, one_of_many=one_of_many, **run)
         self.tracker = self.enter_context(tracker)
         self.progress = self.enter_context(ProgressBar(step, last_step))
+
+    def _rewind(self, step: int, changes: Record) -> None:
+        self.folder.write_settings(self.state.settings)
+        self.folder.rewind_metrics(step)
+        if step:
+            changed = "".join(f"; {key} from {old} to {new}" for key, (old, new) in changes.items())
+            say(f"Resuming at step {step}{changed}")
+            resume = {"step": step, "changes": changes}
+            atomic.append_json_lines(self.folder.claim("resumes.jsonl"), [resume])
+        else:
+            ownership.remove(self.folder.path, ["resumes.jsonl"])  # of a run that was here before
 
     def write(self, rows: list[Record]) -> None:
         if self.speaks:
@@ -71,43 +86,17 @@ class RunLog(contextlib.ExitStack):
             say(f"Stopping at step {self.state.step}{advice}")
 
     def finish(self, figures: Record) -> Record:
-        summary = {"format_version": VERSIONS["summary"], **figures, **self.metadata}
-        if self.speaks:
+        summary = self.kept or {"format_version": VERSIONS["summary"], **figures, **self.metadata}
+        if self.speaks and not self.kept:
             atomic.write_json(self.folder.claim("summary.json"), summary)
             self.tracker.summarise(summary)
+        if self.speaks:
             self.progress.stop()
         if self.speaks and not self.arm:
             show(scores_table(summary))
             self.state.job.task.report(summary, self.folder.path)
             say(f"The run is in {self.folder}")
         return summary
-
-
-def _metadata(state: TrainState) -> Record:
-    job, settings = state.job, state.settings
-    device = hardware.device_name(state.fabric.device)
-    return {
-        "architecture": settings.architecture,
-        "kernels": state.model.ops.backends,
-        "plugins": job.plugins,
-        "execution": job.execution,
-        "compile": settings.compile,
-        "cuda_graphs": settings.cuda_graphs,
-        "precision": settings.precision,
-        "parameters": sum(weight.numel() for weight in state.model.parameters()),
-        "micro_batch_size": job.micro_batch_size,
-        "data_fingerprint": job.corpus.fingerprint,
-        "validation": {  # what `recipe=compare` needs to know of the scored text
-            "text": job.corpus.scored_text,
-            "tokenizer": digest(job.corpus.tokenizer.to_json()),
-            "size": job.validation.size,
-        },
-        "device": device,
-        "devices": settings.trainer.world_size,
-        "peak_flops": hardware.peak_flops(device, settings.precision),
-        "versions": machine.versions(),
-        **machine.source_state(),
-    }
 
 
 def _announce(job: Job, known: Record) -> None:

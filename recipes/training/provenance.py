@@ -1,0 +1,85 @@
+"""What made a run's result: its code, its machine and what it was scored on."""
+
+import functools
+
+from ..base import machine
+from ..base.errors import UserError
+from ..base.formats import Record, digest, read_json
+from ..config.arguments import by_key, within
+from ..config.marks import MACHINE
+from ..config.settings import BUDGETS, Settings, marked
+from ..folders.run import RunFolder
+from ..tasks.mixing import by_source
+from ..tasks.task import IGNORED
+from . import hardware
+from .job import Job
+from .state import TrainState
+
+# Keys that a finished run may be given anew, since its result does not depend on them.
+HARMLESS = (
+    *BUDGETS,
+    *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.min_steps"),
+    *("train.micro_batch_size", "trainer", "data", "tokenizer", "checkpoint", "profile"),
+)
+
+
+@functools.cache
+def running_code() -> Record:
+    """Read once, since an edit during a sweep does not reach the code that is loaded."""
+    source = {"source_digest": machine.source_digest(), **machine.source_state()}
+    return {"versions": machine.versions(), **source}
+
+
+def metadata_of(state: TrainState) -> Record:
+    job, settings = state.job, state.settings
+    device = hardware.device_name(state.fabric.device)
+    return {
+        "architecture": settings.architecture,
+        "kernels": state.model.ops.backends,
+        "plugins": job.plugins,
+        "execution": job.execution,
+        "compile": settings.compile,
+        "cuda_graphs": settings.cuda_graphs,
+        "precision": settings.precision,
+        "parameters": sum(weight.numel() for weight in state.model.parameters()),
+        "micro_batch_size": job.micro_batch_size,
+        "data_fingerprint": job.corpus.fingerprint,
+        "checkpoint_digest": job.start.digest() if job.start else None,
+        "validation": _scored_on(job),
+        "device": device,
+        "devices": settings.trainer.world_size,
+        "peak_flops": hardware.peak_flops(device, settings.precision),
+        **running_code(),
+    }
+
+
+def _scored_on(job: Job) -> Record:
+    """What tells a comparison whether two runs had the same targets."""
+    batches = (batch for rows in by_source(job.validation) for batch in rows.batches(64))
+    return {
+        "text": job.corpus.scored_text,
+        "tokenizer": digest(job.corpus.tokenizer.to_json()),
+        "size": job.validation.size,
+        "targets": sum(int((batch[:, 1] != IGNORED).sum()) for batch in batches),
+    }
+
+
+def stored_summary(folder: RunFolder) -> Record | None:
+    return read_json(folder / "summary.json", "summary") if folder.holds("summary.json") else None
+
+
+def require_unchanged(settings: Settings, changes: Record) -> None:
+    """For a run with no step left, whose old result would pass for that of the new settings."""
+    typed = [*by_key(settings.command), *settings.from_file]
+
+    def matters(key: str) -> bool:
+        follows_the_machine = within(key, *marked(MACHINE)) and not within(key, *typed)
+        return not (follows_the_machine or within(key, *HARMLESS))
+
+    if refused := [
+        f"{key} ({old} to {new})" for key, (old, new) in changes.items() if matters(key)
+    ]:
+        raise UserError(
+            f"{settings.run_dir} holds a finished run, so a change of {', '.join(refused)} would "
+            "have no effect: give another run_dir, or a larger budget to train on"
+        )
