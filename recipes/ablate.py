@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from .base import atomic
+from .base import atomic, ownership
 from .base.errors import UserError, VerdictFailed
 from .base.formats import Record, digest
 from .base.terminal import say
@@ -27,13 +27,14 @@ def run(settings: Settings) -> Record:
     stored = settings.ablate.baseline
     baseline = gate.read_baseline(stored, conditions, arms) if stored else None
     running.check_arms(arms, job)
-    folder = job.folder.expecting(*SETTINGS_FILES, "results.json", "report.html")
+    folder = job.folder.expecting(*SETTINGS_FILES, "results.json", *report.FILES)
     key = digest(conditions)[:8]
 
     with folder.locked(), tempfile.TemporaryDirectory() as caches:
         if folder.checkpoints():
             raise UserError(f"{folder} holds a training run: choose another run_dir")
         file = folder.claim("results.json")
+        ownership.remove(folder.path, report.FILES)  # they are made anew from the results
         records = results.earlier_records(file, conditions)
         folder.write_settings(settings)
         group = settings.wandb.group or f"ablate-{folder.run_id()}-{key}"
@@ -45,6 +46,7 @@ def run(settings: Settings) -> Record:
             say(f"\nVariant {arm.name}: {arm.steps} steps", "bold")
             own = folder / "arms" / key / arm.name.replace("#", "-")
             records[arm.name] = running.run_arm(arm, shared, own, Path(caches), labels)
+            results.require_same_code(records[arm.name], conditions)
             atomic.write_json(file, results.assemble(job, conditions, arms, records))
         final = atomic.finite(results.assemble(job, conditions, arms, records))
         final["gate"] = gate.judge(final, baseline) if baseline else None
@@ -52,6 +54,6 @@ def run(settings: Settings) -> Record:
         report.report(final, folder.path)
         if missing:
             publishing.publish(final, shared.wandb, folder.path)
-    if final["parity"]["passed"] is False or (baseline and not final["gate"]["passed"]):
+    if results.has_failed(final):
         raise VerdictFailed(final)
     return final

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch
 import gatefuse
 from comparison import DEVICE
 from gatefuse.kernels import fused
-from gatefuse.recipes.measuring.ablation import speed
+from gatefuse.recipes.measuring.ablation import running, speed
 from gatefuse.recipes.tasks.objective import Objective
 from gatefuse.recipes.training import hardware
 from gatefuse.recipes.training.job import Job
@@ -118,6 +119,7 @@ def test_only_what_is_missing_runs_unless_the_workload_differs(
     assert arms_run("ablate.arms=[eager]", "seed=1") == ["eager"]
     assert read_json(Path("run/results.json"))["parity"]["passed"] is None
     assert len(list(Path("run").glob("results-*.json"))) == 1
+    assert arms_run("ablate.arms=[eager]", "seed=1", "train.final_model=best") == ["eager"]
 
 
 @pytest.mark.parametrize(
@@ -140,23 +142,49 @@ def test_planted_fault_fails_the_verdict(ablation, fault, monkeypatch, arms_in_t
 def test_arms_that_fail_or_lack_memory_are_reported_and_the_others_finish(
     ablation, monkeypatch, capsys, arms_in_this_process
 ):
-    losses = Objective.losses
+    forward = Objective.forward
 
-    def failing(self, rows, reduction):
+    def failing(self, rows, batch):
         eager = [op for op, backend in self.model.ops.backends.items() if backend == "eager"]
         if eager == ["pool"]:
             raise gatefuse.UserError("a process ended")
         if eager == ["loss"] or len(rows) > 1:
             raise torch.OutOfMemoryError
-        return losses(self, rows, reduction)
+        return forward(self, rows, batch)
 
-    monkeypatch.setattr(Objective, "losses", failing)
+    monkeypatch.setattr(Objective, "forward", failing)
     arms = "ablate.arms=[fused+eager_pool,fused+eager_loss,eager]"
-    results = gatefuse.run(*ablation, arms, "train.batch_size=2")
+    assert command(*ablation, arms, "train.batch_size=2", "run_dir=run") == 1
+    results = read_json(Path("run/results.json"))
     assert [arm["status"] for arm in results["arms"]] == ["failed", "out_of_memory", "ok"]
     output = capsys.readouterr().out
     assert "fused+eager_pool: a process ended" in output
     assert "eager (micro-batch 1)" in output
+    assert "These variants did not finish: fused+eager_pool, fused+eager_loss." in output
+
+
+def test_a_failed_variant_or_an_unjudged_kernel_sets_the_exit_code(
+    ablation, monkeypatch, arms_in_this_process
+):
+    ablation = (*ablation, "train.steps=1")
+    assert command(*ablation, "ablate.arms=[eager]") == 0
+    assert command(*ablation, "ablate.arms=[eager+fused_swiglu]") == 1
+    monkeypatch.setattr(Objective, "forward", Mock(side_effect=gatefuse.UserError("it ended")))
+    assert command(*ablation, "ablate.arms=[eager]") == 1
+
+
+def test_plugin_edited_between_variants_stops_the_ablation_and_leaves_no_old_page(
+    ablation, monkeypatch, arms_in_this_process
+):
+    plugin = Path("mine.py")
+    plugin.write_text("")
+    ablation = (*ablation, "train.steps=1", "plugins=[mine.py]", "run_dir=run")
+    page = train(*ablation, "ablate.arms=[eager]") / "report.html"
+    assert "mine.py@" in page.read_text("utf-8")
+    monkeypatch.setattr(running, "check_arms", lambda *_: plugin.write_text("# edited"))
+    assert "the code changed before eager#2" in refusal(*ablation, "ablate.arms=[eager,eager]")
+    assert not page.exists()
+    assert [arm["name"] for arm in read_json(Path("run/results.json"))["arms"]] == ["eager"]
 
 
 def test_unknown_arm_is_refused(ablation):

@@ -24,6 +24,7 @@ def small_shapes(monkeypatch):
 
 def test_every_op_is_checked_and_only_a_gpu_times_the_fused_ones():
     run_dir = train(*BENCH)
+    assert read_json(run_dir / "bench.json")["complete"] is True
     rows = read_json(run_dir / "bench.json")["rows"]
     assert {row["status"] for row in rows} == {"ok"}
     assert {row["op"] for row in rows} >= set(fused.__all__)
@@ -37,6 +38,28 @@ def test_wrong_fused_kernel_is_not_timed_and_fails_the_run(monkeypatch):
     assert command(*BENCH, "bench.ops=[swiglu]") == 1
     row = read_json(Path("run/bench.json"))["rows"][0]
     assert (row["status"], row.get("seconds")) == ("wrong", None)
+
+
+@pytest.mark.parametrize(
+    ("backend", "status"), [(fused, "out of memory"), (eager, "unchecked")], ids=["op", "reference"]
+)
+def test_op_that_could_not_be_checked_fails_the_run(monkeypatch, backend, status):
+    def too_large(packed):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(backend, "swiglu", too_large)
+    assert command(*BENCH, "bench.ops=[swiglu]") == 1
+    assert read_json(Path("run/bench.json"))["rows"][0]["status"] == status
+    assert "failed to run: fused swiglu" in Path("run/bench.html").read_text("utf-8")
+
+
+def test_stopped_bench_says_that_it_is_not_complete(monkeypatch):
+    def stopping(x):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(fused, "softmax", stopping)
+    assert command(*BENCH, "bench.ops=[swiglu,softmax]") == 130
+    assert read_json(Path("run/bench.json"))["complete"] is False
 
 
 def test_plugin_is_checked_and_timed_beside_ours():

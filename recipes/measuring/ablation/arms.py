@@ -53,6 +53,11 @@ def is_candidate(name: str) -> bool:
     return name == CANDIDATE or (has_plugin and name == unnumbered(name))
 
 
+def is_all_eager(name: str) -> bool:
+    backend, *options = unnumbered(name).split("+")
+    return backend == REFERENCE and not _swapped_ops(options)
+
+
 def noise_baseline(names: list[str]) -> str | None:
     """The run that differs from eager by rounding alone; None if no curves are to be compared."""
     if REFERENCE not in names or not any(map(is_candidate, names)):

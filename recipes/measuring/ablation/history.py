@@ -50,7 +50,7 @@ def _charts(series: list[Record]) -> list[plots.Plot]:
             charts.append(plots.lines(title, "", "", curves))
             axes = charts[-1].axes
             axes.set_xticks(range(len(series)), commits, rotation=30, ha="right", parse_math=False)
-            axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
+            axes.axhline(0, color=plots.PALE, lw=0.5)  # so that the scale includes it
     curves = {}
     first = max(len(series) - len(plots.OTHERS), 0)  # the latest, as many as there are colours
     for index in range(first, len(series)):

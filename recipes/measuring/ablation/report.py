@@ -10,9 +10,10 @@ from ...reporting.page import Parts, present
 from ...reporting.scores import MFU, PEAK_MEMORY, STEPS, THROUGHPUT, VAL_LOSS
 from ...reporting.tables import Column, Table, tabulate
 from .arms import MAIN, REFERENCE, is_candidate
-from .results import finished_runs, revision
+from .results import finished_runs, revision, unfinished_variants
 from .speed import AGREEMENT
 
+FILES = ("report.html", "throughput.png")
 SPEEDUP = Column("speedup", "× eager", "{:.2f}×", resolved="speedup_resolved")
 OVER_COMPILED = Column(
     "speedup_over_compiled", "× compiled", "{:.2f}×", resolved="speedup_over_compiled_resolved"
@@ -100,6 +101,8 @@ def answer(results: Record) -> str:
                 text += f" and {_as_fast_as(arm, OVER_COMPILED, 'compiled eager')}"
             speedups.append(text)
     text = f"Parity {results['parity']['reason'].partition(';')[0]}."
+    if unfinished := unfinished_variants(results):
+        text = f"These variants did not finish: {', '.join(unfinished)}. {text}"
     if speedups:
         text += f" On {results['device']}, {'; '.join(speedups)}."
     else:

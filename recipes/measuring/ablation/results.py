@@ -15,7 +15,7 @@ from ...config.settings import SECTIONS
 from ...training import hardware
 from ...training.job import Job
 from . import parity, speed
-from .arms import PERTURBED_REFERENCE, Arm
+from .arms import PERTURBED_REFERENCE, Arm, is_all_eager
 
 TRAIN_KEYS = ["steps", "seq_len", "batch_size", "micro_batch_size"]
 TRAIN_KEYS += ["log_every", "validate_every", "validation_tokens"]
@@ -45,6 +45,7 @@ def conditions_of(job: Job) -> Record:
         "plugins": source_digests(settings),
         "device": hardware.device_name(settings.device),
         "versions": machine.versions(),
+        "train": asdict(settings.train),  # with the keys that change no speed
         "workload_key": _workload_key(settings.experiment, workload),
         "workload": workload,
     }
@@ -83,6 +84,16 @@ def earlier_records(path: Path, conditions: Record) -> dict[str, Record]:
     return finished_runs(earlier)
 
 
+def require_same_code(record: Record, conditions: Record) -> None:
+    """Each variant's process reads the code anew."""
+    code = ("source_digest", "plugins", "versions")
+    if record["status"] == "ok" and any(record[key] != conditions[key] for key in code):
+        raise UserError(
+            f"the code changed before {record['name']} ran, so the variants cannot be compared: "
+            "start the ablation again, and leave gatefuse and the plugins as they are until it ends"
+        )
+
+
 def assemble(job: Job, conditions: Record, arms: list[Arm], records: dict[str, Record]) -> Record:
     """Variants that have not run yet are left out, so this also serves between two of them."""
     names = [arm.name for arm in arms if arm.name != PERTURBED_REFERENCE]
@@ -100,6 +111,19 @@ def assemble(job: Job, conditions: Record, arms: list[Arm], records: dict[str, R
     }
 
 
+def unfinished_variants(results: Record) -> list[str]:
+    return [arm["name"] for arm in results["arms"] if arm["status"] != "ok"]
+
+
+def has_failed(results: Record) -> bool:
+    """An incomplete verdict fails too, unless no variant has a kernel to judge."""
+    passed = results["parity"]["passed"]
+    if passed is None:
+        passed = all(is_all_eager(arm["name"]) for arm in results["arms"])
+    has_slowed = results["gate"] is not None and not results["gate"]["passed"]
+    return not passed or has_slowed or bool(unfinished_variants(results))
+
+
 def finished_runs(results: Record) -> dict[str, Record]:
     """By name, be it a variant or the noise baseline."""
     records = [*results["arms"], *results["unlisted"]]
@@ -107,7 +131,10 @@ def finished_runs(results: Record) -> dict[str, Record]:
 
 
 def revision(results: Record) -> str:
-    """The commit, flagged if dirty; after an install, which has none, a hash of the code."""
+    """The commit, flagged if dirty, or after an install a hash of the code; then any plugins."""
     if results["commit"] is None:
-        return f"source {results['source_digest'][:7]}"
-    return results["commit"][:7] + ("-dirty" if results["dirty"] else "")
+        own = f"source {results['source_digest'][:7]}"
+    else:
+        own = results["commit"][:7] + ("-dirty" if results["dirty"] else "")
+    plugins = (f"{name}@{digest[:7]}" for name, digest in results.get("plugins", {}).items())
+    return " + ".join([own, *plugins])

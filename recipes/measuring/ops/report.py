@@ -28,7 +28,7 @@ COLUMNS = (
 def failed_rows(results: Record) -> list[Record]:
     """Of ours and of the user's plugins. A peer's failure is only shown."""
     own = [row for row in results["rows"] if row["name"] in ("fused", *results["plugins"])]
-    return [row for row in own if row["status"] in ("wrong", "failed", "missing")]
+    return [row for row in own if row["status"] != "ok"]
 
 
 def _table(results: Record) -> Table:
@@ -55,10 +55,10 @@ def _answer(results: Record, fused: list[Record]) -> str:
     if failed := dict.fromkeys(f"{row['name']} {row['op']}" for row in failed_rows(results)):
         return f"These kernels are wrong, or failed to run: {', '.join(failed)}."
     if not fused:
-        return "Every kernel gives eager's results; without a GPU, the fused ones are not timed."
+        return "Our kernels give eager's results; without a GPU, the fused ones are not timed."
     ratios = [1 / row["share_of_floor"] for row in fused]
     return (
-        f"Every kernel gives eager's results, and on {results['device']} the fused ones take "
+        f"Our kernels give eager's results, and on {results['device']} the fused ones take "
         f"{min(ratios):.2f} to {max(ratios):.2f} times their floor."
     )
 

@@ -8,12 +8,13 @@ import torch
 from .... import kernels
 from ....kernels.plugins import PLUGINS
 from ....models.precision import DTYPES
-from ...base import machine
 from ...base.formats import VERSIONS, Record
-from ...base.terminal import say, warn
+from ...base.terminal import say
 from ...config.arguments import shell_command
+from ...config.plugins import source_digests
 from ...config.settings import Settings
 from ...training import hardware
+from ...training.provenance import running_code
 from .harness import Harness, Implementation
 from .timing import copy_bandwidth, matmul_seconds
 from .workloads import Workload, workloads
@@ -24,7 +25,7 @@ SQUARE = 8192  # the side of the matmuls that give the GPU's FLOP/s
 def measure_ops(
     settings: Settings, ops: list[str], peers: Mapping[str, Sequence[Implementation]]
 ) -> Iterator[Record]:
-    """The results so far, after each workload."""
+    """The results so far, after each workload, and then the complete ones."""
     device, dtype = torch.device(settings.device), DTYPES[str(settings.precision)]
     gpu = device.type == "cuda"
     rounds = settings.bench.rounds
@@ -38,8 +39,8 @@ def measure_ops(
         "plugins": list(PLUGINS),
         "device": hardware.device_name(device),
         "precision": settings.precision,
-        "versions": machine.versions(),
-        **machine.source_state(),
+        "plugin_digests": source_digests(settings),
+        **running_code(),
         "copy_bytes_per_second": bandwidth,
         "matmul_flops_per_second": flops,
         "rows": [],
@@ -50,9 +51,12 @@ def measure_ops(
         try:
             results["rows"] += _rows(workload, implementations, bandwidth, rounds)
         except torch.OutOfMemoryError:
-            warn("left out: its fp32 reference does not fit on this GPU")
+            names = {"op": workload.op, "shape": workload.label, "name": "fused"}
+            why = {"status": "unchecked", "reason": "its fp32 reference does not fit on this GPU"}
+            results["rows"].append(names | why | {"floor_seconds": None, "share_of_floor": None})
         gc.collect()
-        yield results
+        yield results | {"complete": False}
+    yield results | {"complete": True}
 
 
 def _own(op: str, compiled: bool) -> list[Implementation]:
