@@ -2,38 +2,31 @@
 
     python benchmarks/curves.py loss.png --seconds runs/gated runs/transformer
 
-A folder that holds several runs, as a sweep over seeds does, gives their mean.
+A folder that holds several runs, as a sweep over seeds does, gives their mean and their range.
 """
 
 import argparse
-import json
-import statistics
 import sys
-from collections import defaultdict
 from pathlib import Path
 
-from gatefuse.recipes.reporting import plots
+from gatefuse.recipes.base.atomic import JsonLines
+from gatefuse.recipes.measuring.comparison.charts import Logs, over_seeds
 
-AXES = {"step": "step", "share": "share of the run", "seconds": "seconds of steady training"}
+AXES = {  # the key of each, and its label
+    "step": ("step", "step"),
+    "share": ("share", "share of the run"),
+    "seconds": ("perf/steady_seconds", "seconds of steady training"),
+}
 
 
-def mean_curve(folder: Path, metric: str, axis: str) -> tuple[list[float], list[float]]:
-    rows = defaultdict(list)
-    for file in folder.rglob("metrics.jsonl"):
-        for row in map(json.loads, file.read_text(encoding="utf-8").splitlines()):
-            if metric in row:
-                rows[row["step"]].append(row)
-
-    def means(key: str) -> list[float]:
-        if not rows or any(key not in row for each in rows.values() for row in each):
-            sys.exit(f"error: the runs under {folder} have not logged {key}")
-        return [statistics.fmean(row[key] for row in rows[step]) for step in sorted(rows)]
-
-    y = means(metric)
-    x = means("perf/steady_seconds" if axis == "seconds" else "step")
-    if axis == "share":
-        x = [step / x[-1] for step in x]
-    return x, y
+def logs_under(folder: Path, metric: str, axis: str) -> Logs:
+    logs = []
+    for file in sorted(folder.rglob("metrics.jsonl")):
+        rows = [row for row in JsonLines(file) if metric in row]
+        logs.append([row | {"share": row["step"] / rows[-1]["step"]} for row in rows])
+    if not logs or not all(rows and axis in rows[0] for rows in logs):
+        sys.exit(f"error: the runs under {folder} have not all logged {metric} and {axis}")
+    return logs
 
 
 def main() -> None:
@@ -45,11 +38,14 @@ def main() -> None:
     parser.set_defaults(axis="step")
     for axis in ("share", "seconds"):
         parser.add_argument(
-            f"--{axis}", dest="axis", action="store_const", const=axis, help=f"x: {AXES[axis]}"
+            f"--{axis}", dest="axis", action="store_const", const=axis, help=f"x: {AXES[axis][1]}"
         )
     given = parser.parse_args()
-    curves = {each.name: mean_curve(each, given.metric, given.axis) for each in given.folders}
-    plots.lines(given.title, AXES[given.axis], given.metric, curves).write_png(given.output)
+    axis, label = AXES[given.axis]
+    logs = {each.name: logs_under(each, given.metric, axis) for each in given.folders}
+    if len(logs) < len(given.folders):  # some have one name
+        logs = {str(each): logs_under(each, given.metric, axis) for each in given.folders}
+    over_seeds(given.title, label, logs, axis, given.metric).write_png(given.output)
 
 
 if __name__ == "__main__":

@@ -5,21 +5,23 @@ from .base.formats import VERSIONS, Record
 from .config.arguments import listed, shell_command
 from .config.settings import Settings
 from .folders.run import RunFolder
-from .measuring.comparison.groups import describe, differing_keys, find_runs, grouped
-from .measuring.comparison.ranking import rank
-from .measuring.comparison.report import report
+from .measuring.comparison.answer import conclude
+from .measuring.comparison.groups import grouped
+from .measuring.comparison.report import FILES, report
+from .measuring.comparison.runs import find_runs
+from .measuring.comparison.scoring import comparable
 
 
 def run(settings: Settings, command: str | None = None) -> Record:
     """`command` is that of the sweep which made the runs."""
-    runs = find_runs(listed(settings.compare.runs))
-    groups, keys = grouped(runs), differing_keys(runs)
+    groups = grouped(find_runs(listed(settings.compare.runs)))
+    ranked, score = comparable(groups)
     comparison = {
         "format_version": VERSIONS["comparison"],
         "command": command or shell_command(settings),
-        **rank([describe(name, group, keys) for name, group in groups.items()], groups),
+        **conclude(groups, ranked, score),
     }
-    folder = RunFolder.at(settings.run_dir).expecting("comparison.html")
+    folder = RunFolder.at(settings.run_dir).expecting("comparison.json", *FILES)
     atomic.write_json(folder.claim("comparison.json"), comparison)
-    report(comparison, groups, folder.path, settings.wandb)
+    report(comparison, ranked or groups, score, folder.path, settings.wandb)
     return comparison

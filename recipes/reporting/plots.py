@@ -2,6 +2,8 @@
 
 import base64
 import io
+import itertools
+import math
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,8 +17,11 @@ BLUE, LIGHT_BLUE, ORANGE, GREY, PALE = "#0b62a4", "#7db8e0", "#d9822b", "#7a7a7a
 OTHERS = ("#2e9e6b", "#a05fb4", "#c44e52", "#b5a229", "#3fb0b0", "#8c613c")
 # An ablation's four main variants keep their colours in every plot.
 FIXED = {"fused": BLUE, "fused+compile": LIGHT_BLUE, "eager": GREY, "eager+compile": ORANGE}
+DASHES = ("-", "--", ":", "-.")  # for more curves than colours
+LEGEND_WIDTH = 80  # characters
 
 Curve = tuple[Sequence[float], Sequence[float]]  # x and y
+Band = tuple[Sequence[float], Sequence[float]]  # its lower and upper edge, at a curve's x
 
 
 class Plot:
@@ -37,23 +42,50 @@ class Plot:
         return "data:image/svg+xml;base64," + base64.b64encode(self._render("svg")).decode()
 
     def _render(self, kind: str) -> bytes:
+        if not (self.axes.get_legend() or self.figure.legends):
+            self._add_legend()
         buffer = io.BytesIO()
         with warnings.catch_warnings():  # a user's label may be in a script that the font lacks
             warnings.filterwarnings("ignore", "Glyph .* missing")
             self.figure.savefig(buffer, format=kind, dpi=140)
         return buffer.getvalue()
 
+    def _add_legend(self) -> None:
+        """Under the axes, where it covers no curve. The figure grows to hold it."""
+        handles, names = self.axes.get_legend_handles_labels()
+        if not names:
+            return
+        names = [textwrap.fill(name, LEGEND_WIDTH) for name in names]
+        columns = max(LEGEND_WIDTH // (max(map(len, names)) + 8), 1)
+        legend = self.figure.legend(
+            handles, names, loc="outside lower left", ncols=columns, frameon=False, fontsize=9
+        )
+        for label in legend.get_texts():
+            label.set_parse_math(False)
+        rows = math.ceil(sum(name.count("\n") + 1 for name in names) / columns)
+        self.figure.set_figheight(self.figure.get_figheight() + 0.19 * rows)
 
-def lines(title: str, x_label: str, y_label: str, curves: Mapping[str, Curve]) -> Plot:
+
+def lines(
+    title: str,
+    x_label: str,
+    y_label: str,
+    curves: Mapping[str, Curve],
+    bands: Mapping[str, Band] | None = None,
+) -> Plot:
     plot = Plot(title)
-    plot.axes.set_prop_cycle(color=OTHERS)
+    styles = itertools.cycle(itertools.product(DASHES, OTHERS))
     for name, (x, y) in curves.items():
-        style = "o-" if len(x) < 15 else "-"
-        plot.axes.plot(x, y, style, label=textwrap.fill(name, 60), color=FIXED.get(name), lw=1.2)
-    plot.axes.set(xlabel=x_label, ylabel=y_label)
+        dashes, colour = ("-", FIXED[name]) if name in FIXED else next(styles)
+        marker = "o" if len(x) < 15 else ""
+        plot.axes.plot(x, y, marker + dashes, label=name, color=colour, lw=1.2, markersize=4)
+        if bands and len(x) > 1:
+            plot.axes.fill_between(x, *bands[name], color=colour, alpha=0.18, lw=0)
+        elif bands:
+            plot.axes.vlines(x, *bands[name], color=colour, alpha=0.3, lw=6)
+    plot.axes.set_xlabel(x_label, parse_math=False)
+    plot.axes.set_ylabel(y_label, parse_math=False)
     plot.axes.grid(alpha=0.25)
-    for label in plot.axes.legend(frameon=False).get_texts():
-        label.set(parse_math=False, fontsize=9)
     return plot
 
 

@@ -1,85 +1,64 @@
-"""Ranks the groups that were scored on the same text, and says which differences are real."""
+"""Puts groups in order, and says which gaps to the best are more than the noise of the seeds."""
 
-from collections import defaultdict
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from ...base.formats import Record
-from .groups import Run
+import numpy as np
+from scipy.special import stdtrit
 
-UNITS = {"val_loss": "nats", "val_bits_per_byte": "bits per byte"}
-
-
-def _scored_on(run: Run, runs: list[Run]) -> Record:
-    """The validation text. If the summary lacks it, one with the same tokens and cap may not."""
-    tokens, cap = run.summary["data_fingerprint"], run.settings["train.validation_tokens"]
-    for other in (run, *runs):
-        theirs = other.summary["data_fingerprint"], other.settings["train.validation_tokens"]
-        validation = other.summary.get("validation")
-        if theirs == (tokens, cap) and validation and validation["text"]:
-            return validation
-    return {"text": tokens, "tokenizer": tokens, "size": cap}
+ERROR_RATE = 0.05  # of a whole comparison: the chance that it tells any two equal models apart
 
 
-def _comparable(entries: list[Record], scored: dict[str, Record]) -> list[Record]:
-    """The most groups that were scored on one text, if they are at least two."""
-    by_text = defaultdict(list)
-    for entry in entries:
-        if entry["val_loss"] is not None:
-            by_text[scored[entry["name"]]["text"]].append(entry)
-    # One tokenizer with two caps scored two texts. Two tokenizers cannot cut at the same place.
-    by_tokenizer: dict[str, dict[int, list[Record]]] = defaultdict(lambda: defaultdict(list))
-    for entry in max(by_text.values(), key=len, default=[]):
-        own = scored[entry["name"]]
-        by_tokenizer[own["tokenizer"]][own["size"]].append(entry)
-    found = [entry for sizes in by_tokenizer.values() for entry in max(sizes.values(), key=len)]
-    return found if len(found) > 1 else []
+@dataclass(frozen=True)
+class Gap:
+    """How far a group is behind the best."""
+
+    name: str
+    size: float
+    interval: tuple[float, float] | None  # None if the seeds show no spread
+
+    @property
+    def resolved(self) -> bool:
+        return self.interval is not None and self.interval[0] > 0
 
 
-def rank(entries: list[Record], groups: dict[str, list[Run]]) -> Record:
-    """`groups`, best first and each with its `rank`; `ranked_by`; and the `answer`."""
-    runs = [run for group in groups.values() for run in group]
-    scored = {name: _scored_on(group[0], runs) for name, group in groups.items()}
-    ranked = _comparable(entries, scored)
-    tokenizers = {scored[entry["name"]]["tokenizer"] for entry in ranked}
-    by_bytes = len(tokenizers) > 1 and ranked[0]["val_bits_per_byte"]
-    key = "val_bits_per_byte" if by_bytes else "val_loss"
-    ranked.sort(key=lambda entry: entry[key])
+@dataclass(frozen=True)
+class Ranking:
+    leader: str
+    gaps: list[Gap]  # of the others, in order
 
-    same_text = len({scored[entry["name"]]["size"] for entry in ranked}) == 1
-    for entry in entries:
-        entry |= {"rank": None, "behind_best": None, "resolved": None}
-    for place, entry in enumerate(ranked, start=1):
-        entry["rank"] = place
-        if place > 1:
-            entry["behind_best"] = entry[key] - ranked[0][key]
-            entry["resolved"] = same_text and not _doubt(ranked[0], entry, key)
-    others = [entry for entry in entries if entry["rank"] is None]
-    answer = _answer(ranked, others, key, same_text)
-    return {"answer": answer, "ranked_by": key if ranked else None, "groups": ranked + others}
+    @property
+    def winner(self) -> str | None:
+        return self.leader if all(gap.resolved for gap in self.gaps) else None
 
 
-def _doubt(best: Record, other: Record, key: str) -> str | None:
-    if min(len(best["seeds"]), len(other["seeds"])) < 2:
-        return "one seed says nothing of the spread; sweep over seed=0,1,2"
-    spread = max(high - low for low, high in (best[f"{key}_range"], other[f"{key}_range"]))
-    overlap = best[f"{key}_range"][1] >= other[f"{key}_range"][0]
-    if overlap or other[key] - best[key] <= spread:
-        return f"it is inside the seeds' spread of {spread:.4f}"
-    return None
+def rank(scores: Mapping[str, Sequence[float]], higher_is_better: bool = False) -> Ranking:
+    """`scores` has, for each of two or more groups, one score a seed.
+
+    The best is picked after the fact, so any pair could have been compared. The error rate is
+    shared among all of them (Bonferroni).
+    """
+    sign = -1 if higher_is_better else 1
+    losses = {name: sign * np.array(own, np.float64) for name, own in scores.items()}
+    leader, *others = sorted(losses, key=lambda name: losses[name].mean())
+    error_rate = ERROR_RATE / math.comb(len(scores), 2)
+    gaps = []
+    for name in others:
+        size = float(losses[name].mean() - losses[leader].mean())
+        margin = _margin(losses[leader], losses[name], error_rate)
+        gaps.append(Gap(name, size, (size - margin, size + margin) if margin else None))
+    return Ranking(leader, gaps)
 
 
-def _answer(ranked: list[Record], others: list[Record], key: str, same_text: bool) -> str:
-    if not ranked and len(others) == 1:
-        return "These runs differ only in their seed, so there is nothing to rank."
-    if not ranked:
-        return "These runs were scored on different text, so they are not ranked."
-    best, second = ranked[:2]
-    cut = "the tokenizers scored different amounts of the text; set train.validation_tokens=null"
-    doubt = _doubt(best, second, key) if same_text else cut
-    gap = f"{second['behind_best']:.4f} {UNITS[key]}"
-    if doubt:
-        answer = f"{best['name']} leads {second['name']} by {gap}, which is unresolved: {doubt}."
-    else:
-        answer = f"{best['name']} beats {second['name']} by {gap}, more than the seeds' spread."
-    if left_out := "; ".join(entry["name"] for entry in others):
-        answer += f" Scored on other text, and not ranked: {left_out}."
-    return answer
+def _margin(one: np.ndarray, other: np.ndarray, error_rate: float) -> float | None:
+    """Half the width of Welch's interval for the difference of two means."""
+    fewest = min(len(one), len(other))
+    if fewest < 2 or not (np.ptp(one) or np.ptp(other)):
+        return None
+    a, b = one.var(ddof=1) / len(one), other.var(ddof=1) / len(other)
+    degrees = (a + b) ** 2 / (a**2 / (len(one) - 1) + b**2 / (len(other) - 1))
+    # With 2 seeds against 10, Welch's degrees of freedom alone would double the error rate.
+    if len(one) != len(other):
+        degrees = min(degrees, fewest - 1)
+    return float(stdtrit(degrees, 1 - error_rate / 2) * math.sqrt(a + b))

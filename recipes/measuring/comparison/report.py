@@ -1,76 +1,118 @@
-"""A comparison in the terminal, in `comparison.html` and in wandb."""
+"""A comparison in the terminal, in wandb, on a page, and as Markdown and CSV."""
 
+import csv
+import io
 from pathlib import Path
 
-import numpy as np
-
+from ...base import atomic
 from ...base.formats import Record
 from ...base.ownership import claim
 from ...config.settings import WandbSettings
-from ...reporting import plots
-from ...reporting.page import present
+from ...reporting.page import Parts, present
 from ...reporting.scores import PEAK_MEMORY, SCORES, STEPS, THROUGHPUT, VAL_LOSS
 from ...reporting.tables import Column, Table, tabulate
 from ...reporting.tracking import Tracker
-from .groups import Run
-from .ranking import UNITS
+from .charts import sweep_plots, training_plots
+from .groups import MEANS, PACE, Group, as_typed
+from .scoring import Score
 
-RANKING = (Column("name", "Group"), Column("rank", "Rank"), Column("runs", "Runs"), VAL_LOSS)
-GAP = (Column("range", "Range"), Column("behind_best", "Behind", "{:+.4f}", resolved="resolved"))
-PACE = (STEPS, Column("steady_seconds", "Seconds", "{:.1f}"), THROUGHPUT)
-SIZE = (Column("parameters", "Parameters"), PEAK_MEMORY)
+FILES = ("comparison.html", "comparison.md", "comparison.csv")
+NAME = Column("name", "Group")
+BEST_LOSS = Column("val_best_loss", "Best val loss", "{:.4f}")
+COSTS = (
+    *(STEPS, Column("steady_seconds", "Seconds", "{:.1f}"), THROUGHPUT),
+    *(Column("parameters", "Parameters"), PEAK_MEMORY),
+)
 
 
-def _table(comparison: Record) -> Table:
+def _ranking_table(comparison: Record, score: Score) -> Table:
+    def span(ends: list[float] | None) -> str | None:
+        return " to ".join(map(score.text, ends)) if ends else None
+
     rows = []
-    sources: set[str] = set()
     for group in comparison["groups"]:
-        losses = {f"Loss on {name}": loss for name, loss in group["val_loss_by_source"].items()}
-        sources |= losses.keys()
-        row = group | losses | {"runs": len(group["runs"])}
-        if row["runs"] > 1 and group["val_loss_range"]:
-            row["range"] = "{:.4f} to {:.4f}".format(*group["val_loss_range"])
-        rows.append(row)
-    by_source = [Column(heading, heading, "{:.4f}") for heading in sorted(sources)]
-    unit = UNITS.get(comparison["ranked_by"])
-    notes = [f"Figures are means over a group's runs. Behind is in {unit}."] if unit else []
-    return tabulate("Comparison", rows, (*RANKING, *GAP, *by_source, *SCORES, *PACE, *SIZE), notes)
+        seeds, runs = len(group["seeds"]), len(group["runs"])
+        cells = {
+            "seeds": str(seeds) if runs == seeds else f"{seeds} in {runs} runs",
+            "range": span(group[f"{score.key}_range"]) if seeds > 1 else None,
+            "interval": span(group["behind_best_interval"]),
+            BEST_LOSS.key: None
+            if group[BEST_LOSS.key] == group["val_loss"]
+            else group[BEST_LOSS.key],
+        }
+        rows.append(group | cells)
+    columns = (
+        *(NAME, Column("rank", "Rank"), Column("seeds", "Seeds")),
+        *(score.column, Column("range", "Range")),
+        Column("behind_best", "Behind", score.column.form, resolved="resolved"),
+        *(Column("interval", "95% interval"), VAL_LOSS, BEST_LOSS),
+    )
+    notes = ["Figures are means over seeds."]
+    if any(row["interval"] for row in rows):
+        notes.append("Intervals are Welch's, corrected for the number of groups.")
+    if any(row[BEST_LOSS.key] is not None for row in rows):
+        notes.append("A run that keeps the model of its best validation loss has it in best/.")
+    return tabulate("Comparison", rows, list(dict.fromkeys(columns)), [" ".join(notes)])
 
 
-def _mean_curve(runs: list[Run], axis: str, metric: str) -> plots.Curve:
-    """The runs may have taken different steps, so they are aligned by the share of their steps."""
-    logs = [[row for row in run.metrics if row.get(metric) is not None] for run in runs]
-    logs = [rows for rows in logs if rows]
-    if not logs:
-        return [], []
-    shares = [[row["step"] / rows[-1]["step"] for row in rows] for rows in logs]
+def _further_tables(groups: list[Record], score: Score) -> list[Table]:
+    others = [column for column in SCORES if column != score.column]
+    tables = [tabulate("Other figures", groups, (NAME, *others, *COSTS))]
+    if sources := sorted({name for group in groups for name in group["val_loss_by_source"]}):
+        columns = [Column(f"val_loss/{name}", name, "{:.4f}") for name in sources]
+        rows = [group | _losses_by_source(group) for group in groups]
+        tables.append(tabulate("Validation loss by source", rows, (NAME, *columns)))
+    return tables
 
-    def mean(key: str) -> list[float]:
-        curves = [[row[key] for row in rows] for rows in logs]
-        aligned = [np.interp(shares[0], x, y) for x, y in zip(shares, curves, strict=True)]
-        return np.mean(aligned, axis=0).tolist()
 
-    return mean(axis), mean(metric)
+def _losses_by_source(group: Record) -> Record:
+    return {f"val_loss/{name}": loss for name, loss in group["val_loss_by_source"].items()}
+
+
+def _settings_table(groups: list[Record]) -> Table:
+    header = [f"Rank {group['rank']}" if group["rank"] else group["name"] for group in groups]
+    keys = groups[0]["settings"]
+    rows = [[key, *(as_typed(group["settings"][key]) for group in groups)] for key in keys]
+    return Table("Every setting that differs", ["Key", *header], rows)
+
+
+def _csv(groups: list[Record]) -> str:
+    """Unrounded. The only text is the name, which starts with a key, so no cell is a formula."""
+    rows = []
+    for group in groups:
+        low, high = group["behind_best_interval"] or (None, None)
+        row = {key: group[key] for key in ("name", "rank", "behind_best", "resolved")}
+        row |= {"interval_low": low, "interval_high": high, "seeds": len(group["seeds"])}
+        row |= {key: group[key] for key in (*MEANS, *PACE, "parameters", "peak_memory_bytes")}
+        numbers = {key: n for key, n in group["settings"].items() if type(n) in (int, float)}
+        rows.append(row | _losses_by_source(group) | numbers)
+    text = io.StringIO()
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    writer = csv.DictWriter(text, header, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
 
 
 def report(
-    comparison: Record, runs: dict[str, list[Run]], folder: Path, wandb: WandbSettings
+    comparison: Record, plotted: list[Group], score: Score, folder: Path, wandb: WandbSettings
 ) -> None:
-    groups = {group["name"]: group for group in comparison["groups"]}
-    score = comparison["ranked_by"] or "val_loss"
-    details: list[plots.Plot | Table] = []
-    for unit, axis in {"tokens": "train/tokens", "seconds": "perf/steady_seconds"}.items():
-        metric = score.replace("val_", "val/")
-        curves = {name: _mean_curve(runs[name], axis, metric) for name in groups}
-        title = f"Validation loss against {unit}"
-        details.append(plots.lines(title, f"{unit} of training", UNITS[score], curves))
-    if keys := comparison["groups"][0]["settings"]:
-        rows = [[key, *(str(group["settings"][key]) for group in groups.values())] for key in keys]
-        details.append(Table("Every setting that differs", ["Key", *groups], rows))
+    entries, answer = comparison["groups"], comparison["answer"]
+    order = [entry["name"] for entry in entries]
+    plotted = sorted(plotted, key=lambda group: order.index(group.name))
+    tables = [_ranking_table(comparison, score), *_further_tables(entries, score)]
+    settings = [_settings_table(entries)] if entries[0]["settings"] else []
+    swept = sweep_plots(plotted, score) if comparison["ranked_by"] else []
+    legend = "A line is the mean over seeds, and its band is their range."
+    details: Parts = [*training_plots(plotted, score), *swept, legend, *settings]
 
-    page, table = claim(folder, "comparison.html"), _table(comparison)
-    present(page, "Comparison", comparison["answer"], comparison["command"], [table], details)
+    page, markdown, figures = (claim(folder, name) for name in FILES)
+    sections = [Table("Answer", [], [], [answer]), *tables, *settings]
+    atomic.write_text(markdown, "\n".join(table.markdown() for table in sections))
+    atomic.write_text(figures, _csv(entries))
+    present(page, "Comparison", answer, comparison["command"], tables, details)
     with Tracker(wandb, folder, name=f"comparison {folder.name}", job_type="comparison") as tracker:
-        tracker.log_table("comparison", table)
-        losses = {f"val_loss/{name}": group["val_loss"] for name, group in groups.items()}
-        tracker.summarise({"answer": comparison["answer"], **losses})
+        for table in tables:
+            tracker.log_table(table.title.lower().replace(" ", "_"), table)
+        losses = {f"val_loss/{entry['name']}": entry["val_loss"] for entry in entries}
+        tracker.summarise({"answer": answer, **losses})
