@@ -122,7 +122,8 @@ class HarnessModel(LM):
         texts = []
         with counter("Generating", "texts") as advance:
             for number, request in enumerate(requests):
-                texts.append(self._generate(*request.args, seed=self.seed + number))
+                prompt, options = request.args
+                texts.append(self._generate(prompt, options, self.seed + number))
                 advance(1)
         return texts
 

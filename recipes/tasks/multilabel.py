@@ -80,7 +80,7 @@ class MultiLabel(Labelled):
         nats = counts.pop("nats")
         micro = macro = None
         if any(true or predicted for true, predicted in counts):
-            micro, macro = f1_scores((*pair, count) for pair, count in counts.items())
+            micro, macro = f1_scores((a, b, count) for (a, b), count in counts.items())
         return {"val_loss": nats / counts.total(), "val_micro_f1": micro, "val_macro_f1": macro}
 
     def predictions(self, outputs: Tensor) -> list[Record]:

@@ -109,7 +109,8 @@ class Tokenizer:
         model = tokenizers.Tokenizer.from_str(self.to_json())
         model.add_special_tokens(list(markers))
         if END_OF_TURN in markers:
-            fit_to_template(model, map(model.id_to_token, self._spellings))
+            added = model.get_added_tokens_decoder()
+            fit_to_template(model, [added[token].content for token in self._spellings])
         return Tokenizer(model)
 
     def id_of(self, marker: str) -> int:
