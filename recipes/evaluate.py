@@ -7,11 +7,12 @@ from .base import atomic, machine
 from .base.errors import UserError
 from .base.formats import VERSIONS, Record
 from .base.terminal import say
-from .config.arguments import listed
+from .config.arguments import by_key, listed
 from .config.settings import Settings
 from .config.task import TaskSpec
-from .data.loading import is_plain_text, load, note_doubts
+from .data.loading import is_plain_text, note_doubts
 from .data.mixture import corpora_of
+from .data.origins import as_in_run, load_held_out
 from .folders.model import StoredModel
 from .folders.run import RunFolder
 from .inference.loading import load_for
@@ -31,7 +32,11 @@ def run(settings: Settings) -> Record:
     cache = Path(str(settings.cache_dir))
     if model.task.name == "chat" and is_plain_text(task.columns(settings.data), cache):
         task = tasks.stored_task(TaskSpec())  # which shows what tuning has cost the model
-    data = load(task.columns(settings.data), model.tokenizer, cache, only_valid=True)
+    wanted = task.columns(settings.data)
+    if not model.origins:
+        given = [*settings.from_file, *by_key(settings.command)]
+        wanted = as_in_run(wanted, model.run_settings(), given)
+    data = load_held_out(wanted, model.tokenizer, cache, model.origins)
     rows = held_out_of(task, data, model.seq_len, options.max_tokens)
     for corpus in corpora_of(data):
         part = "the held-out part of " if len(corpus.train.tokens) else ""

@@ -7,6 +7,8 @@ import numpy as np
 
 from .tokens.tokenizer import Tokenizer
 
+MARKS = 32  # hashes by which training data is known again
+
 
 class Tokens(Protocol):
     def __len__(self) -> int: ...
@@ -26,6 +28,24 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What a model keeps of a source that it was trained on. It holds no path and no text."""
+
+    name: str  # in its mixture
+    task: str
+    split: str
+    valid_fraction: float | None  # None where validation had data of its own
+    max_tokens: int | None
+    marks: str  # in hexadecimal, with spaces between them
+    held_out: str  # the `scored_text`
+
+
+def marks_in(keys: np.ndarray) -> np.ndarray:
+    """A mark is too little of a document's hash to find the document from it."""
+    return np.unique(keys.astype(np.uint32))
+
+
+@dataclass(frozen=True)
 class Corpus:
     name: str
     tokenizer: Tokenizer
@@ -36,6 +56,7 @@ class Corpus:
     warnings: list[str]
     described: str = ""  # the files and the columns that were read
     task: str = "pretrain"  # that it was read for: `pretrain` also for plain text among chats
+    origin: Origin | None = None  # None where only the validation data was read
 
     @property
     def scored_text(self) -> str:

@@ -1,22 +1,22 @@
 """From the `data.*` keys to tokens: text through the cache, ready shards, or a mixture of them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ..base import atomic
 from ..base.errors import UserError
 from ..base.formats import VERSIONS, digest
 from ..config.mixtures import about_source, for_source, reads_pairs, shares_of, sources_of
 from ..config.settings import DataSettings, TokenizerSettings
-from .cache import cache_folder, open_or_build
-from .corpus import Corpus
+from .cache import cache_folder, open_or_build, write_text
+from .corpus import MARKS, Corpus, Origin, marks_in
 from .mixture import Data, Mixture, corpora_of
 from .reading.files import note_reading
-from .reading.pieces import Text
 from .reading.sources import as_plain_text
-from .shards.corpus import open_tokens
+from .shards.corpus import Shards, opening_keys
+from .splitting.content import HeldOut
+from .splitting.text import Text
 from .tokenising.entries import tokenised
 from .tokens.markers import CHAT, PAIR
 from .tokens.tokenizer import Tokenizer
@@ -34,16 +34,21 @@ def load(
     only_valid: bool = False,
 ) -> Data:
     """With `only_valid`, a training split is left empty where validation has data of its own."""
-    sources = _sources(data)
-    texts = {}
+    sources = sources_as_read(data, cache_dir)
+    compared = [name for name in sources if sources[name].split == "content"]
+    unweighted = [name for name in compared if name != ONLY and not data.sources[name]["weight"]]
+    untrained = list(sources) if only_valid else unweighted
+    texts, shards = {}, {}
     for name, source in sources.items():
-        with _about(name):
-            if data.task == "chat" and name != ONLY:
-                source = sources[name] = as_plain_text(source, cache_dir) or source
+        with about(name):
             if source.source == "tokens":
                 _check_shards(source, wanted)
             else:
-                texts[name] = Text.open(source, cache_dir, only_valid)
+                texts[name] = Text.open(source, cache_dir, name in untrained)
+    # No source trains on what another holds out. That is settled before a BPE learns from them.
+    compared_texts = [name for name in compared if name in texts]
+    for name in compared_texts:
+        _keep_out(name, texts[name].held_out, texts, compared_texts)
 
     tokenizer = _tokenizer(wanted, texts, cache_dir)
     if data.task == "chat":
@@ -51,13 +56,31 @@ def load(
     elif reads_pairs(data):
         tokenizer = tokenizer.with_markers([PAIR])
 
+    for name in sources:
+        if name not in texts:
+            with about(name):
+                shards[name] = Shards.open(sources[name], tokenizer, cache_dir, name in untrained)
+            if name in compared:
+                _keep_out(name, shards[name].held_out_text, texts, compared_texts)
     corpora = {}
+    for name in sources:
+        with about(name):
+            is_text = name in texts
+            corpus = (
+                tokenised(texts[name], tokenizer, cache_dir) if is_text else shards[name].corpus
+            )
+        corpora[name] = corpus
+    held_out = [shards[n].held_out if n in shards else corpora[n].valid.tokens for n in compared]
+    identity = sorted(corpora[name].fingerprint for name in compared)
+
     for name, source in sources.items():
-        with _about(name):
-            if name in texts:
-                corpus = tokenised(texts[name], tokenizer, cache_dir)
-            else:
-                corpus = open_tokens(source, tokenizer, cache_dir, only_valid)
+        with about(name):
+            corpus = corpora[name]
+            if name in shards and name in compared:
+                corpus = shards[name].without(held_out, identity)
+            if len(corpus.train.tokens) and not only_valid:
+                origin = _origin(name, corpus, texts.get(name) or shards[name])
+                corpus = replace(corpus, origin=origin)
         corpus = replace(corpus, task=source.task)
         if name == ONLY:
             return corpus
@@ -66,21 +89,54 @@ def load(
     return Mixture(tokenizer, corpora, shares_of(data))
 
 
+def named_sources(data: DataSettings) -> dict[str, DataSettings]:
+    return sources_of(data) if data.source == "mixture" else {ONLY: data}
+
+
+def sources_as_read(data: DataSettings, cache_dir: Path) -> dict[str, DataSettings]:
+    """A mixture for chat may have sources of plain text."""
+    sources = named_sources(data)
+    if data.task == "chat" and data.source == "mixture":
+        for name, source in sources.items():
+            with about(name):
+                sources[name] = as_plain_text(source, cache_dir) or source
+    return sources
+
+
 def is_plain_text(data: DataSettings, cache_dir: Path) -> bool:
     """Whether the data given to a chat model holds texts alone, and no conversation."""
-    for name, source in _sources(data).items():
-        with _about(name):
+    for name, source in named_sources(data).items():
+        with about(name):
             if not as_plain_text(source, cache_dir):
                 return False
     return True
 
 
-def _sources(data: DataSettings) -> dict[str, DataSettings]:
-    return sources_of(data) if data.source == "mixture" else {ONLY: data}
-
-
-def _about(name: str) -> contextlib.AbstractContextManager[None]:
+def about(name: str) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if name == ONLY else about_source(name)
+
+
+def _keep_out(
+    owner: str, find: Callable[[], HeldOut], texts: dict[str, Text], names: list[str]
+) -> None:
+    """Takes what `owner` holds out from the training splits of the other `names`."""
+    others = [name for name in names if name != owner]
+    with about(owner):
+        held_out = find() if others else {}
+    for name in others:
+        with about(name):
+            texts[name] = texts[name].without(held_out)
+
+
+def _origin(name: str, corpus: Corpus, source: Text | Shards) -> Origin:
+    data = source.data
+    if isinstance(source, Text):
+        keys, has_valid = source.keys("train", characters=0), "valid" in source.sources
+    else:
+        keys, has_valid = opening_keys(data, corpus.tokenizer), source.has_valid
+    marks = " ".join(f"{mark:08x}" for mark in marks_in(keys)[:MARKS])
+    fraction = None if has_valid else data.valid_fraction
+    return Origin(name, data.task, data.split, fraction, data.max_tokens, marks, corpus.scored_text)
 
 
 def _check_shards(data: DataSettings, wanted: TokenizerSettings | Tokenizer) -> None:
@@ -104,11 +160,11 @@ def _tokenizer(
 
     def sample() -> Iterator[str]:
         for name, text in texts.items():
-            with _about(name):
+            with about(name):
                 yield from text.bpe_sample(BPE_SAMPLE // len(texts))
 
-    def train() -> None:
-        atomic.write_text(file, Tokenizer.train_bpe(sample(), wanted.vocab_size).to_json())
+    def train(_: bool) -> None:
+        write_text(file, Tokenizer.train_bpe(sample(), wanted.vocab_size).to_json())
 
     key = [VERSIONS["corpus"], wanted.vocab_size, [text.identity for text in texts.values()]]
     file = cache_folder(cache_dir / "tokenizers") / f"{digest(key)[:24]}.json"

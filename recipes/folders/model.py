@@ -24,9 +24,9 @@ from ..base.machine import user_path
 from ..base.terminal import note, warn
 from ..config.arguments import by_key
 from ..config.mixtures import reads_pairs
-from ..config.settings import DataSettings, Settings, TokenizerSettings
+from ..config.settings import DataSettings, Settings, TokenizerSettings, nested
 from ..config.task import TaskSpec
-from ..data.corpus import Corpus
+from ..data.corpus import Corpus, Origin
 from ..data.loading import load
 from ..data.mixture import corpora_of
 from ..data.tokens.markers import CHAT
@@ -45,6 +45,7 @@ class StoredModel:
     task: TaskSpec
     patches: list[str] = field(default_factory=list)  # plugins that changed the model's code
     checkpoint: dict[str, Any] | None = None  # mapped, so that a live run may prune the file
+    origins: list[Origin] = field(default_factory=list)  # of its training data, the latest first
 
     @classmethod
     def open(cls, given: str | Path) -> "StoredModel":
@@ -65,10 +66,11 @@ class StoredModel:
             architecture, seq_len = str(stored["architecture"]), int(stored["seq_len"])
             task = TaskSpec.from_stored(stored)
             patches = [str(name) for name in stored.get("patches", [])]
+            origins = [Origin(**each) for each in stored.get("origins", [])]
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged: {reason(error)}") from None
         tokenizer = Tokenizer.from_file(path / "tokenizer.json")
-        return cls(path, config, architecture, tokenizer, seq_len, task, patches)
+        return cls(path, config, architecture, tokenizer, seq_len, task, patches, origins=origins)
 
     @classmethod
     def _of_checkpoint(cls, path: Path) -> "StoredModel":
@@ -88,7 +90,19 @@ class StoredModel:
             TaskSpec.from_stored(stored),
             stored["patches"],
             stored,
+            [Origin(**each) for each in stored.get("origins", [])],
         )
+
+    def run_settings(self) -> Record | None:
+        """Those of the run that made it, if it is a checkpoint or still lies in that run."""
+        if self.checkpoint:
+            return self.checkpoint["settings"]
+        path = self.path.absolute()
+        for run in map(RunFolder, path.parents[:2]):
+            is_its_own = run.holds(path.relative_to(run.path).as_posix())
+            if is_its_own and (stored := run.stored_run()):
+                return nested(stored.values)
+        return None
 
     def check_pairs(self, data: DataSettings) -> None:
         """Raises unless `data` gives as many texts a record as the model was trained on."""
@@ -148,6 +162,7 @@ class StoredModel:
             "seq_len": self.seq_len,
             "model": asdict(self.config),
             "patches": self.patches,
+            "origins": [asdict(origin) for origin in self.origins],
             **self.task.to_stored(),
             **self._keys_for_transformers(),
         }
@@ -198,7 +213,7 @@ def starting_model(settings: Settings) -> StoredModel | None:
 
 
 def with_checkpoint(settings: Settings) -> Settings:
-    """`settings` with the model and the tokenizer that come with `checkpoint`."""
+    """`settings` with the model, the tokenizer and the sequence length of `checkpoint`."""
     if (start := starting_model(settings)) is None:
         return settings
     if settings.tokenizer.kind != "bytes" or not start.tokenizer.is_bytes:
@@ -210,6 +225,9 @@ def with_checkpoint(settings: Settings) -> Settings:
     for key, value in (own | {"architecture": start.architecture}).items():
         if key in by_key(settings.command) and attrgetter(key)(settings) != value:
             warn(f"{key} is ignored: the model comes from checkpoint, where it is {value}")
+    is_given = "train.seq_len" in settings.from_file | by_key(settings.command)
+    if not (is_given or RunFolder.at(settings.run_dir).checkpoints()):
+        settings = replace(settings, train=replace(settings.train, seq_len=start.seq_len))
     return replace(
         settings,
         model=replace(start.config, dropout=settings.model.dropout),

@@ -11,8 +11,9 @@ from ..base.errors import UserError
 from ..base.formats import Record, digest
 from ..config.plugins import patching, require_registered, source_digests
 from ..config.settings import Settings
+from ..data.corpus import Origin
 from ..data.loading import load
-from ..data.mixture import Data
+from ..data.mixture import Data, corpora_of
 from ..folders.model import StoredModel, starting_model
 from ..folders.run import SETTINGS_FILES, RunFolder
 from ..tasks.mixing import MixedRows, batches_of, held_out_of
@@ -107,7 +108,14 @@ class Job:
             self.settings.train.seq_len,
             self.task.spec,
             patching(self.settings),
+            origins=self.origins,
         )
+
+    @property
+    def origins(self) -> list[Origin]:
+        """Of this run's data, and then of the data that its starting model was trained on."""
+        own = [corpus.origin for corpus in corpora_of(self.corpus) if corpus.origin]
+        return list(dict.fromkeys(own + (self.start.origins if self.start else [])))
 
     @property
     def step_tokens(self) -> int:

@@ -175,6 +175,7 @@ class TrainState:
             "tokenizer": self.job.corpus.tokenizer.to_json(),
             **self.job.task.spec.to_stored(),
             "best": self.best.kept,
+            "origins": [vars(origin) for origin in self.job.origins],
             "data_fingerprint": self.job.corpus.fingerprint,
         }
 

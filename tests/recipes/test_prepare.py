@@ -46,7 +46,7 @@ def counted(stop_at=None, **options):
 
 @given(
     st.floats(0, 0.99),
-    st.sampled_from([None, "a.jsonl"]),
+    st.sampled_from([None, "b.jsonl"]),
     st.sampled_from([None, 3000]),
     st.sampled_from([None, "label"]),
 )
@@ -54,6 +54,7 @@ def test_stopped_work_goes_on_to_the_same_files(moment, valid, max_tokens, label
     options = {"valid": valid, "max_tokens": max_tokens, "label_column": label_column}
     with chdir(tempfile.mkdtemp(dir=".")):
         written()
+        written("b.jsonl", ROWS[::3])
         wanted, pieces = counted(**options)
         shutil.rmtree("cache")
         with pytest.raises(KeyboardInterrupt):
@@ -68,14 +69,14 @@ def test_work_that_does_not_fit_the_text_is_done_again(fault, monkeypatch):
     monkeypatch.setattr(sources, "file_digest", lambda path: "as a hub's name, it stays the same")
     written()
     with pytest.raises(KeyboardInterrupt):
-        counted(150)
+        counted(150, split="position")
     if fault == "damaged":
         next(Path("cache").glob("*/train.tokens")).write_bytes(b"")
     else:
         written(rows=ROWS[::-1] if fault == "other text" else ROWS[:110])
-    files = counted()[0]
+    files = counted(split="position")[0]
     shutil.rmtree("cache")
-    assert files == counted()[0]
+    assert files == counted(split="position")[0]
 
 
 @pytest.mark.parametrize("recipe", ["pretrain", pytest.param("finetune", marks=pytest.mark.full)])

@@ -9,6 +9,9 @@ BYTES = TokenizerSettings("bytes")
 
 
 def corpus_of(train, tokenizer=BYTES, **options):
+    """To see all that is read, a test names `train` as `valid` too. Nothing is then compared."""
+    if options.get("valid") == train:
+        options.setdefault("split", "position")
     return load(DataSettings("files", train, **options), tokenizer, Path("cache"))
 
 

@@ -83,7 +83,7 @@ class Files:
             raise records.AbsentColumn(f"{path} is plain text, and {wanted} reads {kinds}")
         else:
             label = data.label_column and label_of(folder_name(path), data, f"the folder of {path}")
-            yield Document(_blocks(path, data.encoding), label)
+            yield Document(Blocks(path, data.encoding), label)
 
     def texts(self, notes: Counter[str]) -> Iterator[tuple[Path, int, Any]]:
         """Every text or pair, empty ones too, with its file and its number there."""
@@ -150,7 +150,14 @@ def note_reading(notes: Mapping[str, int], warnings: list[str]) -> None:
         warn(warning)
 
 
-def _blocks(path: Path, encoding: str | None) -> Iterator[str]:
-    with open_text(path, encoding) as stream:
-        while block := stream.read(BLOCK):
-            yield block
+@dataclass(frozen=True)
+class Blocks:
+    """A plain text, which is read anew each time: once to hash it, and once to tokenise it."""
+
+    path: Path
+    encoding: str | None
+
+    def __iter__(self) -> Iterator[str]:
+        with open_text(self.path, self.encoding) as stream:
+            while block := stream.read(BLOCK):
+                yield block

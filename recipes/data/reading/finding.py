@@ -23,6 +23,8 @@ CONTAINER_SUFFIXES = (".zip", ".xlsx")
 CONTAINERS = "archives and workbooks beside other files, which are read if you name them"
 SHARD_SUFFIXES = (".bin", ".idx", ".npy")
 SHARDS = "token shards, which data=tokens reads"
+SIDE_FILES = "side files of other programs"
+SIDE_NAMES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")  # of `datasets`
 OURS = "files and folders that gatefuse wrote"
 PASSED_OVER = dict.fromkeys(CONTAINER_SUFFIXES, CONTAINERS) | dict.fromkeys(SHARD_SUFFIXES, SHARDS)
 
@@ -138,6 +140,8 @@ def _walk(
             notes[OURS] += 1
         elif child.is_dir():
             yield from _walk(child, notes, suffixes, seen)
+        elif child.name in SIDE_NAMES:
+            notes[SIDE_FILES] += 1
         elif suffix(child) in suffixes:
             yield child
         else:

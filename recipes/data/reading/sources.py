@@ -14,6 +14,7 @@ from typing import Any
 from ...base.errors import UserError, reason
 from ...config.settings import DataSettings
 from ..cache import remembered
+from ..splitting import names
 from .archives import archive_of
 from .cells import Document, describe_columns
 from .encodings import file_digest
@@ -37,26 +38,46 @@ class Source:
     warnings: list[str] = field(default_factory=list)
 
 
-def open_sources(data: DataSettings, cache_dir: Path) -> dict[str, Source]:
-    """The source of `train`, and that of `valid` if it has one of its own."""
+def open_sources(data: DataSettings, cache_dir: Path, only_valid: bool) -> dict[str, Source]:
+    """The source of `train` and any of `valid`. With `only_valid`, the latter if there is one."""
     if data.source == "stdlib":
         if data.task not in ("pretrain", "classify") or data.pair_column:
             raise UserError("data=stdlib has one text and one label a file: use data=files")
         return {"train": _stdlib(labelled=data.label_column is not None)}
     if data.source == "hub":
         splits = {"train": data.train_split, "valid": data.valid_split}
+        if only_valid and data.valid_split:
+            del splits["train"]
         return {key: _hub(data, name, f"data.{key}_split") for key, name in splits.items() if name}
-    train = Files.find(data.train, "data.train", data, beside=data.valid)
-    sources = {"train": _files(train, f"data.train ({data.train})", cache_dir)}
-    if data.valid:
-        held_out = Files.find(data.valid, "data.valid", data, beside=data.train)
-        valid = sources["valid"] = _files(held_out, f"data.valid ({data.valid})", cache_dir)
-        both = set(map(Path.resolve, train.paths)) & set(map(Path.resolve, held_out.paths))
-        if both:
-            valid.warnings.append(f"{min(both)} is in data.train too, so its scores flatter")
-        if not data.train:
-            sources["train"] = valid
+
+    train, valid = _train_and_valid(data)
+    sources = {}
+    if not (only_valid and valid.paths):
+        if not train.paths:
+            raise names.nothing_to_train_on(data)
+        sources["train"] = _files(train, f"data.train ({data.train})", cache_dir)
+    if valid.paths:
+        name = f"data.valid ({data.valid})" if data.valid else names.shown(valid.paths)
+        sources["valid"] = _files(valid, name, cache_dir)
+    both = set(map(Path.resolve, train.paths)) & set(map(Path.resolve, valid.paths))
+    if both and data.split == "position":
+        sources["valid"].warnings.append(f"{min(both)} is in data.train too, so its scores flatter")
     return sources
+
+
+def _train_and_valid(data: DataSettings) -> tuple[Files, Files]:
+    train = Files.find(data.train, "data.train", data, beside=data.valid)
+    valid = Files.find(data.valid, "data.valid", data, beside=data.train)
+    if data.split == "position":
+        return train, valid
+
+    def roles(files: Files, given: Any) -> names.Roles:
+        has_classes = data.label_column is not None
+        return names.roles_of(files.paths, given, lambda path: not files.reader(path), has_classes)
+
+    found, given = roles(train, data.train), roles(valid, data.valid)
+    train_paths, valid_paths = names.assigned(found, given, data, train.skipped)
+    return replace(train, paths=train_paths), replace(valid, paths=valid_paths)
 
 
 def as_plain_text(data: DataSettings, cache_dir: Path) -> DataSettings | None:
@@ -72,10 +93,13 @@ def as_plain_text(data: DataSettings, cache_dir: Path) -> DataSettings | None:
             return False
         return True
 
-    def is_plain() -> bool:
-        return not has_columns(as_chat) and has_columns(open_sources(plain, cache_dir)["train"])
+    def first_source(data: DataSettings) -> Source:
+        return next(iter(open_sources(data, cache_dir, only_valid=not data.train).values()))
 
-    as_chat = open_sources(data, cache_dir)["train"]
+    def is_plain() -> bool:
+        return not has_columns(as_chat) and has_columns(first_source(plain))
+
+    as_chat = first_source(data)
     key = ["is plain", as_chat.identity, data.text_column, data.label_column]
     return plain if remembered(cache_dir, key, [], is_plain) else None
 
@@ -84,9 +108,9 @@ def _stdlib(labelled: bool) -> Source:
     """A file's label is its top-level package."""
     root = Path(sysconfig.get_path("stdlib"))
     paths = []
-    for folder, children, names in os.walk(root):
+    for folder, children, files in os.walk(root):
         children[:] = sorted(set(children) - NOT_STDLIB)
-        paths += [Path(folder, name) for name in sorted(names) if name.endswith(".py")]
+        paths += [Path(folder, name) for name in sorted(files) if name.endswith(".py")]
 
     def read(notes: Counter[str]) -> Documents:
         for path in paths:
@@ -161,9 +185,9 @@ def _with_class_names(dataset: Any) -> Iterator[dict[str, Any]]:
         if hasattr(item, "names"):
             classes[column] = dict(enumerate(item.names))
     for row in dataset:
-        for column, names in classes.items():
+        for column, known in classes.items():
             cell = row[column]
-            row[column] = [names.get(n) for n in cell] if type(cell) is list else names.get(cell)
+            row[column] = [known.get(n) for n in cell] if type(cell) is list else known.get(cell)
         yield row
 
 

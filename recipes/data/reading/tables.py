@@ -16,6 +16,7 @@ from .records import MAX_RECORD, lines_of, read_header
 HEADER_LINES = 20  # a header is looked for this far down
 SEPARATORS = ",;\t|"
 MERGED = "quoted cells whose lines look like rows"
+UNNAMED = "the cells in unnamed columns, in rows"
 
 Row = tuple[str, list[str]]  # where it stands, and its cells
 
@@ -148,11 +149,13 @@ def _documents(
     empty = 0
     for where, row in rows:
         filled = _width(row)
-        if filled > width:
+        if filled > max(width, len(header)):
             raise UserError(
-                f"{where}: more cells than the {width} of the first row; quote texts that hold "
-                "the separator, or set data.separator"
+                f"{where}: more cells than the {max(width, len(header))} of the first row; quote "
+                "texts that hold the separator, or set data.separator"
             )
+        if filled > width:
+            notes[UNNAMED] += 1
         if not filled and row != [""]:  # a lone empty cell is written as "" on purpose
             empty += 1
         elif width > 1 and [row[0].lstrip('\ufeff"').rstrip('"'), *row[1:]] == header:

@@ -15,10 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...base import atomic
 from ...base.errors import UserError
 from ...base.formats import VERSIONS, digest, read_json
-from ..cache import open_or_build, stamp
+from ..cache import open_or_build, stamp, write_text, writing
 from ..tokens.tokenizer import Tokenizer
 from .layout import FileArray, Shard
 
@@ -108,7 +107,7 @@ def indexed(
     return open_or_build(
         file.with_suffix(".lock"),
         lambda: _open(bare, file),
-        lambda: _build(bare, file, tokenizer.vocab_size, advance),
+        lambda _: _build(bare, file, tokenizer.vocab_size, advance),
     )
 
 
@@ -156,7 +155,7 @@ def _build(bare: IndexedShard, file: Path, vocab_size: int, advance: Callable[[i
             largest_id = max(largest_id, largest)
             advance(tally.tokens)
     index = {"inserted": inserted, "largest_id": largest_id, "tallies": tallies}
-    atomic.write_text(file, json.dumps({"format_version": VERSIONS["shard index"], **index}))
+    write_text(file, json.dumps({"format_version": VERSIONS["shard index"], **index}))
 
 
 def _lacks_boundaries(bare: IndexedShard) -> bool:
@@ -177,7 +176,7 @@ def _lacks_boundaries(bare: IndexedShard) -> bool:
 def _write_boundaries(shard: Shard, file: Path) -> int:
     """One before each document. Returns their number."""
     count = 0
-    with atomic.replacing(file.with_suffix(".boundaries")) as draft, draft.open("wb") as stream:
+    with writing(file.with_suffix(".boundaries")) as stream:
         for starts in shard.document_starts():
             stream.write((starts + count + np.arange(len(starts))).astype("<i8").tobytes())
             count += len(starts)

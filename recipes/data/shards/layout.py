@@ -11,6 +11,7 @@
 import io
 import math
 import mmap
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +24,13 @@ from numpy.lib import format as npy
 from ...base.errors import UserError, reason
 
 LLMC_HEADER_BYTES = 1024
-LLMC_FORMATS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic number: version and type
+# By magic number: the version, the type, and for Llama 3 the id that begins each document.
+LLMC_FORMATS = {20240520: (1, "<u2", None), 20240801: (7, "<u4", 128000)}
+# The magic numbers of llm.c's models, debug states, tokenizers, benchmarks and training states.
+LLMC_OTHERS = (20240326, 20240327, 20240328, 20240522, 20240527, 20240803)
+ZIP_MAGIC = b"PK\3\4"  # as torch.save writes
+# What Megatron and NeMo leave beside their data, such as HASH-GPTDataset-train-sample_index.npy.
+INDEX_NAME = re.compile(r"[-_.](doc(ument)?|sample|shuffle|dataset)_(index|idx)\.npy$|\.idx\.npy$")
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -79,6 +86,7 @@ class Shard:
     ids: FileArray
     layout: str
     megatron: MegatronIndex | None = None
+    boundary_id: int | None = None  # if its header implies one
 
     @property
     def files(self) -> list[Path]:
@@ -98,6 +106,19 @@ class Shard:
                 raise UserError(f"{index.pointers.path} is damaged: its documents are out of order")
             previous = starts.max(initial=previous)
             yield starts
+
+
+def is_side_file(path: Path) -> bool:
+    """Whether it is another program's index, model or tokenizer, under the suffix of a shard."""
+    if INDEX_NAME.search(path.name):
+        return True
+    if path.suffix != ".bin" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(4)
+    if path.name.startswith(("pytorch_model", "training_args", "optimizer")) and head == ZIP_MAGIC:
+        return True
+    return int.from_bytes(head, "little") in LLMC_OTHERS and not path.with_suffix(".idx").exists()
 
 
 def open_shards(keys: dict[Path, str], dtype: str | None, vocab_size: int) -> dict[Path, Shard]:
@@ -137,10 +158,11 @@ def _described(path: Path) -> Shard | None:
     if head.startswith(npy.MAGIC_PREFIX):
         shard = _numpy(path)
     elif magic in LLMC_FORMATS:
-        known, dtype = LLMC_FORMATS[magic]
+        known, dtype, boundary_id = LLMC_FORMATS[magic]
         if version != known:
             raise UserError(f"{path} has an llm.c header of version {version}, not {known}")
-        shard = Shard(FileArray(path, np.dtype(dtype), LLMC_HEADER_BYTES, count), "llm.c")
+        ids = FileArray(path, np.dtype(dtype), LLMC_HEADER_BYTES, count)
+        shard = Shard(ids, "llm.c", boundary_id=boundary_id)
     elif path.with_suffix(".idx").exists():
         shard = _megatron(path, path.with_suffix(".idx"))
     else:

@@ -31,9 +31,12 @@ class TokenStream:
 
     def tally(self) -> Tally:
         total = Tally()
-        for shard, start, stop in self._spans(self.places):
+        for shard, start, stop in self.spans():
             total = total.then(shard.tally(stop).without(shard.tally(start)))
         return total
+
+    def spans(self) -> Iterator[tuple[IndexedShard, int, int]]:
+        return self._spans(self.places)
 
     def _spans(self, places: range) -> Iterator[tuple[IndexedShard, int, int]]:
         """Each shard that holds some of `places`, and where they lie in it."""

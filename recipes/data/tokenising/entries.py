@@ -1,6 +1,9 @@
 """An entry of the token cache: a folder that is named by everything that shaped its tokens."""
 
+import contextlib
+import secrets
 import shutil
+import socket
 from collections import Counter
 from pathlib import Path
 
@@ -10,24 +13,31 @@ from ...base import atomic
 from ...base.errors import UserError
 from ...base.formats import VERSIONS, Record, digest, read_json, sha256_of
 from ...base.terminal import warn
-from ..cache import cache_folder, open_or_build, remembered
+from ..cache import cache_folder, cannot_write, open_or_build, remembered
 from ..corpus import Corpus, Split
-from ..reading.pieces import SPLITS, Text
+from ..reading.pieces import SPLITS
+from ..splitting.text import Text
 from ..tokens.tokenizer import Tokenizer
 from .writing import PROGRESS, CannotResume, file_types, tokenise
 
-METADATA = "corpus.json"  # written last, so an entry that has it is whole
+METADATA = "corpus.json"
 
 
 def tokenised(text: Text, tokenizer: Tokenizer, cache_dir: Path) -> Corpus:
     """The corpus from the cache, tokenised first if it is not there."""
     name = digest([VERSIONS["corpus"], text.identity, tokenizer.to_json()])[:24]
     folder = atomic.make_folder(cache_dir, "cache_dir") / name
-    return open_or_build(
-        cache_folder(cache_dir / "locks") / name,
-        lambda: _open(folder, text, tokenizer),
-        lambda: _build(folder, text, tokenizer),
-    )
+    was_there = folder.exists()
+
+    def build(is_locked: bool) -> None:
+        if was_there:  # and damaged
+            shutil.rmtree(folder, ignore_errors=True)
+        # A lock holds at least within a node, so there a draft under the node's name is free.
+        writer = digest(socket.gethostname())[:16] if is_locked else secrets.token_hex(8)
+        _build(folder, folder.with_suffix(f".{writer}"), text, tokenizer)
+
+    lock = cache_folder(cache_dir / "locks") / name
+    return open_or_build(lock, lambda: _open(folder, text, tokenizer), build)
 
 
 def _open(folder: Path, text: Text, tokenizer: Tokenizer) -> Corpus:
@@ -45,6 +55,8 @@ def _open(folder: Path, text: Text, tokenizer: Tokenizer) -> Corpus:
     skipped = sum((source.skipped for source in sources), Counter(metadata["skipped"]))
     warnings = list(dict.fromkeys(warning for source in sources for warning in source.warnings))
     name, described = sources[0].name, sources[0].described
+    if len(sources) > 1:
+        described += f"; validation on {sources[1].name}"
     return Corpus(name, tokenizer, train, valid, digest(hashed), skipped, warnings, described)
 
 
@@ -57,22 +69,39 @@ def _split(stem: Path, tokenizer: Tokenizer, metadata: Record) -> Split:
     return Split(**arrays, **{key: metadata[key] for key in facts})
 
 
-def _build(folder: Path, text: Text, tokenizer: Tokenizer) -> None:
-    """If this is stopped, the folder keeps the work done so far."""
+def _build(folder: Path, draft: Path, text: Text, tokenizer: Tokenizer) -> None:
+    """Fills `draft`, and renames it. If this is stopped, the draft keeps the work done so far."""
     try:
-        if (folder / METADATA).exists():  # damaged
-            shutil.rmtree(folder)
+        _copy_furthest_draft(folder, draft)
         try:
-            metadata = tokenise(text, tokenizer, cache_folder(folder))
+            metadata = tokenise(text, tokenizer, cache_folder(draft))
         except CannotResume:
-            shutil.rmtree(folder)
-            metadata = tokenise(text, tokenizer, cache_folder(folder))
-        atomic.write_json(folder / METADATA, metadata)
-        (folder / PROGRESS).unlink(missing_ok=True)
-    except OSError as error:
-        raise UserError(
-            f"cannot write {folder}: {error.strerror}; free some space, or choose another cache_dir"
-        ) from None
+            shutil.rmtree(draft)
+            metadata = tokenise(text, tokenizer, cache_folder(draft))
+        atomic.write_json(draft / METADATA, metadata)
+        (draft / PROGRESS).unlink(missing_ok=True)
+        draft.rename(folder)
+    except (OSError, UserError) as error:
+        if not (folder / METADATA).exists():  # or else another writer was first, and cleared up
+            raise cannot_write(folder, error) if isinstance(error, OSError) else error from None
     finally:
-        if not ((folder / METADATA).exists() or (folder / PROGRESS).exists()):
-            shutil.rmtree(folder, ignore_errors=True)
+        if not (draft / PROGRESS).exists():
+            shutil.rmtree(draft, ignore_errors=True)
+    for other in _drafts(folder):
+        shutil.rmtree(other, ignore_errors=True)
+
+
+def _drafts(folder: Path) -> list[Path]:
+    return list(folder.parent.glob(f"{folder.name}.*"))
+
+
+def _copy_furthest_draft(folder: Path, draft: Path) -> None:
+    """Its writer may be alive. That only appends, and `tokenise` checks what the progress lists."""
+    with contextlib.suppress(OSError):  # a draft may go at any moment
+        others = [other for other in _drafts(folder) if (other / PROGRESS).exists()]
+        if others and draft not in others:
+            furthest = max(others, key=lambda other: (other / "train.tokens").stat().st_size)
+            shutil.copyfile(furthest / PROGRESS, cache_folder(draft) / PROGRESS)
+            for split in SPLITS:
+                for file in furthest.glob(f"{split}.*"):
+                    shutil.copyfile(file, draft / file.name)

@@ -14,7 +14,9 @@ from ...base import atomic
 from ...base.errors import UserError
 from ...base.formats import VERSIONS, Record, read_json
 from ...base.terminal import counter, say
-from ..reading.pieces import SPLITS, Piece, Text
+from ..reading.pieces import SPLITS, Piece
+from ..splitting.content import COPIES, all_held_out
+from ..splitting.text import Text
 from ..tokens.tokenizer import Tokenizer
 
 BATCH_CHARACTERS, BATCH_PIECES = 2**22, 2**13
@@ -137,6 +139,8 @@ def tokenise(text: Text, tokenizer: Tokenizer, folder: Path) -> Record:
         _fill(writers, text, split, skipped, folder)
     if any(writer.is_behind for writer in writers.values()):
         raise CannotResume
+    if skipped[COPIES] and not writers["train"].tokens:
+        raise all_held_out(text.sources["train"].name)
     if "train" in text.sources and min(writer.tokens for writer in writers.values()) < 2:
         raise UserError(
             f"{text.sources['train'].name} is too short for both training and validation: "
@@ -147,12 +151,13 @@ def tokenise(text: Text, tokenizer: Tokenizer, folder: Path) -> Record:
 
 def _fill(writers: Writers, text: Text, split: str, skipped: Counter[str], folder: Path) -> None:
     """Reads the source of `split` until the split is full, and any held-out part has begun."""
-    own = writers[split]
+    own, pieces = writers[split], text.pieces(split, skipped)
     with counter(f"Tokenising ({split})", "tokens") as advance:
         advance(own.tokens)
-        for number, batch in enumerate(_new_batches(text.pieces(split, skipped), writers)):
+        for batch in _new_batches(pieces, writers):
+            has_news = any(writer.unsaved["tokens"] for writer in writers.values())
             # Only a writer that has been shown all its pieces knows the hash of their text.
-            if number and not any(writer.is_behind for writer in writers.values()):
+            if has_news and not any(writer.is_behind for writer in writers.values()):
                 atomic.write_json(folder / PROGRESS, _save(writers))
             encoded = own.tokenizer.encode([piece.text for piece in batch])
             for piece, ids in zip(batch, encoded, strict=True):

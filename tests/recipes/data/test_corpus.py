@@ -125,7 +125,8 @@ def local_copy(name):
     subset, splits, rows = READY[name]
     Path(name).mkdir()
     for split in splits:
-        pyarrow.parquet.write_table(pyarrow.table({"text": rows}), f"{name}/{split}.parquet")
+        own = rows if split == "train" else rows[len(rows) * 2 // 3 + (name == "wikitext103") :]
+        pyarrow.parquet.write_table(pyarrow.table({"text": own}), f"{name}/{split}.parquet")
     files = [{"split": split, "path": f"{split}.parquet"} for split in splits]
     card = json.dumps({"configs": [{"config_name": subset, "data_files": files}]})
     Path(name, "README.md").write_text(f"---\n{card}\n---\n")

@@ -69,7 +69,7 @@ def test_one_other_id_or_another_order_is_another_corpus():
     st.lists(st.integers(0, 30), min_size=8, max_size=20), st.integers(0, 99), st.integers(0, 99)
 )
 def test_documents_that_only_an_idx_separates_get_boundaries(lengths, start, count):
-    documents = [np.arange(1, length + 1) for length in [20, *lengths, 20]]
+    documents = [n + np.arange(length) for n, length in enumerate([20, *lengths, 20], start=1)]
     wanted = np.concatenate([[END, *document] for document in documents])
     with patch.object(shards, "DOCUMENTS_AT_ONCE", 3):
         corpus = opened(megatron_documents(tempfile.mkdtemp(dir=".") + "/a", documents).parent)
@@ -106,8 +106,8 @@ def test_shards_named_for_validation_or_testing_are_never_trained_on(train, vali
     corpus = opened(train, valid=valid)
     assert list(corpus.train.tokens[:]) == list(IDS[500:2000])
     assert list(corpus.valid.tokens[:]) == list(IDS[:500])
-    assert corpus.skipped == {"shards named for validation or testing": 1}
-    with pytest.raises(UserError, match="only shards for validation"):
+    assert corpus.skipped == {"files named for validation or testing (val/test/0.bin)": 1}
+    with pytest.raises(UserError, match="only files for validation"):
         opened("val/*_val_*")
 
 

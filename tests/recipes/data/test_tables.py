@@ -54,7 +54,7 @@ def test_text_file_is_a_table_if_the_keys_of_one_can_mean_nothing_else():
     keys = {"separator": "tab", "header": False, "text_column": "1"}
     assert documents(read("a.txt", "one\tham\ntwo\tspam\n", **keys)) == ["one", "two"]
     Path("b.tsv").write_text("three\tham\n")
-    both = corpus_of(["a.txt", "b.tsv"], valid="b.tsv", **keys)
+    both = corpus_of(["a.txt", "b.tsv"], valid="b.tsv", split="position", **keys)
     assert documents(both) == ["one\tham\ntwo\tspam\n", "three"]
     assert "data.text_column is not read" in read("a.txt", "one", text_column="body").warnings[0]
 
@@ -62,7 +62,9 @@ def test_text_file_is_a_table_if_the_keys_of_one_can_mean_nothing_else():
 def test_quotes_that_may_have_merged_rows_are_warned_of(small, capsys):
     content = 'id\ttext\n1\t"one\n2\ttwo\n3\tthree"\n'
     assert len(documents(read("a.tsv", content, quoting=False))) == 3
-    gatefuse.run(*small, "recipe=prepare", "data.train=a.tsv", "data.valid=a.tsv")
+    gatefuse.run(
+        *small, "recipe=prepare", "data.train=a.tsv", "data.valid=a.tsv", "data.split=position"
+    )
     assert "look like rows: 2. If quotes are plain text" in capsys.readouterr().out
 
 
@@ -86,7 +88,7 @@ def test_joined_files_missing_labels_and_a_readme_make_no_classes():
 
 def test_training_first_shows_what_it_read(small, capsys):
     Path("a.csv").write_text("body,label\n" + "a gate,x\na scan,y\n" * 3)
-    data = ("data.train=a.csv", "data.valid=a.csv", "data.text_column=body")
+    data = ("data.train=a.csv", "data.valid=a.csv", "data.split=position", "data.text_column=body")
     train(*small, *data, "recipe=finetune", "train.steps=1")
     shown = capsys.readouterr().out.partition("step 1/")[0]
     for fact in (

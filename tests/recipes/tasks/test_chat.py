@@ -40,7 +40,12 @@ def arguments(small, trained, tmp_path_factory):
         [{"messages": messages(*talk)} for talk in talks],
         tmp_path_factory.mktemp("chat") / "a.jsonl",
     )
-    data = (f"data.train={file}", f"data.valid={file}", f"checkpoint={trained}")
+    data = (
+        f"data.train={file}",
+        f"data.valid={file}",
+        "data.split=position",
+        f"checkpoint={trained}",
+    )
     length = ("train.steps=90", "train.validate_every=90", "train.checkpoint_every=85")
     return (*small, "recipe=finetune", "finetune.task=chat", *data, *length, "optimizer.lr=0.02")
 

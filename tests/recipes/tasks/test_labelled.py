@@ -52,6 +52,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def arguments(small, folder, trained):
     data = (f"data.train={folder}/train.jsonl", f"data.valid={folder}/valid.jsonl")
+    data += ("data.split=position",)  # the two files have the same few texts
     length = ("train.steps=40", "train.validate_every=20", "train.checkpoint_every=30")
     start = (f"checkpoint={trained}", "train.validation_tokens=null", "optimizer.lr=0.01")
     return (*small, "recipe=finetune", *data, *length, *start)
