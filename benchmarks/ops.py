@@ -17,6 +17,7 @@ from torch import Tensor
 from gatefuse.recipes import bench, cli
 from gatefuse.recipes.base.errors import UserError
 from gatefuse.recipes.config.settings import Settings
+from gatefuse.recipes.folders import owning
 from gatefuse.recipes.measuring.ops.harness import Implementation
 
 
@@ -100,7 +101,8 @@ PEERS = {
 def run(settings: Settings) -> None:
     if settings.trainer.accelerator != "gpu":
         raise UserError("this comparison needs a GPU")
-    bench.run(settings, PEERS)
+    with owning.for_job(settings):
+        bench.run(settings, PEERS)
 
 
 if __name__ == "__main__":

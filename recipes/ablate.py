@@ -30,7 +30,7 @@ def run(settings: Settings) -> Record:
     folder = job.folder.expecting(*SETTINGS_FILES, "results.json", *report.FILES)
     key = digest(conditions)[:8]
 
-    with folder.locked(), tempfile.TemporaryDirectory() as caches:
+    with tempfile.TemporaryDirectory() as caches:
         if folder.checkpoints():
             raise UserError(f"{folder} holds a training run: choose another run_dir")
         file = folder.claim("results.json")

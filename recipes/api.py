@@ -12,6 +12,7 @@ from .config.arguments import for_hydra, parsed
 from .config.compose import explained, own_hydra, settings_from
 from .config.settings import Settings
 from .config.unread import warn_of_unread
+from .folders import owning
 from .folders.model import with_checkpoint
 from .folders.run import RunFolder
 
@@ -54,11 +55,17 @@ def settings_of(overrides: list[str], config_name: str = "config") -> Settings:
 @system_errors_explained()
 @escaping_output()
 def execute(settings: Settings) -> Record:
+    """Child processes work under the lock of this one, and end with it."""
+    with processes.honouring_signals(), owning.for_job(settings):
+        return _run_recipe(settings)
+
+
+def _run_recipe(settings: Settings) -> Record:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     only_eager = set(settings.kernels.per_op().values()) == {"eager"} and not settings.plugins
     uses_triton = settings.recipe in ("ablate", "bench") or not only_eager
     if uses_triton and settings.device == "cpu" and not machine.triton_interprets():
         # Triton may be imported already, and then only a new process can have its interpreter.
-        return processes.call(execute, settings, environment={"TRITON_INTERPRET": "1"})
+        return processes.call(_run_recipe, settings, environment={"TRITON_INTERPRET": "1"})
     plugins.load(settings)
     return importlib.import_module(f".{settings.recipe}", __package__).run(settings)

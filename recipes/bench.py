@@ -20,10 +20,9 @@ def run(settings: Settings, peers: Mapping[str, Sequence[Any]] | None = None) ->
     if unknown := [op for op in ops if op not in GPU_SHAPES]:
         raise UserError(f"bench.ops must be among {', '.join(GPU_SHAPES)}; got {unknown[0]!r}")
     folder = RunFolder.at(settings.run_dir).expecting("bench.json", "bench.md", "bench.html")
-    with folder.locked():
-        for results in measure_ops(settings, ops, peers or {}):
-            atomic.write_json(folder.claim("bench.json"), results)
-        report(atomic.finite(results), folder.path)
+    for results in measure_ops(settings, ops, peers or {}):
+        atomic.write_json(folder.claim("bench.json"), results)
+    report(atomic.finite(results), folder.path)
     if failed_rows(results):
         raise VerdictFailed(results)
     return results

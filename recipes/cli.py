@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -19,6 +20,7 @@ from .base.terminal import escaping_output, say, warn
 from .config import arguments, compose
 from .config.help import help_text
 from .config.settings import TRAINING_RECIPES, CompareSettings, Settings
+from .folders import owning
 
 Recipe = Callable[[Settings], object]
 HELP, SWEEP = {"--help", "-h"}, {"--multirun", "-m"}
@@ -59,7 +61,11 @@ def _answer(command: list[str], recipe: Recipe, failures: list[Exception]) -> No
         if HELP.intersection(flags):
             say(help_text(compose.compose(overrides, [], config_name)))
         elif SWEEP.intersection(flags):
-            _sweep(overrides, config_name, recipe, failures)
+            run_dir = typed.get("run_dir") or HydraConfig.get().sweep.dir
+            folder = machine.user_path(run_dir or arguments.new_run_dir("sweep"))
+            owned = owning.owned(folder, "compare")
+            with owned if machine.is_first_rank() else contextlib.nullcontext():
+                _sweep(overrides, folder, config_name, recipe, failures)
         else:
             recipe(api.settings_of(overrides, config_name))
 
@@ -78,10 +84,10 @@ def _answer(command: list[str], recipe: Recipe, failures: list[Exception]) -> No
         sys.argv[1:] = command
 
 
-def _sweep(sweep: list[str], config_name: str, recipe: Recipe, failures: list[Exception]) -> None:
+def _sweep(
+    sweep: list[str], folder: Path, config_name: str, recipe: Recipe, failures: list[Exception]
+) -> None:
     """All jobs are composed first, so that a mistake in the last one is reported at once."""
-    run_dir = arguments.parsed(sweep).get("run_dir") or HydraConfig.get().sweep.dir
-    folder = machine.user_path(run_dir or arguments.new_run_dir("sweep"))
     jobs, finished = {}, []
     for number, overrides in enumerate(arguments.jobs_of(sweep, folder.absolute())):
         with _noting(failures, number):

@@ -7,6 +7,7 @@ from pathlib import Path
 from .base import machine
 from .base.formats import Record
 from .base.terminal import say
+from .config.arguments import as_typed
 from .config.settings import Settings
 from .data.mixture import corpora_of
 from .inference.loading import load
@@ -35,8 +36,8 @@ def _show_sample(job: Job) -> None:
 
 def _show_next_commands(settings: Settings) -> None:
     program = ["python", "train.py"] if Path(sys.argv[0]).name == "train.py" else ["gatefuse"]
-    plugins = [f"plugins=[{','.join(settings.plugins)}]"] if settings.plugins else []
-    generate = ["recipe=generate", f"checkpoint={settings.run_dir}", *plugins, "prompt=The"]
+    plugins = [as_typed("plugins", settings.plugins)] if settings.plugins else []
+    generate = ["recipe=generate", as_typed("checkpoint", settings.run_dir), *plugins, "prompt=The"]
     sweep = ["-m", "architecture=gated,transformer", "seed=0,1,2", "train.seconds=10"]
     commands = {
         "continue a text": generate,

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gatefuse
-from running import ROOT, command, train
+from running import ROOT, command, metric, train, weights
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -46,15 +46,23 @@ def test_python_api_example_runs():
     assert run_examples("configuration.md")["summary"]["steps"] == 4
 
 
-def test_plugin_examples_hold_their_contracts():
-    mixer, check, kernel = blocks(ROOT / "docs/plugins.md", "python")
+def test_plugin_examples_hold_their_contracts(small):
+    mixer, check, mlp, optimizer, kernel = blocks(ROOT / "docs/plugins.md", "python")
     Path("conv.py").write_text(mixer + check, "utf-8")
     Path("mine.py").write_text(kernel, "utf-8")
     result = gatefuse.run("plugins=[conv.py,mine.py]", "recipe=bench", "bench.ops=[swiglu]")
     assert {row["status"] for row in result["rows"] if row["name"] == "mine"} == {"ok"}
 
+    Path("squared.py").write_text(mlp, "utf-8")
+    Path("sgd.py").write_text(optimizer, "utf-8")
+    chosen = ("model.mlps=[swiglu,squared]", "optimizer.name=sgd", "optimizer.options.momentum=0.9")
+    run_dir = train(*small, "plugins=[squared.py,sgd.py]", *chosen)
+    assert min(metric(run_dir, "train/sparsity")) > 0
+    assert 0 < metric(run_dir, "layers/active")[-1] < 1
+    assert weights(run_dir)["blocks.1.mlp.down.weight"].any()  # a matrix that started at zero
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.S | re.M)
     for target in re.findall(r"\]\((?!https:)([^)#]+)", prose):

@@ -12,6 +12,8 @@ from typing import Any
 
 from .errors import UserError
 
+ESCAPING = "backslashreplace"  # for a file name that is not UTF-8; JSON reads the escape back
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -63,7 +65,7 @@ def make_folder(path: Path, key: str) -> Path:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, "utf-8", ESCAPING)
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
@@ -93,14 +95,14 @@ def _json_line(row: Any) -> str:
 
 
 def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
-    with replacing(path) as draft, draft.open("w", encoding="utf-8") as stream:
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", errors=ESCAPING) as stream:
         stream.writelines(map(_json_line, rows))
 
 
 def append_json_lines(path: Path, rows: Iterable[Any]) -> None:
     """For logs. A kill may cut the last line."""
     try:
-        with path.open("a", encoding="utf-8") as stream:
+        with path.open("a", encoding="utf-8", errors=ESCAPING) as stream:
             stream.writelines(map(_json_line, rows))
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None

@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,22 @@ def driver_problem() -> str | None:
     return None
 
 
+def torch_has_kernels() -> bool:
+    """Machine code runs on the later GPUs of its generation, and PTX on all later ones."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    gpu = torch.cuda.get_device_capability()
+    return not built or any(  # a build for AMD has other names
+        (int(major), int(minor)) <= gpu and (kind == "compute" or int(major) == gpu[0])
+        for kind, major, minor in built
+    )
+
+
+def torch_for_gpu() -> str:
+    """How to install a build that has kernels for this GPU. Those for CUDA 13 begin at 7.5."""
+    cuda = "cu126" if torch.cuda.get_device_capability() < (7, 5) else "cu130"
+    return f"pip install torch==2.13.0+{cuda} --index-url https://download.pytorch.org/whl/{cuda}"
+
+
 def gpu_precision() -> str:
     """The GPU's best 16-bit type."""
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
@@ -53,6 +70,8 @@ def triton_problem() -> str | None:
     """Why Triton could not compile for a GPU."""
     if not has_triton():
         return "Triton is not installed"
+    if has_gpu() and torch.cuda.get_device_capability() < (7, 0):
+        return "Triton needs a GPU of compute capability 7.0 or more"
     has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     return None if has_compiler else NO_COMPILER
 

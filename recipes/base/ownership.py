@@ -1,18 +1,19 @@
 """We change only what we wrote. A folder that we write in holds the record of our files there.
 
 A name is added before its file is made, and dropped after it is removed, so a kill at any moment
-leaves none of ours unlisted.
+leaves none of ours unlisted. The caller holds the folder's lock.
 """
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from . import atomic, locks, migrate
+from . import atomic, migrate
 from .errors import UserError
 from .formats import VERSIONS, read_json
 
 RECORD = "gatefuse-files.json"  # not hidden, so that `cp run/*` takes it along
+EARLIER = "earlier-"
 
 
 def written(folder: Path) -> set[str]:
@@ -52,11 +53,23 @@ def remove(folder: Path, names: Iterable[str]) -> None:
     _update(folder, set(), ours)
 
 
+def set_aside(folder: Path, name: str) -> None:
+    """Renames a result of ours, so that it is neither lost nor taken for that of a later job."""
+    if name in written(folder) and (folder / name).exists():
+        (folder / name).replace(claim(folder, EARLIER + name))
+        _update(folder, set(), {name})
+
+
+def drop_replaced(folder: Path) -> None:
+    """Removes each result that was set aside, and has been written again since."""
+    ours = written(folder)
+    if replaced := [name for name in ours if EARLIER + name in ours and (folder / name).exists()]:
+        remove(folder, [EARLIER + name for name in replaced])
+
+
 def _update(folder: Path, added: set[str], dropped: set[str]) -> None:
     before = written(folder)
-    lacks_record = before and not (folder / RECORD).exists()
-    if lacks_record or added - before or dropped & before:
-        with locks.holding(folder / ".files.lock"):
-            names = sorted((written(folder) | added) - dropped)  # read again, under the lock
-            record = {"format_version": VERSIONS["files"], "files": names}
-            atomic.write_json(folder / RECORD, record)
+    names = (before | added) - dropped
+    if names != before or (before and not (folder / RECORD).exists()):
+        record = {"format_version": VERSIONS["files"], "files": sorted(names)}
+        atomic.write_json(folder / RECORD, record)

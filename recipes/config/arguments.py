@@ -2,25 +2,27 @@
 
 import difflib
 import itertools
+import os
 import re
 import secrets
 import shlex
 import time
-from collections.abc import Iterable
-from operator import attrgetter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Glob, Override, Quote, QuotedString
-from omegaconf import OmegaConf
+from hydra.errors import HydraException
+from omegaconf import MISSING
 
 from ..base.errors import UserError
 from .marks import PATHS, TEXT
 from .settings import DEFAULTS, GROUPS, OPEN_KEYS, PRESETS, SECTIONS, Settings, Values, marked
 
-QUOTED = r"""'[^']*'|"[^"]*\""""
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+QUESTION_MARKS = "${oc.select:no_such_key,?}??"  # OmegaConf has no escape for its `???`
 
 
 def key_of(override: str) -> str:
@@ -67,35 +69,109 @@ def escaped(value: Any) -> Any:
         return {key: escaped(each) for key, each in value.items()}
     if isinstance(value, list):
         return [escaped(each) for each in value]
+    if value == MISSING:
+        return QUESTION_MARKS
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _unescaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unescaped(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_unescaped(each) for each in value]
+    if value == QUESTION_MARKS:
+        return MISSING
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+
+
+def _in_quotes(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def quote(text: str) -> str:
     """`text` as a value in which neither Hydra nor OmegaConf finds any syntax."""
-    return QuotedString(escaped(text), Quote.single).with_quotes()
+    return _in_quotes(escaped(text))
 
 
-def _quote_once(text: str) -> str:
-    """The user's own quotes stand, and only a `${` that has no escape yet gets one."""
-    if re.fullmatch(QUOTED, text):
-        return re.sub(r"(?<!\\)((?:\\\\)*)\$\{", r"\1\\${", text)
-    return quote(text)
+def _value_of(written: str) -> Any:
+    return OverridesParser.create().parse_override(f"key={written}").value()
+
+
+def _unquoted(text: str) -> str:
+    """One pair of quotes around the whole is Hydra's, and makes even `null` a text."""
+    return _value_of(text) if re.fullmatch(QUOTED, text, re.S) else text
+
+
+def _written(value: Any, text: Callable[[str], str]) -> str:
+    """The opposite of `_value_of`. `text` writes each string."""
+    if isinstance(value, ChoiceSweep):
+        return ",".join(_written(each, text) for each in value.list)
+    if isinstance(value, list):
+        return f"[{','.join(_written(each, text) for each in value)}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{_written(each, text)}' for key, each in value.items())}}}"
+    if isinstance(value, QuotedString):
+        return text(value.text)
+    if isinstance(value, str):
+        return text(value)
+    return "null" if value is None else str(value)
+
+
+def _text_or_paths(key: str, value: str) -> str:
+    if key == "prompt":  # even its quotes and a `null` are the user's text
+        return quote(value)
+    if value == "null":
+        return value
+    if os.path.lexists(value):
+        return quote(value)
+    if holds(key, PATHS) and re.fullmatch(r"\[.*\]", value, re.S):
+        entries = re.findall(rf"\s*({QUOTED}|[^,]+?)\s*(?:,|\Z)", value[1:-1], re.S)
+        return _written([_unquoted(each) for each in entries], quote)
+    return quote(_unquoted(value))
+
+
+def _option(value: str) -> str:
+    """A value of no declared type: a number, a list, a sweep or `${KEY}` if it is one, or text."""
+    if value in (f"${{{key}}}" for key in DEFAULTS) or re.fullmatch(r"[\w.-]+", value):
+        return value
+    try:
+        meant = _value_of(value)
+    except HydraException:
+        return quote(value)
+    if isinstance(meant, str):
+        return quote(_unquoted(value))
+    return _written(meant, quote) if "${" in value or MISSING in value else value
 
 
 def for_hydra(argument: str) -> str:
     """`argument` in Hydra's grammar: a text is quoted, and a name under an open key is added."""
     key, equals, value = argument.partition("=")
     name = key.lstrip("+")
-    if equals and name == "prompt":  # even its quotes and a `null` are the user's text
-        value = quote(value)
-    elif holds(name, PATHS) and re.fullmatch(r"\[.*\]", value) and not Path(value).exists():
-        entries = re.findall(rf"\s*({QUOTED}|[^,]+?)\s*(?:,|$)", value[1:-1])
-        value = f"[{','.join(map(_quote_once, entries))}]"
-    elif equals and holds(name, TEXT, PATHS) and value != "null":
-        value = _quote_once(value)
+    if equals and holds(name, TEXT, PATHS):
+        value = _text_or_paths(name, value)
+    elif equals and (within(name, *OPEN_KEYS) or (name in SECTIONS and value.startswith("{"))):
+        value = _option(value)
     if within(name, *OPEN_KEYS):
         key = f"++{name}"
     return f"{key}{equals}{value}"
+
+
+def as_typed(key: str, value: Any) -> str:
+    """The plainest argument that gives `key` this text, or these paths."""
+
+    def entry(text: str) -> str:
+        is_plain = isinstance(value, list) and holds(key, PATHS) and re.fullmatch(r"[\w./-]+", text)
+        return text if is_plain else _in_quotes(text)
+
+    plain = f"{key}={value}"
+    if isinstance(value, str) and for_hydra(plain).partition("=")[2] == quote(value):
+        return plain
+    return f"{key}={_written(value, entry)}"
+
+
+def for_shell(key: str, path: object) -> str:
+    """For a message that tells the user what to type."""
+    return shlex.quote(as_typed(key, str(path)))
 
 
 def undashed(argument: str) -> str:
@@ -104,7 +180,7 @@ def undashed(argument: str) -> str:
     if not match or not within(match[1], *DEFAULTS, *SECTIONS):
         return argument  # one of Hydra's flags
     key, value = match.groups()
-    return f"{key}={'null' if value == 'None' else value}"
+    return f"{key}=null" if value == "None" and key != "prompt" else f"{key}={value}"
 
 
 def parsed(overrides: list[str]) -> Values:
@@ -114,9 +190,7 @@ def parsed(overrides: list[str]) -> Values:
         _check_group(override)
         key = override.key_or_group
         values.pop(key, None)
-        values[key] = None if override.is_delete() else override.value()
-        if holds(key, TEXT) and isinstance(values[key], str):  # undo `escaped`
-            values[key] = OmegaConf.create({key: values[key]})[key]
+        values[key] = None if override.is_delete() else _unescaped(override.value())
     return values
 
 
@@ -163,11 +237,7 @@ def shell_command(settings: Settings) -> str:
     arguments = {"experiment": f"experiment={settings.experiment}"}
     for override in settings.command:
         key = key_of(override)
-        if key in marked(TEXT, PATHS) and isinstance(text := attrgetter(key)(settings), str):
-            arguments[key] = f"{key}={text}"
-        elif key in marked(PATHS):  # a plain path in a list needs no quotes
-            arguments[key] = re.sub(r"'([\w./-]+)'", r"\1", override)
-        else:
-            arguments[key] = override
+        was_quoted = "'" in override and (holds(key, TEXT, PATHS) or within(key, *OPEN_KEYS))
+        arguments[key] = as_typed(key, parsed([override])[key]) if was_quoted else override
     arguments.pop("run_dir", None)
     return shlex.join(["gatefuse", *arguments.values()])

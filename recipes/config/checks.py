@@ -39,6 +39,8 @@ def _check_values(settings: Settings) -> None:
             value = attrgetter(key)(settings)
             if value is not None and not rule.holds(value):
                 raise UserError(f"{key} must be {rule.wanted}; got {value!r}")
+            if isinstance(value, int) and value >= 2**63:
+                raise UserError(f"{key} must be less than 2**63; got {value}")
 
 
 def _check_recipe(settings: Settings) -> None:

@@ -103,7 +103,7 @@ def compose(overrides: list[str], layers: list[Values], config_name: str) -> Val
         if name not in config or OmegaConf.is_interpolation(config, name):
             raise UserError(f"{name} cannot be deleted or given a value: write {name}.KEY=VALUE")
     resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    return DEFAULTS | extras | flatten(resolved)
+    return extras | flatten(resolved)
 
 
 def on_gpu(given: Mapping[str, Any]) -> bool:
@@ -133,13 +133,16 @@ def _displaced(given: Values, spared: Container[str] = ()) -> Values:
 
 def _frozen(values: Values) -> Settings:
     """The types are checked again: Hydra misses a deleted key, and an interpolated list or dict."""
-    known = nested({key: escaped(values[key]) for key in DEFAULTS})
+    known = nested({key: escaped(values[key]) for key in DEFAULTS if key in values})
     config = OmegaConf.merge(_schema(), known)
+    # Not `to_object`, which takes the text `???` for a missing value.
+    checked: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     try:
-        settings: Any = OmegaConf.to_object(config)
+        sections = {name: kind(**checked[name]) for name, kind in SECTIONS.items()}
     except ValueError as error:  # the model's sizes check themselves
         raise UserError(reason(error)) from None
-    return replace(settings, extras={key: values[key] for key in values if key not in DEFAULTS})
+    extras = {key: values[key] for key in values if key not in DEFAULTS}
+    return Settings(**checked | sections, extras=extras)
 
 
 def _schema() -> DictConfig:

@@ -57,6 +57,11 @@ def _accelerator(wanted: str) -> str:
             f"torch cannot use the GPU: {problem}. Update the driver, install a build of torch "
             "that suits it, or set trainer.accelerator=cpu"
         )
+    if machine.has_gpu() and not machine.torch_has_kernels():
+        raise UserError(
+            f"this build of torch has no kernels for the GPU: run `{machine.torch_for_gpu()}`, "
+            "or set trainer.accelerator=cpu"
+        )
     if wanted != "auto" and not machine.has_gpu():
         raise UserError(
             f"trainer.accelerator={wanted}, but torch can use no GPU here: "

@@ -45,7 +45,7 @@ def one_of(*choices: str) -> Rule:
 
 
 def up_to(most: float) -> Rule:
-    return Rule(f"more than 0 and at most {most}", lambda value: 0 < value <= most)
+    return Rule(f"more than 0 and at most {most:,}", lambda value: 0 < value <= most)
 
 
 T = TypeVar("T")

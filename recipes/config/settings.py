@@ -44,6 +44,7 @@ def packaged_options(group: str) -> dict[str, Any]:
 GROUPS = ("kernels", "model", "data", "tokenizer", "optimizer")  # each sets its own section
 PRESETS = ("recipe", "experiment", "architecture")  # groups that are stored by their option's name
 BUDGETS = ("train.steps", "train.tokens", "train.epochs", "train.seconds")
+MOST_STEPS = 10**9
 SOURCE_KINDS = ("stdlib", "files", "hub", "tokens")
 TRAINING_RECIPES = ("pretrain", "finetune")
 NOT_A_KEY = {"omegaconf_ignore": True}
@@ -150,11 +151,14 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class TrainSettings:
-    steps: Positive[int] = MISSING  # optimiser steps; the experiment sets this and other keys here
-    tokens: Positive[int | None] = None  # or: as many steps as train on this many tokens
-    epochs: Positive[float | None] = None  # or: as many as read the data this often
-    seconds: Positive[float | None] = None  # or: as many as take this long, timed in a short trial
-    min_steps: Positive[int | None] = None  # a floor under the default budget; a given one lifts it
+    # optimiser steps; the experiment sets this and other keys here
+    steps: Annotated[int, up_to(MOST_STEPS)] = MISSING
+    tokens: Annotated[int | None, up_to(10**15)] = None  # or: as many as train on this many tokens
+    epochs: Annotated[float | None, up_to(10**6)] = None  # or: as many as read the data this often
+    # or: as many as take this long, timed in a short trial
+    seconds: Annotated[float | None, up_to(10**8)] = None
+    # a floor under the default budget; a given one lifts it
+    min_steps: Annotated[int | None, up_to(MOST_STEPS)] = None
     seq_len: Annotated[Positive[int], FIXED] = MISSING  # tokens per sequence
     batch_size: Annotated[Positive[int], FIXED] = MISSING  # sequences per step, over all devices
     # gradient accumulation: sequences per forward and backward, or auto; by default all a device's

@@ -12,8 +12,8 @@ from omegaconf import MISSING
 from ..base import migrate, ownership
 from ..base.errors import UserError, reason
 from ..base.machine import user_path
-from ..base.terminal import warn
-from .arguments import by_key, holds, key_of, unknown_key, within
+from ..base.terminal import note, warn
+from .arguments import by_key, for_shell, holds, key_of, unknown_key, within
 from .marks import FIXED, LOCAL, MACHINE, PATHS, TEXT, TOKENS
 from .mixtures import with_source_keys
 from .settings import (
@@ -35,6 +35,7 @@ NEVER_TAKEN = marked(LOCAL)
 OTHER_RECIPES = [name for name in SECTIONS if "pretrain" not in readers_of(name)]  # their sections
 TAG = "tag:yaml.org,2002:"
 EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+UNSAFE = re.compile("[\x85\u2028\u2029]")  # line breaks that PyYAML does not read back as written
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,20 @@ def _as_meant(node: yaml.Node, key: str = "") -> yaml.Node:
     return node
 
 
+def as_yaml(content: dict[str, Any]) -> str:
+    """What `read_yaml` reads as `content`."""
+
+    class Dumper(yaml.SafeDumper):
+        pass
+
+    def text(dumper: yaml.SafeDumper, value: str) -> yaml.Node:
+        needs_quotes = EXPONENT.fullmatch(value) or UNSAFE.search(value)
+        return dumper.represent_scalar(f"{TAG}str", value, '"' if needs_quotes else None)
+
+    Dumper.add_representer(str, text)
+    return yaml.dump(content, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
 def options_of(group: str) -> list[str]:
     """With those of `--config-dir`."""
     return GlobalHydra.instance().config_loader().get_group_options(group)
@@ -108,7 +123,7 @@ def is_extra(key: str) -> bool:
 
 def _of_a_run(values: Values) -> Values:
     """A key that a run lacks takes its declared default, and not what a group gives it today."""
-    values = {key: value for key, value in (DEFAULTS | values).items() if value != MISSING}
+    values = {key: value for key, value in DEFAULTS.items() if value != MISSING} | values
     gone = [preset for preset in PRESETS if values.get(preset) not in options_of(preset)]
     return {key: value for key, value in values.items() if key not in gone}
 
@@ -132,6 +147,9 @@ def from_file(file: str, typed: Values) -> Values:
     values = read_values(path)
     if path.name in ownership.written(path.parent):
         values = _of_a_run(values)
+        if values["data.split"] == "position" and typed.get("recipe") != "evaluate":
+            note(f"A new run splits its data by content, and not by position as in {file}")
+            del values["data.split"]  # which lets a held-out document's copy be trained on
     elif unknown := sorted(filter(is_extra, values)):
         raise UserError(f"{file}: {unknown_key(unknown[0], DEFAULTS)}")
     if values.get("plugins") and "plugins" not in typed:
@@ -161,6 +179,9 @@ def handed_on(run: StoredRun, given: Values) -> StoredRun:
         return is_same_option and not any(within(each, key) for each in earlier)
 
     stored = _of_a_run(run.values)
+    starts_anew = not run.has_checkpoint and stored.get("recipe") in TRAINING_RECIPES
+    if starts_anew and "data.split" not in earlier:
+        del stored["data.split"]
     replaced = _replaced(stored, given)
     values = {
         key: value
@@ -207,6 +228,7 @@ def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool)
     if refused:
         raise UserError(
             f"{settings.run_dir} holds a run, and a resume cannot change {', '.join(refused)}. "
-            f"To start a new run from it, give another run_dir and checkpoint={settings.run_dir}"
+            "To start a new run from it, give another run_dir and "
+            + for_shell("checkpoint", settings.run_dir)
         )
     return changes

@@ -1,15 +1,15 @@
 """A model card, from the records of the run that made the weights.
 
-It is meant to be published, so it names files without their folders, and what a user wrote is
-escaped so that it shows as text.
+It is meant to be published, so it names no file, folder or dataset of the user's. Labels are
+escaped so that they show as text.
 """
 
 import re
-from pathlib import PureWindowsPath
 from typing import Any
 
 from ..base.formats import Record, read_json
-from ..config.stored import Values, flatten, read_values
+from ..config.settings import Values, flatten, packaged_options
+from ..config.stored import read_values
 from ..reporting.tables import Table
 from .model import StoredModel
 
@@ -65,10 +65,9 @@ def model_card(stored: StoredModel, parameters: int) -> str:
         "Task": f"{task.name}, on pairs of texts" if task.pairs else task.name,
         "Labels": ", ".join(task.labels),
     }
-    files = _file_names(settings.get("data.train"))
     training = {
-        "Data": settings.get("data.name") or files or settings.get("data.source"),
-        "Started from": _file_names(settings.get("checkpoint")),
+        "Data": _data(settings),
+        "Started from": "a trained model" if settings.get("checkpoint") else None,
         "Steps": results.get("best_step") or results.get("steps"),
         **{title: settings.get(key) for key, title in SETTINGS.items()},
         "Device": results.get("device"),
@@ -113,10 +112,11 @@ def _records(stored: StoredModel) -> tuple[Values, Record]:
     return settings, {"steps": int(kept[1])} if kept else {}
 
 
-def _file_names(paths: Any) -> str:
-    """A Windows path knows both separators."""
-    listed = paths if isinstance(paths, list) else [paths]
-    return ", ".join(PureWindowsPath(str(path)).name for path in listed if path)
+def _data(settings: Values) -> str | None:
+    """Only a preset's dataset is known to be public: any other name may be a folder or a client."""
+    public = {preset.get("name") for preset in packaged_options("data").values()} - {None}
+    name = settings.get("data.name")
+    return name if name in public else settings.get("data.source")
 
 
 def _table(title: str, facts: Record) -> Table:

@@ -10,6 +10,7 @@ from ..base import atomic, ownership
 from ..base.errors import UserError
 from ..base.formats import VERSIONS, Record, current
 from ..base.terminal import warn
+from ..config.arguments import for_shell
 from .run import RunFolder, step_of
 
 DAMAGE = (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, pickle.UnpicklingError)
@@ -59,6 +60,6 @@ def newest(folder: RunFolder, quiet: bool = False) -> Record | None:
     if others and not quiet:
         warn(
             f"{others[-1]} is not of this run, which starts from step 0. To start from its "
-            f"weights, give another run_dir and checkpoint={others[-1]}"
+            f"weights, give another run_dir and {for_shell('checkpoint', others[-1])}"
         )
     return None

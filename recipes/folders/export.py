@@ -8,9 +8,10 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ... import __version__
-from ...models import LanguageModel
+from ...models import LanguageModel, ModelConfig
 from ...models.registry import choices_of
 from ..base import atomic
 from ..base.errors import UserError, reason
@@ -30,7 +31,13 @@ CLASSES = {
     ),
     "AutoTokenizer": ("gatefuse.hf.tokenizer", "GatefuseTokenizer"),
 }
-COPIED = ("generation_config.json", "chat_template.jinja")  # if the model's folder has them
+# Of what `save_pretrained` may add, the texts that a model needs. Others may be the user's paths.
+NEEDED_TEXTS = {
+    *("id2label", "label2id", "problem_type", "stop_strings", "cache_implementation"),
+    *("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token"),
+    *("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"),
+    *("chat_template", "padding_side", "truncation_side", "model_input_names"),
+}
 
 
 def check_export(stored: StoredModel, folder: Path) -> None:
@@ -60,19 +67,17 @@ def check_export(stored: StoredModel, folder: Path) -> None:
 
 def export(stored: StoredModel, model: LanguageModel, folder: Path) -> Record:
     """Write `model`, loaded from `stored`, to `folder`. Returns the content of `export.json`."""
-    check_export(stored, folder)
     card = model_card(stored, sum(weight.numel() for weight in model.parameters()))
     auto_map = {auto: f"{flat_name(module)}.{name}" for auto, (module, name) in CLASSES.items()}
     texts = flat_sources(module for module, _ in CLASSES.values()) | {"README.md": card}
 
     atomic.make_folder(folder.resolve().parent, "run_dir")
     with atomic.replacing(folder.resolve()) as draft:
-        replace(stored, path=draft).save(model.state_dict())
+        replace(stored, path=draft, config=_without_unread_options(stored)).save(model.state_dict())
         for name, text in texts.items():
             (draft / name).write_text(text, "utf-8")
-        for name in COPIED:
-            if (stored.path / name).is_file():
-                shutil.copyfile(stored.path / name, draft / name)
+        if (template := stored.path / "chat_template.jinja").is_file():
+            shutil.copyfile(template, draft / template.name)
         _write_configs(stored, draft, auto_map)
         manifest = {
             "format_version": VERSIONS["export"],
@@ -80,7 +85,17 @@ def export(stored: StoredModel, model: LanguageModel, folder: Path) -> Record:
             "files": {file.name: sha256_of(file) for file in sorted(draft.iterdir())},
         }
         atomic.write_json(draft / MANIFEST, manifest)
+        check_export(stored, folder)  # now, since all that is in the folder is about to go
     return manifest
+
+
+def _without_unread_options(stored: StoredModel) -> ModelConfig:
+    config = stored.config
+    return replace(
+        config,
+        mixer_options={k: own for k, own in config.mixer_options.items() if k in config.mixers},
+        mlp_options={k: own for k, own in config.mlp_options.items() if k in config.mlps},
+    )
 
 
 def _write_configs(stored: StoredModel, draft: Path, auto_map: dict[str, str]) -> None:
@@ -88,20 +103,28 @@ def _write_configs(stored: StoredModel, draft: Path, auto_map: dict[str, str]) -
     tokenizer = {"AutoTokenizer": [None, auto_map["AutoTokenizer"]]}
     atomic.write_json(
         draft / "tokenizer_config.json",
-        _read_if_there(stored.path / "tokenizer_config.json")
+        _publishable(stored.path / "tokenizer_config.json")
         | {"tokenizer_class": "GatefuseTokenizer", "auto_map": tokenizer},
     )
-    config = read_json(draft / "config.json", "model")
-    if not stored.checkpoint:
-        config |= read_json(stored.path / "config.json", "model")
+    if generation := _publishable(stored.path / "generation_config.json"):
+        atomic.write_json(draft / "generation_config.json", generation)
+    ours = read_json(draft / "config.json", "model")
+    config = ours | _publishable(stored.path / "config.json")
+    config |= {key: ours[key] for key in ("format_version", "model")}
     head = "SequenceClassification" if stored.task.has_head else "CausalLM"
     models = {auto: name for auto, name in auto_map.items() if auto not in tokenizer}
     config |= {"architectures": [f"GatefuseFor{head}"], "auto_map": models, "dtype": "float32"}
     atomic.write_json(draft / "config.json", config)
 
 
-def _read_if_there(path: Path) -> Record:
+def _publishable(path: Path) -> Record:
+    """The numbers, flags and `NEEDED_TEXTS` of a JSON file, if it is there."""
     try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        found = dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError) as error:
         raise UserError(f"cannot read {path}: {reason(error)}") from None
+    return {key: each for key, each in found.items() if key in NEEDED_TEXTS or not _has_text(each)}
+
+
+def _has_text(value: Any) -> bool:
+    return '"' in json.dumps(value)

@@ -1,22 +1,17 @@
-"""The run folder: locked by one process, with its settings, its logs and its checkpoints."""
+"""The run folder: its settings, its logs and its checkpoints."""
 
 import contextlib
 import json
 import secrets
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
-from ..base import atomic, locks, machine, migrate, ownership
-from ..base.errors import UserError
+from ..base import atomic, machine, migrate, ownership
 from ..base.formats import VERSIONS, read_json
 from ..base.machine import user_path
-from ..base.terminal import warn
 from ..config.settings import Settings, flatten
-from ..config.stored import StoredRun, read_yaml
+from ..config.stored import StoredRun, as_yaml, read_yaml
 
 SETTINGS_FILES = (".run_id", "command.json", "config.yaml")
 
@@ -48,20 +43,6 @@ class RunFolder:
         """Whether `name` is there, and ours."""
         return (self / name).exists() and name in ownership.written(self.path)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        lock = atomic.make_folder(self.path, "run_dir") / ".lock"
-        with contextlib.ExitStack() as stack:
-            try:
-                is_held = stack.enter_context(locks.holding(lock, wait=False))
-            except TimeoutError:
-                raise UserError(
-                    f"another process is running in {self}: choose another run_dir"
-                ) from None
-            if not is_held:
-                warn(f"the file system of {self} has no locks: start no second process in it")
-            yield
-
     def run_id(self, *, fresh: bool = False) -> str:
         """The same for every process that continues this run."""
         if fresh or not self.holds(".run_id"):
@@ -83,12 +64,12 @@ class RunFolder:
 
     def write_settings(self, settings: Settings) -> None:
         self.expecting(*SETTINGS_FILES).run_id()
+        ownership.set_aside(self.path, "summary.json")  # it is not of these settings
         command = {"format_version": VERSIONS["command"], "overrides": settings.command}
         if settings.from_file:
             command["from_file"] = settings.from_file
         atomic.write_json(self.claim("command.json"), command)
-        text = yaml.safe_dump(settings.with_extras(), sort_keys=False, allow_unicode=True)
-        atomic.write_text(self.claim("config.yaml"), text)
+        atomic.write_text(self.claim("config.yaml"), as_yaml(settings.with_extras()))
 
     def stored_run(self) -> StoredRun | None:
         if not self.holds("config.yaml"):

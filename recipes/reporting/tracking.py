@@ -1,6 +1,7 @@
-"""wandb: online only for a user who is logged in, never a prompt, and never fatal."""
+"""wandb: online only for a user who is logged in, never a prompt, never fatal, never a hang."""
 
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from ..base.terminal import warn
 from ..config.settings import WandbSettings
 from .tables import Table
 
-QUIET = {"silent": True, "console": "off", "init_timeout": 30}
+QUIET = {"silent": True, "console": "off"}
+PATIENCE = {"init_timeout": 30, "finish_timeout": 60, "finish_timeout_raises": True}  # seconds
 
 
 def resolved(settings: WandbSettings) -> dict[str, Any]:
@@ -60,14 +62,25 @@ class Tracker:
         destination = resolved(settings)
         import wandb
 
-        resume = "allow" if destination["mode"] == "online" else None
-        options = _unless_set(run | {"dir": folder.absolute(), "resume": resume})
-        if one_of_many:
-            options |= {"id": run["id"], "name": run["name"]}
-        quiet = wandb.Settings(**_unless_set(QUIET))
-        self.run = wandb.init(
-            **destination, **options, group=settings.group, reinit="create_new", settings=quiet
-        )
+        def start(mode: Any) -> Any:
+            resume = "allow" if mode == "online" else None
+            options = _unless_set(run | {"dir": folder.absolute(), "resume": resume})
+            if one_of_many:
+                options |= {"id": run["id"], "name": run["name"]}
+            own = wandb.Settings(**_unless_set(QUIET | PATIENCE))
+            options |= destination | {"mode": mode}
+            return wandb.init(**options, group=settings.group, reinit="create_new", settings=own)
+
+        try:
+            self.run = start(destination["mode"])
+        except Exception as error:
+            if destination["mode"] != "online":
+                raise
+            self.run = start("offline")
+            warn(f"wandb logs offline: {reason(error).rstrip('.')}. {self._how_to_upload()}")
+
+    def _how_to_upload(self) -> str:
+        return f"To upload the run: wandb sync {shlex.quote(str(Path(self.run.dir).parent))}"
 
     def _attempt(self, action: Callable[[], Any]) -> None:
         try:
@@ -94,4 +107,11 @@ class Tracker:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: Any) -> None:
-        self._attempt(lambda: self.run.finish(exit_code=1 if failure else 0))
+        self._attempt(lambda: self._finish(1 if failure else 0))
+
+    def _finish(self, exit_code: int) -> None:
+        advice = self._how_to_upload()
+        try:
+            self.run.finish(exit_code=exit_code)
+        except TimeoutError:
+            warn(f"wandb's server has not taken all of the run in time. {advice}")

@@ -9,6 +9,7 @@ from typing import Any
 from .. import tasks
 from ..base.errors import UserError
 from ..base.formats import Record, digest
+from ..config.arguments import for_shell
 from ..config.plugins import patching, require_registered, source_digests
 from ..config.settings import Settings
 from ..data.corpus import Origin
@@ -81,7 +82,7 @@ class Job:
         if (folder / "model").exists() and not folder.checkpoints():
             raise UserError(
                 f"{folder} holds a model but no checkpoint to resume from: to start from that "
-                f"model, give another run_dir and checkpoint={folder}"
+                f"model, give another run_dir and {for_shell('checkpoint', folder)}"
             )
         folder.expecting(*SETTINGS_FILES, "metrics.jsonl", "summary.json", "model")
         if self.keeps_best:

@@ -5,6 +5,7 @@ from ..base.errors import OutOfMemory, ProcessDied, UserError
 from ..base.formats import Record
 from ..base.terminal import say
 from ..config import plugins
+from ..config.arguments import for_shell
 from ..config.settings import Settings
 from .job import Job
 
@@ -41,7 +42,7 @@ def _start(job: Job) -> Record:
     try:
         return processes.call(_run_rank, job.settings, ranks=trainer.devices)
     except ProcessDied as error:
-        advice = f"To resume from the last checkpoint, give run_dir={job.folder}"
+        advice = f"To resume from the last checkpoint, give {for_shell('run_dir', job.folder)}"
         raise ProcessDied(f"{error}\n{advice}" if job.folder.checkpoints() else error) from None
 
 

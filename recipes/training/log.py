@@ -8,6 +8,7 @@ from lightning.fabric import Fabric
 from ..base import atomic, ownership
 from ..base.formats import VERSIONS, Record
 from ..base.terminal import say
+from ..config.arguments import for_shell
 from ..data.loading import describe, note_doubts
 from ..data.mixture import corpora_of
 from ..folders.run import RunFolder
@@ -27,10 +28,6 @@ class RunLog(contextlib.ExitStack):
         self.folder = folder
         self.speaks = fabric.is_global_zero
         self.arm = arm
-
-    def lock_folder(self) -> None:
-        if self.speaks:
-            self.enter_context(self.folder.locked())
 
     def begin(self, state: TrainState, last_step: int, changes: Record) -> None:
         self.state = state
@@ -82,7 +79,8 @@ class RunLog(contextlib.ExitStack):
 
     def stopped(self) -> None:
         if self.speaks:
-            advice = "" if self.arm else f", and saved. To resume, give run_dir={self.folder}"
+            run_dir = for_shell("run_dir", self.folder)
+            advice = "" if self.arm else f", and saved. To resume, give {run_dir}"
             say(f"Stopping at step {self.state.step}{advice}")
 
     def finish(self, figures: Record) -> Record:

@@ -35,7 +35,6 @@ def train(
             job = job.with_steps(steps_for_seconds(job, fabric))
         job.check_folder()
         model = model or initial_model(job)
-        log.lock_folder()
         clear_memory(fabric.device)
 
         every = job.settings.train

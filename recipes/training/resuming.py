@@ -8,6 +8,7 @@ from ...models.registry import choices_of
 from ..base import migrate, ownership
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..config.arguments import for_shell
 from ..config.plugins import patching
 from ..config.stored import changes_since
 from ..folders import checkpoints
@@ -51,7 +52,7 @@ def _require_same_plugins(job: Job, checkpoint: Record) -> None:
         raise UserError(
             f"{job.folder} holds a run of other code: {', '.join(sorted(changed))} has been "
             "edited, added or left out since. Give the plugins as they were, or another run_dir; "
-            f"to start from this run's weights, add checkpoint={job.folder}"
+            f"to start from this run's weights, add {for_shell('checkpoint', job.folder)}"
         )
 
 

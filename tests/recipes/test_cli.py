@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,18 @@ import torch
 import yaml
 
 from gatefuse.recipes.config.settings import DEFAULTS
-from running import ROOT, command, finish, read_json, refusal, settings_of, start, train, wandb_runs
+from running import (
+    ROOT,
+    command,
+    finish,
+    read_json,
+    refusal,
+    settings_of,
+    signal_after,
+    start,
+    train,
+    wandb_runs,
+)
 
 MISTAKES = {
     "train.step=3": "unknown key train.step: did you mean train.steps?",
@@ -20,7 +32,8 @@ MISTAKES = {
     "recipe=bake": "recipe must be one of",
     "precision=fp4": "precision must be one of bf16, fp16, fp32, fp8",
     "train.steps=many": "train.steps: Value 'many'",
-    "train.steps=0": "train.steps must be more than 0; got 0",
+    "train.steps=0": "train.steps must be more than 0 and at most 1,000,000,000; got 0",
+    f"train.batch_size={2**64}": "train.batch_size must be less than 2**63",
     "optimizer.lr=nan": "optimizer.lr must be more than 0",
     "model.width=-4": "model.width must be at least 1, got -4",
     "model.width=40": "model.pooled_head_dim must divide model.width",
@@ -62,6 +75,11 @@ def test_mistake_is_named_and_leaves_no_run(small, mistake, capsys):
     assert MISTAKES[mistake] in message
     assert "\n" not in message
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("key", ["steps", "min_steps", "tokens", "epochs", "seconds"])
+def test_budget_past_its_limit_is_refused(key):
+    assert f"train.{key} must be more than 0 and at most 1" in refusal(f"train.{key}={10**18}")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
@@ -156,6 +174,24 @@ def test_sweep_takes_hydras_grammar_and_goes_on_after_a_mistake():
     assert "more than 0" in command("-m", "train.steps=0,3", recipe=jobs.append)
     assert [job.train.steps for job in jobs[4:]] == [3]
     assert "needs a list of values" in command("-m", "optimizer.lr=interval(0,1)")
+
+
+def test_sweep_with_a_job_that_crashed_fails_once_the_others_have_run():
+    seeds = []
+
+    def recipe(job):
+        seeds.append(job.seed)
+        return 1 / job.seed
+
+    assert "job 0: ZeroDivisionError" in command("-m", "seed=0,1", recipe=recipe)
+    assert seeds == [0, 1]
+
+
+def test_signal_during_a_jobs_last_save_ends_the_sweep(small, monkeypatch):
+    save = "gatefuse.recipes.folders.checkpoints.save"
+    signal_after(save, 1, signal.SIGTERM, monkeypatch.setattr)
+    assert command("-m", *small, "train.steps=1", "seed=0,1", "run_dir=all") == 143
+    assert [path.parent.name for path in Path("all").glob("*/summary.json")] == ["0_seed=0"]
 
 
 def test_config_dir_adds_options_which_may_interpolate(capsys):

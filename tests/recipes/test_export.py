@@ -10,15 +10,18 @@ import pytest
 import torch
 import yaml
 from markdown_it import MarkdownIt
+from safetensors.torch import save_file
 from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_imports
 
 import gatefuse
 from comparison import assert_close
+from gatefuse.recipes.config.marks import PATHS, TEXT
+from gatefuse.recipes.config.settings import flatten, marked, nested
 from gatefuse.recipes.folders import export as exporting
 from gatefuse.recipes.folders.card import model_card
 from gatefuse.recipes.folders.model import StoredModel
 from model_folders import ARCHITECTURES, random_folder, row
-from running import ROOT, finish, read_json, refusal, start, train
+from running import ROOT, finish, read_config, read_json, refusal, start, train, weights
 
 ALONE = """
 import sys
@@ -99,14 +102,47 @@ def test_card_has_the_scores_of_these_weights_only_and_no_folder(trained, short_
     card = (train("recipe=export", f"checkpoint={trained}") / "README.md").read_text("utf-8")
     summary = read_json(trained / "summary.json")
     assert yaml.safe_load(card.split("---")[1])["pipeline_tag"] == "text-generation"
-    for line in (f"Loss | {summary['val_loss']:.4g}", "Steps | 80", "Data | texts.jsonl"):
+    for line in (f"Loss | {summary['val_loss']:.4g}", "Steps | 80", "Data | files"):
         assert f"| {line} |" in card
     assert str(short_documents.parent) not in card
     for copy in ("run/best", "elsewhere"):
         shutil.copytree(trained, "run", dirs_exist_ok=True)
-        assert "| Loss" not in card_of(shutil.copytree(trained / "model", copy))
+        model = shutil.copytree(trained / "model", copy, dirs_exist_ok=True)
+        assert "| Loss" not in card_of(model)
     card = card_of(ROOT / "tests/release1/stored/adamw/checkpoints/step-000000005.ckpt")
     assert "| Steps | 5 |" in card
+
+
+def test_nothing_private_leaves_in_an_export(trained, monkeypatch):
+    secret = "zq7secret"
+    for name in ("USER", "LOGNAME", "WANDB_ENTITY", "HF_TOKEN"):
+        monkeypatch.setenv(name, secret)
+    run = shutil.copytree(trained, Path(secret))
+    planted = dict.fromkeys(marked(TEXT, PATHS), f"{secret}/{secret}")
+    planted["data.sources"] = {secret: {"source": "files", "train": secret}}
+    planted["model.mixer_options"] = {"unused": {"table": secret}}
+    settings = nested(flatten(read_config(run)) | planted)
+    (run / "config.yaml").write_text(yaml.safe_dump(settings))
+    checkpoint = max((run / "checkpoints").iterdir())
+    torch.save(torch.load(checkpoint) | {"settings": settings}, checkpoint)
+
+    left = {"_name_or_path": secret, "tokenizer_file": secret, "auto_map": {"Mine": [secret]}}
+    config = read_json(run / "model/config.json") | left
+    config["model"]["mixer_options"] = planted["model.mixer_options"]
+    needed = {"padding_side": "right", "model_max_length": 9}
+    files = {"config": config, "tokenizer_config": left | needed}
+    for name, content in (files | {"generation_config": left | {"top_k": 3}}).items():
+        (run / f"model/{name}.json").write_text(json.dumps(content))
+    save_file(weights(run), tensors := run / "tensors", {"format": "pt", "source": secret})
+    tensors.replace(run / "model/model.safetensors")
+
+    for source in (checkpoint, run):
+        folder = train("recipe=export", f"checkpoint={source}", f"run_dir={secret}-export")
+        for file in folder.iterdir():
+            for private in (secret, str(ROOT), str(trained.parent)):
+                assert private.encode() not in file.read_bytes(), file
+    assert read_json(folder / "tokenizer_config.json").items() >= needed.items()
+    assert read_json(folder / "generation_config.json") == {"top_k": 3}
 
 
 def test_users_text_stays_text_in_the_card():

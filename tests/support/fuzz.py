@@ -8,23 +8,25 @@ import contextlib
 import faulthandler
 import io
 import json
+import os
 import random
+import re
 import resource
 import shutil
 import sys
 import time
 import traceback
 from collections import Counter
+from operator import attrgetter
 from pathlib import Path
 
 from gatefuse import UserError
-from gatefuse.recipes import api
-from gatefuse.recipes.config.arguments import for_hydra, undashed
-from gatefuse.recipes.config.compose import own_hydra
-from gatefuse.recipes.config.settings import DataSettings, TokenizerSettings
+from gatefuse.recipes.config.marks import PATHS, TEXT
+from gatefuse.recipes.config.settings import OPEN_KEYS, DataSettings, TokenizerSettings, marked
 from gatefuse.recipes.config.stored import DEFAULTS, GROUPS
 from gatefuse.recipes.data.loading import load
 from gatefuse.recipes.data.reading.files import Files
+from running import command
 from sharding import LAYOUTS, some_ids
 
 MEMORY, SECONDS_AN_INPUT = 3 * 2**30, 20
@@ -111,15 +113,28 @@ def shards(choose):
 
 
 def arguments(choose):
+    """Through the command line. A prompt goes along, and must arrive as it was typed."""
     values = [b"1", b"0.5", b"true", b"[a,b]", b"{a:1}", b"'a b'", b"tiny", b"${seed}", b"null"]
-    keys = [*DEFAULTS, *GROUPS, "data.sources.a.weight", "model.mixer_options.a.b", "train"]
+    values += [b"???", b"${oc.env:FUZZ_SECRET}", b"a,b"]
+    keys = [*DEFAULTS, *GROUPS, "train", "data.sources.a.weight", *["model.mixer_options.a.b"] * 9]
     key = choose.choice(["", "", "", "+", "++", "~", "--"]) + choose.choice(keys)
     whole = choose.choice([damaged(choose, key.encode()), *[key.encode()] * 5])
     whole += b"=" + damaged(choose, choose.choice(values))
-    typed = whole.replace(b"\0", b"").decode(errors="surrogateescape")  # as a shell hands it over
-    yield typed
-    with own_hydra():
-        api.settings_of([for_hydra(undashed(typed))])
+    texts = whole, damaged(choose, choose.choice(values))
+    typed, prompt = (os.fsdecode(each.replace(b"\0", b"")) for each in texts)  # as from a shell
+    job = [*choose.choice([[], [], ["-m"]]), "experiment=cpu", typed]
+    if choose.random() < 0.5:
+        job += ["recipe=generate", "checkpoint=a", f"prompt={prompt}"]
+    yield job
+    os.environ["FUZZ_SECRET"], jobs = "leaked", []
+    outcome = command(*job, recipe=jobs.append)
+    assert not re.search(r"job \d+: \w+: ", str(outcome)), outcome  # a crash that a sweep outlived
+    if outcome:
+        raise UserError(outcome)
+    for settings in jobs:
+        assert settings.prompt == prompt or not job[-1].startswith("prompt=") or job[-1] == typed
+        texts = [attrgetter(name)(settings) for name in (*marked(TEXT, PATHS), *OPEN_KEYS)]
+        assert "leaked" not in str(texts)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,10 @@ class Server(ThreadingHTTPServer):
         self.requests, self.runs, self.views = [], {}, {}
         self.history = defaultdict(list)  # by run
 
+    def go_away(self):
+        self.shutdown()
+        self.server_close()
+
     def graphql(self, query, given):
         self.requests.append(query)
         if "upsertBucket" in query:

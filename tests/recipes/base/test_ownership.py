@@ -1,8 +1,6 @@
 """We change only what we wrote."""
 
 import contextlib
-import errno
-import fcntl
 import random
 import shutil
 import signal
@@ -113,14 +111,3 @@ def test_run_folders_and_the_cache_are_not_data(small, short_documents, data, ru
     again = gatefuse.run(*given, "recipe=prepare", "run_dir=elsewhere")
     assert again["data_fingerprint"] == first["data_fingerprint"]
     assert len(list(Path("corpus/cache").glob("*/train.tokens"))) == 1
-
-
-def test_run_resumes_on_a_file_system_with_no_locks(small, finished, monkeypatch, capsys):
-    def unsupported(*_):
-        raise OSError(errno.ENOSYS, "no flock")
-
-    put(shutil.copytree(finished, Path("run")) / ".lock", b"1\nanother node\n")
-    monkeypatch.setattr(fcntl, "flock", unsupported)
-    train(*small, "train.steps=7", "run_dir=run", "cache_dir=cache")
-    assert "has no locks" in capsys.readouterr().out
-    assert metric(Path("run"))[:6] == metric(finished)

@@ -18,11 +18,12 @@ cli.main(lambda job: print(job.device, torch._C._cuda_hasPrimaryContext(0)))
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Takes the GPU's compute capability."""
+    """Takes the GPU's compute capability, and what torch was built for."""
 
-    def install(*capability):
+    def install(*capability, built="sm_75 sm_80 sm_86 sm_90 sm_100 sm_120 compute_120"):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
         monkeypatch.setattr(torch.cuda, "init", lambda: None)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", built.split)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: capability >= (8, 0))
 
@@ -37,6 +38,24 @@ def test_old_driver_is_named_and_the_cpu_still_serves(gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "init", init)
     assert "too old (found 12040). Update the driver" in command(recipe=print)
     assert settings_of("trainer.accelerator=cpu").device == "cpu"
+
+
+@pytest.mark.parametrize("capability", [(6, 0), (7, 0)], ids=["P100", "V100"])
+def test_gpu_that_torch_has_no_kernels_for_is_told_a_build_that_has(gpu, capability, monkeypatch):
+    monkeypatch.setenv("CC", "cc")
+    gpu(*capability)
+    assert "https://download.pytorch.org/whl/cu126" in command(recipe=print)
+    assert settings_of("trainer.accelerator=cpu").device == "cpu"
+    gpu(*capability, built="sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90")
+    assert settings_of().kernels.default == ("fused" if capability == (7, 0) else "eager")
+
+
+def test_gpu_newer_than_the_build_needs_its_ptx(gpu):
+    gpu(12, 0, built="sm_80 sm_90a")
+    assert "whl/cu130" in command(recipe=print)
+    for built in ("sm_80 compute_90", "gfx90a gfx942"):
+        gpu(12, 0, built=built)
+        assert settings_of().device == "cuda"
 
 
 @pytest.mark.gpu

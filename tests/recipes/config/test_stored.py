@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from running import metric, read_config, read_json, refusal, settings_of, train
+from running import ROOT, metric, read_config, read_json, refusal, settings_of, train
 
 OWN = ("optimizer=muon", "optimizer.beta1=0.8", "train.micro_batch_size=2", "precision=bf16")
 
@@ -141,3 +141,15 @@ def test_run_resumes_though_an_option_that_it_chose_is_gone(run):
 def test_settings_are_frozen():
     with pytest.raises(AttributeError):
         settings_of().train.steps = 1
+
+
+def test_only_a_resume_inherits_the_split_by_position(capsys):
+    shutil.copytree(ROOT / "tests/release2/stored/gated", "old")
+    cpu = "trainer.accelerator=cpu"
+    assert settings_of("run_dir=old", cpu).data.split == "position"
+    assert settings_of("config=old/config.yaml", "run_dir=old", cpu).data.split == "position"
+    assert settings_of("config=old/config.yaml", cpu).data.split == "content"
+    assert "splits its data by content" in capsys.readouterr().err
+    assert settings_of("config=old/config.yaml", "data.split=position").data.split == "position"
+    shutil.rmtree("old/checkpoints")
+    assert settings_of("run_dir=old", cpu).data.split == "content"

@@ -1,22 +1,37 @@
 """A text or a path arrives as it was written, by every way that a setting can take."""
 
+import shlex
 import shutil
 from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import gatefuse
-from gatefuse.recipes.config.arguments import for_hydra, parsed
+from gatefuse.recipes.config.arguments import as_typed, for_hydra, parsed, shell_command
 from gatefuse.recipes.config.marks import PATHS, TEXT
 from gatefuse.recipes.config.settings import marked
-from running import ROOT, command, finish, json_lines, read_config, settings_of, start, train
+from gatefuse.recipes.folders.run import RunFolder
+from running import (
+    ROOT,
+    command,
+    finish,
+    json_lines,
+    read_config,
+    refusal,
+    settings_of,
+    start,
+    train,
+)
 
 TEXTS = ["a ${oc.env:HOME} b", "echo ${HOME}", "cost ${x", r"\${x} \\${y}"]
 ALL_AT_ONCE = " ".join(TEXTS)
+SIGNS = [*"a é,=${}[]()'\"\\:/-#~*?\n\t\x85\udcff", "${", "\\${", "${oc.env:HOME}"]
+WORDS = ["???", "null", "None", "no", "1e3", "010", "=", "-m", "[a]", "'a'", '"it\'s"', "a,b"]
+ANY_TEXT = st.sampled_from(WORDS) | st.lists(st.sampled_from(SIGNS), min_size=1).map("".join)
 # These are opened or checked while the settings are composed, or exclude another key here.
 APART = {"config", "checkpoint", "prompt_file", "evaluate.tasks", "data.separator", "data.encoding"}
 KEYS = [key for key in marked(TEXT, PATHS) if key not in APART]
@@ -28,7 +43,7 @@ def texts_in(job, keys):
     return {job.plugins[0] if key == "plugins" else attrgetter(key)(job) for key in keys}
 
 
-@pytest.mark.parametrize("text", TEXTS)
+@pytest.mark.parametrize("text", [*TEXTS, "???", "-a=b, 'c' [d]\n\\"])
 def test_every_key_keeps_its_text_in_a_command_and_in_a_file(trained, text):
     job = (*GENERATE, f"checkpoint={trained}")
     assert texts_in(settings_of(*job, *(f"{key}={text}" for key in KEYS)), KEYS) == {text}
@@ -47,10 +62,71 @@ def test_text_stays_text_in_quotes_in_a_list_and_in_a_source():
     assert got.data.sources["a"]["train"] == ALL_AT_ONCE
 
 
-@settings(max_examples=200)
-@given(st.lists(st.sampled_from([*"a é,=${}[]'\"\\:/", "${", "\\${"]), min_size=1).map("".join))
-def test_any_prompt_survives_hydras_grammar(text):
+@settings(max_examples=300)
+@given(ANY_TEXT)
+def test_any_text_survives_hydras_grammar(text):
     assert parsed([for_hydra(f"prompt={text}")]) == {"prompt": text}
+    values = {"run_dir": text, "data.valid": text, "plugins": [text, "b"]}
+    values |= {"optimizer.options.a": text, "optimizer.options.b": [1, {"c": text}]}
+    assert parsed([for_hydra(as_typed(key, values[key])) for key in values]) == values
+
+
+def texts_of(job):
+    source, options = job.data.sources["null"], job.model.mixer_options["a"]
+    return [job.wandb.group, source["text_column"], *source["train"], options["b"], *options["c"]]
+
+
+@settings(max_examples=4)
+@given(ANY_TEXT)
+@example("???")
+@example("1e3")
+@example("null")
+@example("${oc.env:HOME}\x85\udcff")
+def test_any_text_is_the_same_through_every_door(text):
+    values = {"wandb.group": text, "data.sources.null.text_column": text}
+    values |= {"data.sources.null.train": [text]}
+    values |= {"model.mixer_options.a.b": text, "model.mixer_options.a.c": [text]}
+    typed = ["data=mixture", "data.sources.null.source=files"]
+    typed += [as_typed(key, value) for key, value in values.items()]
+    first = settings_of(*typed)
+    RunFolder.at("stored").write_settings(first)
+    doors = {
+        "a sweep": ("-m", *typed, "seed=range(1)"),
+        "a resume": ("run_dir=stored",),
+        "a file": ("config=stored/config.yaml",),
+        "the printed command": shlex.split(shell_command(first))[1:],
+    }
+    assert texts_of(first) == [text] * 5
+    for door, arguments in doors.items():
+        assert texts_of(settings_of(*arguments)) == [text] * 5, door
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *((text, text) for text in (*TEXTS, "${oc.env:HOME}", "???", "f(x)", "a=b", "C:\\\\d")),
+        ("[1e-3,null,'${HOME}']", [1e-3, None, "${HOME}"]),
+        ("{a:${oc.env:HOME}}", {"a": "${oc.env:HOME}"}),
+        ("'3'", "3"),
+        ("${seed}", 7),
+    ],
+)
+def test_plugins_option_is_a_number_a_list_or_another_key_and_else_a_text(typed, meant):
+    assert settings_of("seed=7", f"optimizer.options.a={typed}").optimizer.options == {"a": meant}
+
+
+def test_swept_option_an_agents_prompt_and_a_long_list_stay_text():
+    jobs = []
+    assert command("-m", "optimizer.options.a='${HOME}',???,2", recipe=jobs.append) == 0
+    assert [job.optimizer.options["a"] for job in jobs] == ["${HOME}", "???", 2]
+    assert settings_of(*GENERATE, "checkpoint=a", "--prompt=None").prompt == "None"
+    assert settings_of(f"plugins=[{'a.py,' * 99}b.py]").plugins == ["a.py"] * 99 + ["b.py"]
+
+
+def test_printed_advice_gives_the_folder_through_a_shell(finished):
+    shutil.copytree(finished, folder := "my ${HOME} 'run'")
+    advice = refusal(f"run_dir={folder}", "seed=1").rpartition("another run_dir and ")[2]
+    assert settings_of(*GENERATE, *shlex.split(advice)).checkpoint == folder
 
 
 def test_prompt_reaches_the_model_from_a_shell_and_from_python(trained):

@@ -1,6 +1,8 @@
 """Logging online and the dashboard, against a stand-in for the server."""
 
 import os
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -8,7 +10,8 @@ import pytest
 import wandb
 
 import gatefuse
-from running import command, refusal, train
+from gatefuse.recipes.reporting import tracking
+from running import command, refusal, train, wandb_runs
 from wandb_server import serving
 
 
@@ -62,6 +65,36 @@ def test_after_wandb_offline_there_is_no_request(server, online):
     Path("home/settings").write_text("[default]\nmode = offline\n")
     shutil.rmtree(train(*online) / "wandb")
     assert not server.requests
+
+
+def synced(output):
+    """The run in the folder that the output says to upload."""
+    (folder,) = shlex.split(re.search("wandb sync (.*)", output)[1])
+    wandb.teardown()
+    (run,) = wandb_runs(Path(folder))
+    return [row["step"] for row in run["history"]]
+
+
+def test_job_ends_and_names_wandb_sync_if_the_server_goes_away(server, online, monkeypatch, capsys):
+    def log(*arguments):
+        server.go_away()
+        original(*arguments)
+
+    original = tracking.Tracker.log
+    monkeypatch.setattr(tracking.Tracker, "log", log)
+    monkeypatch.setitem(tracking.PATIENCE, "finish_timeout", 1)
+    assert command(*online) == 0
+    assert synced(capsys.readouterr().out) == [1, 2, 3]
+
+
+def test_run_is_logged_offline_if_the_server_cannot_be_reached(server, online, monkeypatch, capsys):
+    server.go_away()
+    monkeypatch.setitem(tracking.PATIENCE, "init_timeout", 1)
+    monkeypatch.setitem(tracking.PATIENCE, "finish_timeout", 1)
+    assert command(*online) == 0
+    output = capsys.readouterr().out
+    assert "offline-run-" in output
+    assert synced(output) == [1, 2, 3]
 
 
 def test_dashboard_is_one_view_however_often_it_is_saved(server):

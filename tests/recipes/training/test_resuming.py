@@ -13,7 +13,7 @@ import torch
 import gatefuse
 from comparison import DEVICE
 from gatefuse.models.states import map_tensors
-from gatefuse.recipes.folders.run import RunFolder
+from gatefuse.recipes.folders.owning import owned
 from gatefuse.recipes.tasks.objective import Objective
 from running import (
     command,
@@ -290,6 +290,6 @@ def test_resume_that_would_be_another_run_is_refused(arguments, unbroken, copy, 
 
 
 def test_second_process_on_a_live_run_is_refused(small):
-    with RunFolder.at("run").locked():
+    with owned(Path("run"), "pretrain"):
         message = refusal(*small, "run_dir=run")
     assert message == "another process is running in run: choose another run_dir"
