@@ -10,6 +10,8 @@ OPS = tuple(KernelSettings().per_op())
 REFERENCE, CANDIDATE = "eager", "fused"
 COMPILED_REFERENCE, COMPILED_CANDIDATE = "eager+compile", "fused+compile"
 PERTURBED_REFERENCE = "eager+rounding"  # eager, from weights that are one rounding step away
+BF16_REFERENCE = "eager+bf16"  # eager, without the fp8 casts
+UNLISTED = (PERTURBED_REFERENCE, BF16_REFERENCE)  # they serve the verdict, and are not shown
 BUILT_IN = (REFERENCE, CANDIDATE)
 MAIN = (REFERENCE, COMPILED_REFERENCE, CANDIDATE, COMPILED_CANDIDATE)
 
@@ -26,8 +28,10 @@ class Arm:
     def settings(self, shared: Settings) -> Settings:
         backend, *options = unnumbered(self.name).split("+")
         per_op = dict.fromkeys(OPS, backend) | _swapped_ops(options)
-        if self.name == PERTURBED_REFERENCE:  # it serves the verdict, and is not shown
+        if self.name in UNLISTED:
             shared = replace(shared, wandb=replace(shared.wandb, mode="disabled"))
+        if self.name == BF16_REFERENCE:
+            shared = replace(shared, precision="bf16")
         kernels = KernelSettings(backend, **per_op)
         return replace(shared, kernels=kernels, compile="compile" in options, profile=False)
 
@@ -58,10 +62,12 @@ def is_all_eager(name: str) -> bool:
     return backend == REFERENCE and not _swapped_ops(options)
 
 
-def noise_baseline(names: list[str]) -> str | None:
+def noise_baseline(names: list[str], precision: str) -> str | None:
     """The run that differs from eager by rounding alone; None if no curves are to be compared."""
     if REFERENCE not in names or not any(map(is_candidate, names)):
         return None
+    if precision == "fp8":  # any other fp8 run of eager would repeat most of eager's rounding
+        return BF16_REFERENCE
     return COMPILED_REFERENCE if COMPILED_REFERENCE in names else PERTURBED_REFERENCE
 
 
@@ -69,7 +75,7 @@ def plan(settings: Settings) -> list[Arm]:
     """The variants in the order asked for, then the noise baseline if it is not one of them."""
     names = _chosen_names(settings)
     judged = {name for name in names if is_candidate(name)}
-    if noise := noise_baseline(names):
+    if noise := noise_baseline(names, str(settings.precision)):
         judged |= {REFERENCE, noise}
         if noise not in names:
             names.append(noise)

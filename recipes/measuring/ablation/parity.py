@@ -12,6 +12,7 @@ from .arms import CANDIDATE, REFERENCE, Arm, is_candidate, noise_baseline
 
 GRADIENT_FACTOR = 2  # times eager's error
 CURVE_FACTOR = 3  # times the noise baseline's gap, which is a single draw of a chaotic process
+LAST_STEPS = 5  # whose gaps also show how far the noise baseline ends from eager
 MAX_BATCHES = 8  # over which errors are pooled, while they are between these shares of a tolerance
 CLEAR_PASS, CLEAR_FAILURE = 0.75, 4
 # The least tolerances, since eager's own error can be near zero by chance. The first two are
@@ -64,16 +65,19 @@ def _gradient_checks(arm: Record, precision: str) -> list[Record]:
 
 
 def _curve_checks(arm: Record, eager: Record, noise: Record, precision: str) -> list[Record]:
-    def training_gap(record: Record) -> float:
+    def training_gaps(record: Record) -> list[float]:
         pairs = zip(record["losses"], eager["losses"], strict=True)
-        return statistics.fmean(abs(own - eagers) for own, eagers in pairs)
+        return [abs(own - eagers) for own, eagers in pairs]
 
     def validation_gap(record: Record) -> float:
         return abs((record["val_loss"] or 0) - (eager["val_loss"] or 0))
 
     floors = FLOORS[precision]
-    training = _check(training_gap(arm), training_gap(noise), CURVE_FACTOR, floors["curve"])
-    final = _check(validation_gap(arm), validation_gap(noise), CURVE_FACTOR, floors["validation"])
+    own, usual = (statistics.fmean(training_gaps(record)) for record in (arm, noise))
+    training = _check(own, usual, CURVE_FACTOR, floors["curve"])
+    # Two runs that are far apart can have the same validation loss by chance.
+    final_noise = max(validation_gap(noise), *training_gaps(noise)[-LAST_STEPS:])
+    final = _check(validation_gap(arm), final_noise, CURVE_FACTOR, floors["validation"])
     whose = "" if arm["name"] == CANDIDATE else f"{arm['name']}, "
     return [
         {"name": f"{whose}training loss: mean gap to eager", **training},
@@ -83,7 +87,7 @@ def _curve_checks(arm: Record, eager: Record, noise: Record, precision: str) -> 
 
 def verdict(arms: list[Arm], records: dict[str, Record], precision: str) -> Record:
     """`passed` is null where nothing failed, but the variants chosen leave a part unchecked."""
-    noise = noise_baseline([arm.name for arm in arms])
+    noise = noise_baseline([arm.name for arm in arms], precision)
     candidates = [arm.name for arm in arms if is_candidate(arm.name)]
     done = {name: record for name, record in records.items() if record["status"] == "ok"}
     needed = [*candidates, REFERENCE, noise] if noise else candidates

@@ -15,7 +15,7 @@ from ...config.settings import SECTIONS
 from ...training import hardware
 from ...training.job import Job
 from . import parity, speed
-from .arms import PERTURBED_REFERENCE, Arm, is_all_eager
+from .arms import UNLISTED, Arm, is_all_eager
 
 TRAIN_KEYS = ["steps", "seq_len", "batch_size", "micro_batch_size"]
 TRAIN_KEYS += ["log_every", "validate_every", "validation_tokens"]
@@ -96,7 +96,7 @@ def require_same_code(record: Record, conditions: Record) -> None:
 
 def assemble(job: Job, conditions: Record, arms: list[Arm], records: dict[str, Record]) -> Record:
     """Variants that have not run yet are left out, so this also serves between two of them."""
-    names = [arm.name for arm in arms if arm.name != PERTURBED_REFERENCE]
+    names = [arm.name for arm in arms if arm.name not in UNLISTED]
     listed = {name: records[name] for name in names if name in records}
     return {
         "format_version": VERSIONS["results"],

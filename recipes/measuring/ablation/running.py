@@ -22,8 +22,6 @@ from . import speed
 from .arms import CANDIDATE, MAIN, PERTURBED_REFERENCE, Arm, unnumbered
 from .gradients import compare_gradients
 
-BF16_STEP = 2**-8
-
 
 def check_arms(arms: list[Arm], job: Job) -> None:
     """A plugin's fault is a mistake to report at once, and not a result of its variant."""
@@ -64,7 +62,7 @@ def _train(arm: Arm, settings: Settings, labels: Record) -> Record:
     job = Job.prepare(settings)
     model = initial_model(job)
     if arm.name == PERTURBED_REFERENCE:
-        _perturb(model, str(settings.precision))
+        _perturb(model)
     state, steps, summary = train(job, model, arm.steps, labels | {"arm": arm.name})
     record = summary | {"losses": [step.loss for step in steps]}
     record["step_seconds"] = [step.seconds for step in steps]
@@ -73,12 +71,9 @@ def _train(arm: Arm, settings: Settings, labels: Record) -> Record:
     return speed.timed(record, settings.ablate.timing_steps, job.step_tokens)
 
 
-def _perturb(model: torch.nn.Module, precision: str) -> None:
+def _perturb(model: torch.nn.Module) -> None:
     """Moves each weight by one rounding step, up or down at random."""
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters():
         upward = torch.rand(weight.shape, generator=generator) < 0.5
-        if precision == "fp8":  # whose casts would round an fp32 step away
-            weight.data *= torch.where(upward, 1 + BF16_STEP, 1 - BF16_STEP)
-        else:
-            weight.data = weight.data.nextafter(torch.where(upward, math.inf, -math.inf))
+        weight.data = weight.data.nextafter(torch.where(upward, math.inf, -math.inf))
