@@ -1,6 +1,7 @@
 """Time and peak memory of indexing token shards, and of a run on them, at two sizes.
 
-The shards are hard links to one file of random GPT-2 ids, so the disk's speed is not measured.
+The training shards are hard links to one file of random GPT-2 ids, so the disk's speed is not
+measured.
 
 python benchmarks/shards.py [KEY=VALUE ...]
 """
@@ -20,8 +21,8 @@ SHARD_TOKENS, DOCUMENT_TOKENS, END_OF_TEXT = 10**8, 1000, 50256
 RUN = ("experiment=cpu", "tokenizer=gpt2", "train.steps=100", "train.validate_every=100")
 
 
-def write_shard(path: Path) -> None:
-    random = np.random.default_rng(0)
+def write_shard(path: Path, seed: int) -> None:
+    random = np.random.default_rng(seed)
     header = np.zeros(256, "<i4")
     header[:3] = 20240520, 1, SHARD_TOKENS
     with path.open("wb") as file:
@@ -48,9 +49,10 @@ def measure(awaited: str, *arguments: str) -> str:
 def main() -> None:
     for count in (10, 100):
         with tempfile.TemporaryDirectory() as folder:
-            first = Path(folder, "web_val_000.bin")
-            write_shard(first)
-            for number in range(count):
+            write_shard(Path(folder, "web_val_000.bin"), seed=0)
+            first = Path(folder, "web_train_000.bin")
+            write_shard(first, seed=1)
+            for number in range(1, count):
                 Path(folder, f"web_train_{number:03}.bin").hardlink_to(first)
             data = ("data=tokens", f"data.train={folder}/*.bin", f"cache_dir={folder}/cache")
             job = (*RUN, *data, f"run_dir={folder}/run", "wandb.mode=disabled", *sys.argv[1:])

@@ -1,7 +1,7 @@
 """From the `data.*` keys to tokens: text through the cache, ready shards, or a mixture of them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,17 +38,15 @@ def load(
     compared = [name for name in sources if sources[name].split == "content"]
     unweighted = [name for name in compared if name != ONLY and not data.sources[name]["weight"]]
     untrained = list(sources) if only_valid else unweighted
-    texts, shards = {}, {}
+
+    texts = {}
     for name, source in sources.items():
         with about(name):
             if source.source == "tokens":
                 _check_shards(source, wanted)
             else:
                 texts[name] = Text.open(source, cache_dir, name in untrained)
-    # No source trains on what another holds out. That is settled before a BPE learns from them.
-    compared_texts = [name for name in compared if name in texts]
-    for name in compared_texts:
-        _keep_out(name, texts[name].held_out, texts, compared_texts)
+    texts = _apart(texts)  # before a BPE learns from them
 
     tokenizer = _tokenizer(wanted, texts, cache_dir)
     if data.task == "chat":
@@ -56,31 +54,25 @@ def load(
     elif reads_pairs(data):
         tokenizer = tokenizer.with_markers([PAIR])
 
-    for name in sources:
-        if name not in texts:
-            with about(name):
-                shards[name] = Shards.open(sources[name], tokenizer, cache_dir, name in untrained)
-            if name in compared:
-                _keep_out(name, shards[name].held_out_text, texts, compared_texts)
-    corpora = {}
-    for name in sources:
+    shards = {}
+    for name in sorted(sources.keys() - texts):
         with about(name):
-            is_text = name in texts
-            corpus = (
-                tokenised(texts[name], tokenizer, cache_dir) if is_text else shards[name].corpus
-            )
-        corpora[name] = corpus
-    held_out = [shards[n].held_out if n in shards else corpora[n].valid.tokens for n in compared]
-    identity = sorted(corpora[name].fingerprint for name in compared)
+            shards[name] = Shards.open(sources[name], tokenizer, cache_dir, name in untrained)
+        if name in compared and texts:
+            texts = _without(texts, shards[name].held_out_text())
+
+    corpora = {}
+    for name, text in texts.items():
+        with about(name):
+            corpora[name] = tokenised(text, tokenizer, cache_dir)
+    corpora |= _shards_apart(shards, [corpora[name] for name in compared if name in texts])
 
     for name, source in sources.items():
-        with about(name):
-            corpus = corpora[name]
-            if name in shards and name in compared:
-                corpus = shards[name].without(held_out, identity)
-            if len(corpus.train.tokens) and not only_valid:
+        corpus = corpora.pop(name)  # and put back in the order of the sources
+        if len(corpus.train.tokens) and not only_valid:
+            with about(name):
                 origin = _origin(name, corpus, texts.get(name) or shards[name])
-                corpus = replace(corpus, origin=origin)
+            corpus = replace(corpus, origin=origin)
         corpus = replace(corpus, task=source.task)
         if name == ONLY:
             return corpus
@@ -116,22 +108,46 @@ def about(name: str) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if name == ONLY else about_source(name)
 
 
-def _keep_out(
-    owner: str, find: Callable[[], HeldOut], texts: dict[str, Text], names: list[str]
-) -> None:
-    """Takes what `owner` holds out from the training splits of the other `names`."""
-    others = [name for name in names if name != owner]
-    with about(owner):
-        held_out = find() if others else {}
-    for name in others:
+def _apart(texts: dict[str, Text]) -> dict[str, Text]:
+    """None trains on what another holds out, or on a document of a test file."""
+    apart = texts
+    for name, text in texts.items():
+        if text.data.split == "content":
+            with about(name):
+                held_out = text.held_out() if len(texts) > 1 else {}
+                for_testing = text.for_testing()
+            others = {other: each for other, each in apart.items() if other != name}
+            apart = _without(apart | _without(others, held_out), for_testing)
+    return apart
+
+
+def _without(texts: dict[str, Text], held_out: HeldOut) -> dict[str, Text]:
+    kept = {}
+    for name, text in texts.items():
         with about(name):
-            texts[name] = texts[name].without(held_out)
+            kept[name] = text.without(held_out) if text.data.split == "content" else text
+    return kept
+
+
+def _shards_apart(shards: dict[str, Shards], tokenised: list[Corpus]) -> dict[str, Corpus]:
+    """None trains on what any of them holds out, or on the validation tokens of `tokenised`."""
+    compared = {name: each for name, each in shards.items() if each.data.split == "content"}
+    held_out = [corpus.valid.tokens for corpus in tokenised]
+    identity = [corpus.fingerprint for corpus in tokenised]
+    for each in compared.values():
+        held_out += each.held_out
+        identity.append(each.identity)
+    corpora = {}
+    for name, each in shards.items():
+        with about(name):
+            corpora[name] = each.without(held_out, identity) if name in compared else each.corpus
+    return corpora
 
 
 def _origin(name: str, corpus: Corpus, source: Text | Shards) -> Origin:
     data = source.data
     if isinstance(source, Text):
-        keys, has_valid = source.keys("train", characters=0), "valid" in source.sources
+        keys, has_valid = source.keys(source.sources["train"], 0), "valid" in source.sources
     else:
         keys, has_valid = opening_keys(data, corpus.tokenizer), source.has_valid
     marks = " ".join(f"{mark:08x}" for mark in marks_in(keys)[:MARKS])

@@ -120,7 +120,7 @@ def _keys(data: DataSettings, tokenizer: Tokenizer, cache_dir: Path) -> np.ndarr
     """There are none where some of the files are named for validation."""
     none = np.empty(0, np.uint64)
     if data.source == "tokens":
-        return none if assign_shards(data, Counter())[1] else opening_keys(data, tokenizer)
+        return none if assign_shards(data, Counter()).valid else opening_keys(data, tokenizer)
     text = Text.open(data, cache_dir, only_valid=True)
     return none if "valid" in text.sources else text.keys_in_reach()
 

@@ -77,7 +77,9 @@ def test_an_accent_makes_one_label_however_it_is_composed():
 
 
 def test_held_out_documents_do_not_fall_in_step_with_the_labels(folder):
-    corpus = corpus_of(folder / "train.jsonl", label_column="label", valid_fraction=1 / 6)
+    corpus = corpus_of(
+        folder / "train.jsonl", label_column="label", task="classify", valid_fraction=1 / 6
+    )
     assert min(Counter(labels_of(corpus.valid))[label] for label in WORDS) >= 5
 
 

@@ -36,6 +36,7 @@ class Source:
     described: str
     skipped: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
+    left_out: "Source | None" = None  # the files beside it that are named for testing
 
 
 def open_sources(data: DataSettings, cache_dir: Path, only_valid: bool) -> dict[str, Source]:
@@ -50,34 +51,44 @@ def open_sources(data: DataSettings, cache_dir: Path, only_valid: bool) -> dict[
             del splits["train"]
         return {key: _hub(data, name, f"data.{key}_split") for key, name in splits.items() if name}
 
-    train, valid = _train_and_valid(data)
+    train, valid, left_out = _assigned_files(data)
     sources = {}
     if not (only_valid and valid.paths):
         if not train.paths:
             raise names.nothing_to_train_on(data)
         sources["train"] = _files(train, f"data.train ({data.train})", cache_dir)
+        if left_out.paths:
+            beside = _files(left_out, names.shown(left_out.paths), cache_dir)
+            sources["train"] = replace(sources["train"], left_out=beside)
     if valid.paths:
         name = f"data.valid ({data.valid})" if data.valid else names.shown(valid.paths)
         sources["valid"] = _files(valid, name, cache_dir)
     both = set(map(Path.resolve, train.paths)) & set(map(Path.resolve, valid.paths))
-    if both and data.split == "position":
+    if both and (only_valid or data.split == "position"):
         sources["valid"].warnings.append(f"{min(both)} is in data.train too, so its scores flatter")
     return sources
 
 
-def _train_and_valid(data: DataSettings) -> tuple[Files, Files]:
+def _assigned_files(data: DataSettings) -> tuple[Files, Files, Files]:
+    """Those for training, those for validation, and those that are left out."""
     train = Files.find(data.train, "data.train", data, beside=data.valid)
     valid = Files.find(data.valid, "data.valid", data, beside=data.train)
     if data.split == "position":
-        return train, valid
+        return train, valid, replace(train, paths=[])
 
     def roles(files: Files, given: Any) -> names.Roles:
         has_classes = data.label_column is not None
         return names.roles_of(files.paths, given, lambda path: not files.reader(path), has_classes)
 
     found, given = roles(train, data.train), roles(valid, data.valid)
-    train_paths, valid_paths = names.assigned(found, given, data, train.skipped)
-    return replace(train, paths=train_paths), replace(valid, paths=valid_paths)
+    paths = names.assigned(found, given, data, train.skipped)
+    # Only the texts of a test file are compared, and it often has no labels.
+    texts = data if data.task == "chat" else replace(data, task="pretrain", label_column=None)
+    return (
+        replace(train, paths=paths.train),
+        replace(valid, paths=paths.valid),
+        replace(train, paths=paths.left_out, data=texts),
+    )
 
 
 def as_plain_text(data: DataSettings, cache_dir: Path) -> DataSettings | None:

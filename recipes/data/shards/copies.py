@@ -64,8 +64,8 @@ def _scan(
 
 
 def spans_of(tokens: Tokens, end_of_text: int) -> Iterator[list[int]]:
-    for spans in _scan(tokens, end_of_text, lambda spans, _: spans):
-        yield from spans.tolist()
+    for start in range(0, len(tokens), BLOCK):
+        yield from _documents(tokens, start, end_of_text)[0].tolist()
 
 
 def find_copies(tokens: Tokens, held_out: list[Tokens], end_of_text: int) -> np.ndarray:

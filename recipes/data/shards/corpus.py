@@ -34,7 +34,7 @@ OPENING = 256  # ids, by which a shard is known again
 class Shards:
     data: DataSettings
     corpus: Corpus  # with any copies of held-out documents still in its training split
-    held_out: TokenStream  # the validation tokens, from the start of their first document
+    held_out: list[TokenStream]  # validation, from the start of its first document; any test shards
     has_valid: bool  # whether they come from shards of their own
     cache_dir: Path
 
@@ -44,14 +44,16 @@ class Shards:
     ) -> "Shards":
         """With `only_valid`, the training split is left empty where validation has its shards."""
         skipped: Counter[str] = Counter()
-        train_paths, valid_paths = assign_shards(data, skipped)
+        train_paths, valid_paths, left_out = assign_shards(data, skipped)
         key = "data.train"
         valid_key = "data.valid" if data.valid else key
         if only_valid and valid_paths:
             train_paths, key = [], valid_key
         elif not train_paths:
             raise nothing_to_train_on(data)
-        keys = dict.fromkeys(valid_paths, valid_key) | dict.fromkeys(train_paths, key)
+        if data.split == "position" or not train_paths:
+            left_out = []
+        keys = dict.fromkeys(valid_paths, valid_key) | dict.fromkeys(train_paths + left_out, key)
         shards = open_shards(keys, data.dtype, tokenizer.vocab_size)
         given = data.valid if key == "data.valid" else data.train
         name = f"{key} ({given}: {_layouts([shards[path] for path in train_paths or valid_paths])})"
@@ -62,12 +64,12 @@ class Shards:
 
         if valid_paths:
             train = stream(train_paths, key, data.max_tokens) if train_paths else TokenStream([])
-            valid = held_out = stream(valid_paths, valid_key, data.max_tokens)
+            valid = whole_valid = stream(valid_paths, valid_key, data.max_tokens)
         else:
             train, valid = _with_end_held_out(stream(train_paths, key, _wanted(data)), data)
             is_boundary = train[-copies.LONGEST :][::-1] == tokenizer.end_of_text
             begun = int(is_boundary.argmax()) if is_boundary.any() else 0
-            held_out = TokenStream(valid.shards, valid.places.start - begun, valid.places.stop)
+            whole_valid = TokenStream(valid.shards, valid.places.start - begun, valid.places.stop)
         if len(valid) < 2:
             source = f"{valid_key}: {valid_paths[0]}" if valid_paths else name
             raise UserError(
@@ -75,8 +77,9 @@ class Shards:
                 "other shards as data.valid"
             )
         warnings = list(_warnings(train or valid, tokenizer, name))
+        held_out = [whole_valid, stream(left_out, key, None)] if left_out else [whole_valid]
         if data.split == "content":
-            train = _without_copied_shards(train, valid, skipped)
+            train = _without_copied_shards(train, held_out, skipped)
         if train_paths and not train:
             raise content.all_held_out(name)
         splits = _split(train, tokenizer), _split(valid, tokenizer)
@@ -85,15 +88,21 @@ class Shards:
         corpus = Corpus(name, tokenizer, *splits, fingerprint, skipped, warnings, described)
         return cls(data, corpus, held_out, bool(valid_paths), cache_dir)
 
+    @property
+    def identity(self) -> str:
+        """Of the held-out ids."""
+        return digest([stream.tally() for stream in self.held_out])
+
     def held_out_text(self) -> content.HeldOut:
         """For the sources of a mixture that are text."""
         tokenizer = self.corpus.tokenizer
 
         def documents() -> Iterator[Document]:
-            for start, stop in copies.spans_of(self.held_out, tokenizer.end_of_text):
-                yield Document([tokenizer.decode(self.held_out[start:stop].tolist())])
+            for stream in self.held_out:
+                for start, stop in copies.spans_of(stream, tokenizer.end_of_text):
+                    yield Document([tokenizer.decode(stream[start:stop].tolist())])
 
-        identity = [self.held_out.tally(), tokenizer.to_json()]
+        identity = [self.identity, tokenizer.to_json()]
         keys = content.keys_of(documents, identity, self.cache_dir)
         return dict.fromkeys(keys.tolist(), content.WHOLE)
 
@@ -123,7 +132,7 @@ class Shards:
 
 def opening_keys(data: DataSettings, tokenizer: Tokenizer) -> np.ndarray:
     """A hash of the first ids of each shard for training."""
-    paths = dict.fromkeys(assign_shards(data, Counter())[0], "data.train")
+    paths = dict.fromkeys(assign_shards(data, Counter()).train, "data.train")
     shards = open_shards(paths, data.dtype, tokenizer.vocab_size).values()
     hashes = [digest(shard.ids.mapped(0, OPENING).tolist()) for shard in shards]
     return np.array([int(each[:16], 16) for each in hashes], np.uint64)
@@ -182,15 +191,15 @@ def _with_end_held_out(whole: TokenStream, data: DataSettings) -> tuple[TokenStr
 
 
 def _without_copied_shards(
-    train: TokenStream, valid: TokenStream, skipped: Counter[str]
+    train: TokenStream, held_out: list[TokenStream], skipped: Counter[str]
 ) -> TokenStream:
-    """A copy of a shard that validates goes whole, since its ids need not mark any document."""
-    validating = [shard for shard, _, _ in valid.spans()]
-    tallies = {shard.tallies[-1] for shard in validating}
+    """A copy of a held-out shard goes whole, since its ids need not mark any document."""
+    originals = [shard for stream in held_out for shard, _, _ in stream.spans()]
+    tallies = {shard.tallies[-1] for shard in originals}
     kept, size = [], 0
     for shard, _, stop in train.spans():
-        if shard.tallies[-1] in tallies and not any(shard is each for each in validating):
-            skipped["copies of shards that validate"] += 1
+        if shard.tallies[-1] in tallies and not any(shard is each for each in originals):
+            skipped["copies of held-out shards"] += 1
         else:
             kept.append(shard)
             size += stop

@@ -10,14 +10,13 @@ from ...base.machine import user_path
 from ...config.arguments import listed
 from ...config.settings import DataSettings
 from ..reading.finding import SHARD_SUFFIXES, SIDE_FILES, files_of, fixed_part
-from ..splitting.names import NAMED, OTHER, ROLES, Roles, assigned, roles_of
+from ..splitting.names import NAMED, OTHER, ROLES, Assigned, Roles, assigned, roles_of
 from .layout import is_side_file
 
 ANYWHERE = ("train", "val", "valid", "validation", "test")  # the words of `data.split=position`
 
 
-def assign_shards(data: DataSettings, skipped: Counter[str]) -> tuple[list[Path], list[Path]]:
-    """The shards to train on, and those to validate on."""
+def assign_shards(data: DataSettings, skipped: Counter[str]) -> Assigned:
     found = _find(data.train, "data.train", data, skipped)
     return assigned(found, _find(data.valid, "data.valid", data, Counter()), data, skipped)
 

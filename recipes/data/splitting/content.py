@@ -58,7 +58,8 @@ def key_and_size(document: Document) -> tuple[int, int]:
         hashed.update(_letters(text))
         size += len(text)
     for _, text in document.parts:
-        hashed.update(b"\0" + _letters(text))
+        if text:  # or it is a marker alone
+            hashed.update(b"\0" + _letters(text))
     return int.from_bytes(hashed.digest()[:8]), size
 
 

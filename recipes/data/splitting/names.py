@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.errors import UserError
 from ...base.machine import user_path
@@ -96,10 +96,14 @@ def _role_of_records(words: Words, siblings: set[Words]) -> str | None:
     return None
 
 
-def assigned(
-    found: Roles, given: Roles, data: DataSettings, skipped: Counter[str]
-) -> tuple[list[Path], list[Path]]:
-    """The files to train on and to validate on, from those of `data.train` and `data.valid`."""
+class Assigned(NamedTuple):
+    train: list[Path]
+    valid: list[Path]
+    left_out: list[Path]  # named for testing, or for a validation that has other files
+
+
+def assigned(found: Roles, given: Roles, data: DataSettings, skipped: Counter[str]) -> Assigned:
+    """What the files of `data.train` and of `data.valid` are for."""
     valid = list(given) or [path for path, role in found.items() if role == VALID]
     for wanted in (VALID, TEST) if data.split == "content" else (VALID,):
         if wanted in given.values():  # it may be the folder of the training files too
@@ -114,7 +118,7 @@ def assigned(
     left_out = [path for path in others if found[path] in (VALID, TEST)]
     if left_out:
         skipped[f"files named for validation or testing ({shown(left_out)})"] += len(left_out)
-    return [path for path in others if found[path] not in (VALID, TEST)], valid
+    return Assigned([path for path in others if found[path] not in (VALID, TEST)], valid, left_out)
 
 
 def shown(paths: list[Path]) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ...base.errors import UserError
 from ...base.formats import VERSIONS, digest
-from ...base.terminal import counter
+from ...base.terminal import counter, warn
 from ...config.settings import DataSettings
 from ..cache import remembered
 from ..reading.pieces import Piece, divided, documents_of, pieces_of
@@ -38,31 +39,29 @@ class Text:
     def identity(self) -> list[Any]:
         """All that shapes the pieces."""
         data = self.data
-        sources = {split: self._identity_of(split) for split in self.sources}
+        sources = {split: self._identity_of(source) for split, source in self.sources.items()}
         fraction = None if "valid" in sources else data.valid_fraction
         elsewhere = digest(sorted(self.elsewhere.items()))
         return [sources, data.split, fraction, data.max_tokens, elsewhere]
 
-    def _identity_of(self, split: str) -> list[Any]:
+    def _identity_of(self, source: Source) -> list[Any]:
         data = self.data
         columns = [data.text_column, data.pair_column, data.label_column, data.label_separator]
-        return [self.sources[split].identity, data.task, columns]
+        return [source.identity, data.task, columns]
 
     @property
     def _reach(self) -> float | None:
         return self.data.max_tokens and REACH * self.data.max_tokens
 
-    def keys(self, split: str, characters: float | None) -> np.ndarray:
-        """Those of the documents in that split's source, as `content.keys_of` reads them."""
+    def keys(self, source: Source, characters: float | None = None) -> np.ndarray:
+        """Those of the documents of one of its sources, as `content.keys_of` reads them."""
+        identity = self._identity_of(source)
         return content.keys_of(
-            lambda: documents_of(self.sources[split], Counter()),
-            self._identity_of(split),
-            self.cache_dir,
-            characters,
+            lambda: documents_of(source, Counter()), identity, self.cache_dir, characters
         )
 
     def keys_in_reach(self) -> np.ndarray:
-        return self.keys("train", self._reach)
+        return self.keys(self.sources["train"], self._reach)
 
     def _choice(self) -> Choice:
         source, fraction = self.sources["train"], self.data.valid_fraction
@@ -72,23 +71,32 @@ class Text:
             choice = content.choose(documents, fraction, self.data.task == "classify", source.name)
             return [list(choice.listed.items()), choice.below]
 
-        name = ["choice", VERSIONS["corpus"], self._identity_of("train"), fraction]
+        name = ["choice", VERSIONS["corpus"], self._identity_of(source), fraction]
         listed, below = remembered(self.cache_dir, name, [], choose)
         return Choice({key: Tail(*tail) for key, tail in listed}, below)
 
     def held_out(self) -> HeldOut:
         """It depends on this source alone, so a source is scored alike in any mixture."""
         if "valid" in self.sources:
-            return dict.fromkeys(self.keys("valid", None).tolist(), WHOLE)
+            return dict.fromkeys(self.keys(self.sources["valid"]).tolist(), WHOLE)
         listed, below = self._choice()
         if not below:
             return listed
         keys = self.keys_in_reach()
         return listed | dict.fromkeys(keys[keys < np.uint64(below)].tolist(), WHOLE)
 
+    def for_testing(self) -> HeldOut:
+        """The documents of the files that are left out for their names."""
+        source = self.sources["train"].left_out if "train" in self.sources else None
+        try:
+            return dict.fromkeys(self.keys(source).tolist(), WHOLE) if source else {}
+        except UserError as error:
+            warn(f"the test files are not compared with the training text: {error}")
+            return {}
+
     def without(self, held_out: HeldOut) -> "Text":
         """It will not train on these. If it has none of them, its tokens in the cache serve on."""
-        if "train" not in self.sources:
+        if "train" not in self.sources or not held_out:
             return self
         keys = np.fromiter(held_out, np.uint64)
         if not self.data.max_tokens:  # or else the reading may end anywhere
@@ -129,7 +137,7 @@ class Text:
 
     def bpe_sample(self, characters: int) -> Iterator[str]:
         left = min(characters, 4 * (self.data.max_tokens or characters))  # about four to a token
-        pieces = self.pieces("train", Counter())
+        pieces = self.pieces("train", Counter()) if "train" in self.sources else ()
         with counter("Training the tokenizer", "characters") as advance:
             for piece in pieces:
                 if piece.split == "train":

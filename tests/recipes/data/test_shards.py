@@ -98,17 +98,44 @@ def test_another_boundary_id_reads_as_end_of_text_and_none_is_warned_of():
     [("val", None), ("val/**/*.bin", None), ("val", "val"), ("val", "val/web_val_0.bin")],
 )
 def test_shards_named_for_validation_or_testing_are_never_trained_on(train, valid):
+    ids = np.arange(3000) % 251  # with no document that two shards share
     Path("val/test").mkdir(parents=True)
-    llmc("val/web_val_0", IDS[:500])
-    llmc("val/web_train_1", IDS[500:900])
-    llmc("val/web_valley_2", IDS[900:2000])
-    llmc("val/test/0", IDS[2000:])
+    llmc("val/web_val_0", ids[:500])
+    llmc("val/web_train_1", ids[500:900])
+    llmc("val/web_valley_2", ids[900:2000])
+    llmc("val/test/0", ids[2000:])
     corpus = opened(train, valid=valid)
-    assert list(corpus.train.tokens[:]) == list(IDS[500:2000])
-    assert list(corpus.valid.tokens[:]) == list(IDS[:500])
+    assert list(corpus.train.tokens[:]) == list(ids[500:2000])
+    assert list(corpus.valid.tokens[:]) == list(ids[:500])
     assert corpus.skipped == {"files named for validation or testing (val/test/0.bin)": 1}
     with pytest.raises(UserError, match="only files for validation"):
         opened("val/*_val_*")
+
+
+def test_llama_3_shards_of_llmc_need_no_boundary_id():
+    tokenizer = tokenizer_of(128_256)
+    corpus = opened(llmc("a", np.where(IDS == END, 128_000, IDS), "<u4"), tokenizer)
+    assert all_ids(corpus) == list(np.where(IDS == END, tokenizer.end_of_text, IDS))
+    assert corpus.warnings == []
+
+
+def test_a_megatron_shard_of_one_unended_document_is_warned_of():
+    corpus = opened(megatron_documents("a", [IDS[IDS != END]]))
+    assert "has no document boundary" in corpus.warnings[0]
+
+
+@pytest.mark.parametrize("given_as", ["all", "all/**/*.*"])
+def test_side_files_of_other_programs_are_not_data(given_as):
+    indices = Path("all/web/cache/GPTDataset_indices")
+    indices.mkdir(parents=True)
+    megatron("all/web", IDS)
+    for name in ("train-document", "train-sample", "valid-shuffle"):
+        npy(indices / f"9f3c-GPTDataset-{name}_index", np.arange(99))
+    npy("all/web_train_indexmap_8ns_doc_idx", np.arange(99))
+    raw("all/hellaswag_val", [20240522, 1, 0], "<u4")
+    corpus = opened(given_as)
+    assert all_ids(corpus) == list(IDS)
+    assert corpus.skipped == {"side files of other programs": 5}
 
 
 def test_max_tokens_leaves_later_shards_unread():

@@ -46,6 +46,15 @@ def test_ambiguous_file_is_refused_with_advice_that_works(name):
     assert text.lstrip('"') == "a story"
 
 
+def test_rows_that_use_a_headers_unnamed_cells_are_read_and_counted():
+    content = "kind,body,,,\nham,one,,,\nspam,two, and more,,\n"
+    corpus = read("a.csv", content, text_column="body")
+    assert documents(corpus) == ["one", "two"]
+    assert corpus.skipped == {"the cells in unnamed columns, in rows": 2}  # once in each split
+    with pytest.raises(gatefuse.UserError, match="line 4: more cells than the 5"):
+        read("a.csv", content + "ham,a,b,c,d,e\n", text_column="body")
+
+
 def test_header_of_numbers_as_pandas_writes_it_is_a_header():
     assert documents(read("a.csv", ",0,1\n0,x,a story\n", text_column="1")) == ["a story"]
 
