@@ -36,6 +36,7 @@ from .settings import (
     CONFIGS,
     DEFAULTS,
     GROUPS,
+    OPEN_KEYS,
     PRESETS,
     SECTIONS,
     Settings,
@@ -137,6 +138,9 @@ def _frozen(values: Values) -> Settings:
     config = OmegaConf.merge(_schema(), known)
     # Not `to_object`, which takes the text `???` for a missing value.
     checked: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    for key in OPEN_KEYS:
+        if not isinstance(given := flatten(checked)[key], dict):
+            raise UserError(f"{key}: write {key}.NAME=VALUE; got {given!r}")
     try:
         sections = {name: kind(**checked[name]) for name, kind in SECTIONS.items()}
     except ValueError as error:  # the model's sizes check themselves

@@ -15,7 +15,7 @@ RESULTS = {
     "bench": ["bench.*"],
     "compare": ["comparison.*"],
     "dashboard": ["dashboard.html"],
-    "evaluate": ["evaluation.json", "loss_by_position.png", "recall.png"],
+    "evaluate": ["evaluation.json", "loss_by_position.png", "confusion.png", "recall.png"],
     "generate": ["generations.jsonl"],
     "predict": ["predictions.jsonl"],
     "prepare": ["prepared.json"],

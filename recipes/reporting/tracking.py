@@ -76,6 +76,8 @@ class Tracker:
         except Exception as error:
             if destination["mode"] != "online":
                 raise
+            if wandb.run is None:  # a run of the caller's own would end too
+                wandb.teardown()  # frees the id, which the failed start still holds
             self.run = start("offline")
             warn(f"wandb logs offline: {reason(error).rstrip('.')}. {self._how_to_upload()}")
 

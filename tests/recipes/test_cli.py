@@ -56,6 +56,7 @@ MISTAKES = {
     "~evaluate": "evaluate cannot be deleted",
     "~train.seq_len": "train.seq_len",
     "hydra/launcher=basic": "leave out hydra/launcher",
+    "data.sources=${x": "write data.sources.NAME=VALUE",
     "=1": "cannot read '=1': write KEY=VALUE",
     "data.encoding=hex": "data.encoding must name a text encoding",
     f"run_dir={'x' * 300}": "File name too long",

@@ -35,7 +35,7 @@ def other_node(monkeypatch):
     """A job in `run`, whose lock this process cannot see."""
 
     def unsupported(*_):
-        raise OSError(errno.ENOSYS, "no flock")
+        raise OSError(errno.ENOLCK, "no lock daemon")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)
@@ -68,7 +68,7 @@ def test_with_no_locks_a_live_job_is_noticed_and_a_killed_one_is_not_in_the_way(
     small, finished, other_node
 ):
     shutil.copytree(finished, "run", dirs_exist_ok=True)
-    resume = (*small, "train.steps=7", "run_dir=run", "cache_dir=cache")
+    resume = (*small, "train.steps=7", "run_dir=run")
     assert refusal(*resume) == IN_USE
     other_node.kill()
     assert metric(train(*resume))[:-1] == metric(finished)

@@ -48,6 +48,19 @@ def test_child_that_a_signal_ends_is_a_stop_and_no_failure_to_go_on_from():
     assert stop.value.args == (signal.SIGTERM,)
 
 
+def test_second_ctrl_c_does_not_wait_for_a_child_that_puts_off_the_first():
+    stubborn = """
+import os, signal, time
+signal.signal(signal.SIGINT, lambda *_: os.kill(os.getppid(), 2))
+os.kill(os.getppid(), signal.SIGINT)
+time.sleep(60)
+open("finished", "w")
+"""
+    with pytest.raises(KeyboardInterrupt):
+        processes.call(exec, stubborn, {})
+    assert not Path("finished").exists()
+
+
 def test_ranks_outlive_torchruns_patience_to_save(monkeypatch):
     """The patience is cut from 30 s to 1 s, and the save takes 2 s."""
     assert int(processes.call(os.getenv, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")) > 600
