@@ -41,7 +41,9 @@ class RunLog(contextlib.ExitStack):
         if not self.speaks:
             return
         if self.kept:
-            say(f"This run has finished at step {step}, and keeps the results that it has")
+            is_older = self.kept.get("source_digest") != self.metadata["source_digest"]
+            made_by = ", which other code of gatefuse made" if is_older else ""
+            say(f"This run has finished at step {step}, and keeps its results{made_by}")
         else:
             _announce(state.job, self.metadata)
             self._rewind(step, changes)

@@ -180,7 +180,7 @@ def test_plugin_edited_between_variants_stops_the_ablation_and_leaves_no_old_pag
     plugin.write_text("")
     ablation = (*ablation, "train.steps=1", "plugins=[mine.py]", "run_dir=run")
     page = train(*ablation, "ablate.arms=[eager]") / "report.html"
-    assert "mine.py@" in page.read_text("utf-8")
+    assert ", plugins " in page.read_text("utf-8")
     monkeypatch.setattr(running, "check_arms", lambda *_: plugin.write_text("# edited"))
     assert "the code changed before eager#2" in refusal(*ablation, "ablate.arms=[eager,eager]")
     assert not page.exists()

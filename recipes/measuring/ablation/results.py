@@ -131,10 +131,9 @@ def finished_runs(results: Record) -> dict[str, Record]:
 
 
 def revision(results: Record) -> str:
-    """The commit, flagged if dirty, or after an install a hash of the code; then any plugins."""
+    """The commit, flagged if dirty, or after an install a hash of the code; and the plugins'."""
     if results["commit"] is None:
         own = f"source {results['source_digest'][:7]}"
     else:
         own = results["commit"][:7] + ("-dirty" if results["dirty"] else "")
-    plugins = (f"{name}@{digest[:7]}" for name, digest in results.get("plugins", {}).items())
-    return " + ".join([own, *plugins])
+    return f"{own}, plugins {digest(results['plugins'])[:7]}" if results.get("plugins") else own

@@ -16,7 +16,7 @@ def run(finished):
     return Path(shutil.copytree(finished, "run"))
 
 
-def test_finished_run_keeps_the_summary_of_the_code_that_made_it(run):
+def test_finished_run_keeps_the_summary_of_the_code_that_made_it(run, capsys):
     summary = read_json(run / "summary.json")
     assert summary["source_digest"] == machine.source_digest()
     summary |= {"commit": "older", "source_digest": "older", "versions": {"torch": "older"}}
@@ -24,6 +24,7 @@ def test_finished_run_keeps_the_summary_of_the_code_that_made_it(run):
     settings = read_config(run)
     assert gatefuse.run("run_dir=run", "train.log_every=3") == summary | {"run_dir": "run"}
     assert read_json(run / "summary.json") == summary
+    assert "which other code of gatefuse made" in capsys.readouterr().out
     assert read_config(run) == settings
 
 
