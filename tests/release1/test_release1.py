@@ -138,7 +138,7 @@ def test_its_runs_are_compared_with_new_ones():
     shutil.copy("results/summary.json", old)
     shutil.copy(STORED / "adamw/config.yaml", old)
     (old / "command.json").unlink()
-    new = train(*COMMANDS["adamw"], "experiment=cpu", CPU)
+    new = train(*COMMANDS["adamw"], "experiment=cpu", "data.split=position", CPU)
     groups = gatefuse.run("recipe=compare", f"compare.runs=[{old},{new}]")["groups"]
     assert [(group["rank"], group["runs"]) for group in groups] == [
         (1, [str(new)]),
