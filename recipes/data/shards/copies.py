@@ -1,84 +1,92 @@
 """Finds the documents of a stream of ids that are held out too, and reads around them."""
 
-import functools
+import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from ...base.terminal import counter
 from ..corpus import Tokens
-from .index import BASE, BLOCK, MAX_THREADS, MODULUS
+from .index import BASE, BLOCK, MAX_THREADS
 
 LONGEST = 2**17  # tokens in a document that is compared; each block is read so far past its end
-
-Found = TypeVar("Found")
-
-
-@functools.cache
-def _powers(base: int) -> np.ndarray:
-    return np.full(BLOCK + LONGEST + 2, base, np.uint64).cumprod()
+PROBES = 8  # ids of a document that its sketch is made of
 
 
-def _documents(tokens: Tokens, start: int, end_of_text: int) -> tuple[np.ndarray, np.ndarray]:
-    """The span and the key of each document that starts in the block at `start`.
+class Block(NamedTuple):
+    """The documents that start in one block of a stream."""
 
-    A span begins at the end-of-text token before the document. A key is a checksum of its ids.
+    ids: np.ndarray
+    spans: np.ndarray  # `[documents, 2]`, in `ids`: the boundaries before and after each
+
+    @classmethod
+    def at(cls, tokens: Tokens, start: int, end_of_text: int) -> "Block":
+        stop = min(start + BLOCK + LONGEST, len(tokens))
+        ids = np.asarray(tokens[start:stop], np.int64)
+        # The two ends of the stream are boundaries too.
+        before = [-1] if start == 0 else []
+        after = [len(ids)] if stop == len(tokens) else []
+        bounds = np.concatenate([before, np.flatnonzero(ids == end_of_text), after]).astype(int)
+        spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
+        lengths = spans[:, 1] - spans[:, 0] - 1
+        return cls(ids, spans[(spans[:, 0] < BLOCK) & (lengths > 0) & (lengths < LONGEST)])
+
+    def sketches(self) -> np.ndarray:
+        """A checksum of each document's length and a few of its ids, which rules most out."""
+        firsts = self.spans[:, 0] + 1
+        lengths = self.spans[:, 1] - firsts
+        sketches = lengths.astype(np.uint64)
+        for probe in range(PROBES):
+            probed = self.ids[firsts + lengths * probe // PROBES].astype(np.uint64)
+            sketches = sketches * np.uint64(BASE) + probed
+        return sketches
+
+    def documents(self, spans: np.ndarray) -> Iterator[np.ndarray]:
+        return (self.ids[before + 1 : after] for before, after in spans.tolist())
+
+
+def blocks_of(tokens: Tokens, end_of_text: int) -> Iterator[Block]:
+    return (Block.at(tokens, start, end_of_text) for start in range(0, len(tokens), BLOCK))
+
+
+def _hash(ids: np.ndarray) -> bytes:
+    return hashlib.blake2b(ids.tobytes(), digest_size=8).digest()
+
+
+def find_copies(tokens: Tokens, held_out: list[Tokens], end_of_text: int) -> np.ndarray:
+    """`[documents, 2]`: the spans in `tokens` of the documents that one of `held_out` has too.
+
+    A span begins at the end-of-text token before its document.
     """
-    stop = min(start + BLOCK + LONGEST, len(tokens))
-    ids = np.asarray(tokens[start:stop], np.int64)
-    # The two ends of the stream are boundaries too.
-    before = [-1] if start == 0 else []
-    after = [len(ids)] if stop == len(tokens) else []
-    bounds = np.concatenate([before, np.flatnonzero(ids == end_of_text), after]).astype(np.int64)
-    spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
-    lengths = spans[:, 1] - spans[:, 0] - 1
-    spans = spans[(spans[:, 0] < BLOCK) & (lengths > 0) & (lengths < LONGEST)]
+    hashes, sketches = set[bytes](), []
+    for each in held_out:
+        for block in blocks_of(each, end_of_text):
+            hashes.update(map(_hash, block.documents(block.spans)))
+            sketches.append(block.sketches())
+    if not hashes:
+        return np.empty((0, 2), np.int64)
+    known = np.unique(np.concatenate(sketches))
 
-    terms = np.zeros(len(ids) + 1, np.uint64)  # one more, for a span that ends with the ids
-    np.multiply(ids.view(np.uint64), _powers(BASE)[: len(ids)], out=terms[:-1])
-    firsts, stops = spans[:, 0] + 1, spans[:, 1]
-    sums = np.add.reduceat(terms, np.stack([firsts, stops], axis=1).ravel())[::2]
-    keys = sums * _powers(pow(BASE, -1, MODULUS))[firsts] + (stops - firsts).astype(np.uint64)
-    return np.maximum(spans + start, 0), keys
+    def copies_at(start: int) -> np.ndarray:
+        block = Block.at(tokens, start, end_of_text)
+        own = block.sketches()
+        likely = block.spans[known.take(known.searchsorted(own), mode="clip") == own]
+        is_copy = np.array([_hash(ids) in hashes for ids in block.documents(likely)], bool)
+        return np.maximum(likely[is_copy] + start, 0)
 
-
-def _scan(
-    tokens: Tokens, end_of_text: int, pick: Callable[[np.ndarray, np.ndarray], Found]
-) -> Iterator[Found]:
-    """What `pick` makes of each block's spans and keys."""
-
-    def of_block(start: int) -> Found:
-        return pick(*_documents(tokens, start, end_of_text))
-
+    found = []
+    starts = range(0, len(tokens), BLOCK)
     with (
         counter("Comparing documents", "tokens") as advance,
         ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as threads,
     ):
-        starts = range(0, len(tokens), BLOCK)
-        for start, found in zip(starts, threads.map(of_block, starts), strict=True):
+        for start, spans in zip(starts, threads.map(copies_at, starts), strict=True):
+            found.append(spans)
             advance(min(BLOCK, len(tokens) - start))
-            yield found
-
-
-def spans_of(tokens: Tokens, end_of_text: int) -> Iterator[list[int]]:
-    for start in range(0, len(tokens), BLOCK):
-        yield from _documents(tokens, start, end_of_text)[0].tolist()
-
-
-def find_copies(tokens: Tokens, held_out: list[Tokens], end_of_text: int) -> np.ndarray:
-    """`[documents, 2]`: the spans in `tokens` of the documents that one of `held_out` has too."""
-    found = [keys for each in held_out for keys in _scan(each, end_of_text, lambda _, keys: keys)]
-    known = np.unique(np.concatenate(found))
-    if not known.size:
-        return np.empty((0, 2), np.int64)
-
-    def copies(spans: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        return spans[known.take(known.searchsorted(keys), mode="clip") == keys]
-
-    return np.concatenate(list(_scan(tokens, end_of_text, copies)))
+    return np.concatenate(found)
 
 
 class Without:

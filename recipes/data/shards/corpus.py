@@ -99,8 +99,9 @@ class Shards:
 
         def documents() -> Iterator[Document]:
             for stream in self.held_out:
-                for start, stop in copies.spans_of(stream, tokenizer.end_of_text):
-                    yield Document([tokenizer.decode(stream[start:stop].tolist())])
+                for block in copies.blocks_of(stream, tokenizer.end_of_text):
+                    for ids in block.documents(block.spans):
+                        yield Document([tokenizer.decode(ids.tolist())])
 
         identity = [self.identity, tokenizer.to_json()]
         keys = content.keys_of(documents, identity, self.cache_dir)

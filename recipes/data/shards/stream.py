@@ -22,6 +22,8 @@ class TokenStream:
 
     def __getitem__(self, part: slice) -> np.ndarray:
         parts = [shard.read(start, stop) for shard, start, stop in self._spans(self.places[part])]
+        if len(parts) == 1:  # a copy would double the time to read a block
+            return parts[0]
         return np.concatenate(parts) if parts else np.empty(0, np.int64)
 
     def cut(self, at: int) -> tuple["TokenStream", "TokenStream"]:
