@@ -54,7 +54,7 @@ def test_stopped_work_goes_on_to_the_same_files(moment, valid, max_tokens, label
     options = {"valid": valid, "max_tokens": max_tokens, "label_column": label_column}
     with chdir(tempfile.mkdtemp(dir=".")):
         written()
-        written("b.jsonl", ROWS[::3])
+        written("b.jsonl", ROWS[-8:])
         wanted, pieces = counted(**options)
         shutil.rmtree("cache")
         with pytest.raises(KeyboardInterrupt):

@@ -14,13 +14,13 @@ from typing import Any
 from ...base.errors import UserError, reason
 from ...config.settings import DataSettings
 from ..cache import remembered
-from ..splitting import names
 from .archives import archive_of
 from .cells import Document, describe_columns
 from .encodings import file_digest
 from .files import Files, folder_name
 from .finding import suffix
 from .records import AbsentColumn, read_record
+from .roles import Roles, assigned, nothing_to_train_on, roles_of, shown
 
 NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
 
@@ -55,13 +55,13 @@ def open_sources(data: DataSettings, cache_dir: Path, only_valid: bool) -> dict[
     sources = {}
     if not (only_valid and valid.paths):
         if not train.paths:
-            raise names.nothing_to_train_on(data)
+            raise nothing_to_train_on(data)
         sources["train"] = _files(train, f"data.train ({data.train})", cache_dir)
         if left_out.paths:
-            beside = _files(left_out, names.shown(left_out.paths), cache_dir)
+            beside = _files(left_out, shown(left_out.paths), cache_dir)
             sources["train"] = replace(sources["train"], left_out=beside)
     if valid.paths:
-        name = f"data.valid ({data.valid})" if data.valid else names.shown(valid.paths)
+        name = f"data.valid ({data.valid})" if data.valid else shown(valid.paths)
         sources["valid"] = _files(valid, name, cache_dir)
     both = set(map(Path.resolve, train.paths)) & set(map(Path.resolve, valid.paths))
     if both and (only_valid or data.split == "position"):
@@ -76,12 +76,12 @@ def _assigned_files(data: DataSettings) -> tuple[Files, Files, Files]:
     if data.split == "position":
         return train, valid, replace(train, paths=[])
 
-    def roles(files: Files, given: Any) -> names.Roles:
+    def roles(files: Files, given: Any) -> Roles:
         has_classes = data.label_column is not None
-        return names.roles_of(files.paths, given, lambda path: not files.reader(path), has_classes)
+        return roles_of(files.paths, given, lambda path: not files.reader(path), has_classes)
 
     found, given = roles(train, data.train), roles(valid, data.valid)
-    paths = names.assigned(found, given, data, train.skipped)
+    paths = assigned(found, given, data, train.skipped)
     # Only the texts of a test file are compared, and it often has no labels.
     texts = data if data.task == "chat" else replace(data, task="pretrain", label_column=None)
     return (

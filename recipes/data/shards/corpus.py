@@ -16,8 +16,8 @@ from ...config.settings import DataSettings
 from ..cache import cache_folder, remembered_array
 from ..corpus import Corpus, Split, Tokens
 from ..reading.cells import Document
+from ..reading.roles import nothing_to_train_on, shown
 from ..splitting import content
-from ..splitting.names import nothing_to_train_on, shown
 from ..tokens.tokenizer import Tokenizer
 from . import copies
 from .index import IndexedShard, indexed

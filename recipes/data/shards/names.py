@@ -10,7 +10,7 @@ from ...base.machine import user_path
 from ...config.arguments import listed
 from ...config.settings import DataSettings
 from ..reading.finding import SHARD_SUFFIXES, SIDE_FILES, files_of, fixed_part
-from ..splitting.names import NAMED, OTHER, ROLES, Assigned, Roles, assigned, roles_of
+from ..reading.roles import NAMED, OTHER, ROLES, Assigned, Roles, assigned, roles_of
 from .layout import is_side_file
 
 ANYWHERE = ("train", "val", "valid", "validation", "test")  # the words of `data.split=position`

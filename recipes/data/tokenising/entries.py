@@ -61,7 +61,7 @@ def _open(folder: Path, text: Text, tokenizer: Tokenizer) -> Corpus:
 
 
 def _split(stem: Path, tokenizer: Tokenizer, metadata: Record) -> Split:
-    arrays = {}
+    arrays: Record = {}
     for kind, dtype in file_types(tokenizer).items():
         file = stem.with_suffix(f".{kind}")
         arrays[kind] = np.memmap(file, dtype, "r") if file.stat().st_size else np.empty(0, dtype)

@@ -154,10 +154,9 @@ def _fill(writers: Writers, text: Text, split: str, skipped: Counter[str], folde
     own, pieces = writers[split], text.pieces(split, skipped)
     with counter(f"Tokenising ({split})", "tokens") as advance:
         advance(own.tokens)
-        for batch in _new_batches(pieces, writers):
-            has_news = any(writer.unsaved["tokens"] for writer in writers.values())
+        for number, batch in enumerate(_new_batches(pieces, writers)):
             # Only a writer that has been shown all its pieces knows the hash of their text.
-            if has_news and not any(writer.is_behind for writer in writers.values()):
+            if number and not any(writer.is_behind for writer in writers.values()):
                 atomic.write_json(folder / PROGRESS, _save(writers))
             encoded = own.tokenizer.encode([piece.text for piece in batch])
             for piece, ids in zip(batch, encoded, strict=True):

@@ -185,7 +185,7 @@ def mostly_unanswered():
 
 def test_conversation_that_is_cut_before_its_answer_fills_no_sequence(arguments):
     data = (f"data.train={mostly_unanswered()}", "train.steps=4", "train.batch_size=1")
-    assert min(metric(train(*arguments, *data))) > 0
+    assert min(metric(train(*arguments, *data, "data.split=content"))) > 0
 
 
 def test_run_that_splits_by_position_keeps_its_batches():

@@ -10,7 +10,7 @@ from ...base.errors import UserError
 from ...base.machine import user_path
 from ...config.arguments import listed
 from ...config.settings import DataSettings
-from ..reading.finding import fixed_part, suffix
+from .finding import fixed_part, suffix
 
 TRAIN, VALID, TEST = "train", "valid", "test"
 NAMED, OTHER = "named", "other"  # the user gave the file itself; its name says nothing
@@ -37,7 +37,7 @@ def roles_of(
     """
     entries = [user_path(entry) for entry in listed(given)]
     tops = {entry if entry.exists() else fixed_part(entry) for entry in entries}
-    places = {}  # of each file: its folders below the top, and then the file
+    places: dict[Path, list[tuple[Path, Words]]] = {}  # a file's folders below the top, then it
     siblings = defaultdict(set)
     for path in paths:
         places[path] = []
