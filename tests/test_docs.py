@@ -31,7 +31,8 @@ def test_kernel_examples_run():
 
 def test_model_examples_run(small, trained):
     shutil.copytree(trained, "runs/mine")
-    Path("labelled.csv").write_text("text,label\n" + "a gate,this\na scan,that\n" * 9)
+    rows = "".join(f"gate {number},this\nscan {number},that\n" for number in range(9))
+    Path("labelled.csv").write_text("text,label\n" + rows)
     train(*small, "recipe=finetune", "data.train=labelled.csv", "run_dir=runs/topics")
     names = run_examples("using.md")
     assert names["result"]["label"] in ("this", "that")

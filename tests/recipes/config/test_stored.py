@@ -106,7 +106,8 @@ def test_file_means_numbers_names_and_texts_as_its_author_did():
 
 
 def test_budget_on_the_command_line_lifts_the_floor_of_a_fine_tuning_run(small):
-    Path("labelled.csv").write_text("text,label\n" + "a gate,this\na scan,that\n" * 9)
+    rows = "".join(f"gate {number},this\nscan {number},that\n" for number in range(9))
+    Path("labelled.csv").write_text("text,label\n" + rows)
     stored = settings_of("recipe=finetune", "data=files", "data.train=labelled.csv", *small[:5])
     Path("config.yaml").write_text(yaml.safe_dump(stored.as_dict()))
     again = settings_of("config=config.yaml").train
