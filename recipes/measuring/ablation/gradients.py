@@ -23,6 +23,7 @@ from .parity import MAX_BATCHES, is_clear, shares_of_limit
 
 BOUNDARIES_PER_SEQUENCE = 2
 FP16_LOSS_SCALE = 2.0**14
+E4M3_ROUNDING = 2**-4  # the largest relative error of a cast
 
 Tensors = dict[str, Tensor]
 
@@ -34,6 +35,21 @@ def probe_batch(job: Job, step: int) -> Tensor:
     places = np.random.default_rng(step).integers(length, size=(sequences, BOUNDARIES_PER_SEQUENCE))
     np.put_along_axis(batch[:, 0], places, job.corpus.tokenizer.end_of_text, axis=1)
     return torch.from_numpy(batch)
+
+
+def _with_new_rounding(weights: Tensors, seed: int) -> Tensors:
+    """Each matrix moved at random by up to fp8's rounding error.
+
+    Fused and eager have other scales, so they round a weight differently, and each in the same way
+    on every batch. Pooling would never average that draw.
+    """
+    moved = dict(weights)
+    generator = torch.Generator(next(iter(weights.values())).device).manual_seed(seed)
+    for name, weight in weights.items():
+        if weight.ndim == 2 and weight.is_floating_point():
+            shares = torch.empty_like(weight).uniform_(-1, 1, generator=generator)
+            moved[name] = weight * (1 + E4M3_ROUNDING * shares)
+    return moved
 
 
 def _measure(objective: Objective, weights: Tensors, batch: Tensor, micro_batch: int) -> Tensors:
@@ -91,10 +107,13 @@ class GradientCheck:
         size = self.job.micro_batch_size
         for number in range(step, step + MAX_BATCHES):
             batch = probe_batch(self.job, number).to(self.arm.device)
-            exact = _measure(self.exact, weights, batch, max(size // 4, 1))
+            drawn = weights
+            if self.arm.fp8 and number > step:
+                drawn = _with_new_rounding(weights, number)
+            exact = _measure(self.exact, drawn, batch, max(size // 4, 1))
             for name, sums in squares.items():  # against zeros, the error is the size itself
                 objective = (arms | {"eager": self.eager}).get(name)
-                got = _measure(objective, weights, batch, size) if objective else {}
+                got = _measure(objective, drawn, batch, size) if objective else {}
                 for key, wanted in exact.items():
                     sums[key] = sums.get(key, 0) + float((got.get(key, 0) - wanted).norm()) ** 2
             errors: Record = {"batches": number - step + 1}
@@ -124,8 +143,10 @@ class GradientCheck:
         )
         shares = {op: shares_of_limit(errors[op], errors["eager"], self.precision) for op in own}
         worst = {op: max(shares[op][key] for key in failed) for op in own}
+        # A gross error fails on few batches, on which a right op can exceed its tolerance too.
+        least = max(1, max(worst.values()) / 2)
         # An error just past the tolerance may need the other ops' rounding to get there.
-        guilty = [op for op in own if worst[op] > 1] or [max(own, key=worst.__getitem__)]
+        guilty = [op for op in own if worst[op] >= least] or [max(own, key=worst.__getitem__)]
         return [f"{op} ({own[op]})" for op in guilty if worst[op] > 0.75]
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from gatefuse.models.fp8_scales import Fp8Scales
 from gatefuse.recipes.measuring.ablation import gradients
 from gatefuse.recipes.tasks.objective import Objective
 from gatefuse.recipes.training.job import Job
@@ -36,3 +37,23 @@ def test_errors_near_a_limit_are_pooled_over_more_batches(
     stage = check.stage({}, 0)
     assert (stage["batches"], stage["arm"]["weight"] <= 0.02) == (batches, passed)
     assert stage["at_fault"] == ["norm (fused)"] * (not passed)
+
+
+def test_each_further_batch_in_fp8_draws_the_rounding_of_the_weights_anew(small, monkeypatch):
+    job = Job.prepare(settings_of(*small, "precision=fp8", "trainer.accelerator=cpu"))
+    arm = Objective(job.task, initial_model(job), 256, torch.bfloat16)
+    arm.fp8 = Fp8Scales(arm.model, arm.device)
+    check, seen = gradients.GradientCheck(job, arm), []
+
+    def measure(objective, weights, *_):
+        """The variant is unlucky in how it rounds the given weights, and only those."""
+        seen.append(weights["weight"])
+        ratio = 3 if objective is arm and torch.equal(weights["weight"], torch.ones(4, 4)) else 1
+        return {"weight": torch.tensor(1 + 0.01 * ratio * (objective is not check.exact))}
+
+    monkeypatch.setattr(gradients, "_measure", measure)
+    stage = check.stage({"weight": torch.ones(4, 4)}, 0)
+    assert stage["arm"]["weight"] < 2 * stage["eager"]["weight"]
+    exact, own, eagers = seen[-3:]
+    assert exact is own is eagers
+    assert 0 < (own - 1).abs().max() <= 2**-4
