@@ -150,7 +150,7 @@ def measure(name: str, settings: Settings, text: Text) -> dict[str, Any]:
         marks.append(Timestamp(device))
         _, clip = norm_and_clip(model, settings.optimizer.clip)
         for optimizer in optimizers:
-            optimizer.step(clip)  # type: ignore[arg-type, call-overload]
+            optimizer.step(clip)  # type: ignore[call-overload]
         if fp8:
             fp8.update()
         if not graphs:

@@ -6,8 +6,6 @@ Every expert runs on every token, and the router weighs the results. That keeps 
 as a CUDA graph needs, and suits a few experts.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -29,8 +27,9 @@ class Experts(nn.Module):
         super().__init__()
         self.top = top
         self.balance = balance
-        self.router: Any = nn.Linear(config.width, experts, bias=False)
-        self.router.fp8 = False  # coarse scores would change which experts are chosen
+        self.router = nn.Linear(config.width, experts, bias=False)
+        # Coarse scores would change which experts are chosen.
+        self.router.fp8 = False  # type: ignore[assignment]
         self.experts = nn.ModuleList(
             SwiGLUMLP(config.width, config.mlp_width // top, ops=ops, out_std=0)
             for _ in range(experts)

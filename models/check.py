@@ -14,6 +14,7 @@ from .context import Context, takes_context
 from .registry import Choice, Factory, build_layer
 
 TOLERANCE = 1e-4  # of the largest output, in fp32
+LENGTH = 150
 
 
 class LayerFault(ValueError):
@@ -57,7 +58,7 @@ def _check(
     *,
     ops: Ops | None = None,
     device: str | torch.device = "cpu",
-    length: int = 150,
+    length: int = LENGTH,
     **options: Any,
 ) -> list[str]:
     config = config or ModelConfig(width=64, layers=2, mlp_width=128, pooled_every=0)
@@ -73,10 +74,24 @@ def _check(
             factory = choice.factory() if isinstance(layer, str) else layer
             options = choice.options | options
             module = build_layer(factory, config, vocab_size, ops or select(), options)
-        faults = Probe(choice, module.to(device), config.width, vocab_size, length, device).faults()
+        probe = Probe(module.to(device), is_mixer, config.width, vocab_size, length, device)
+        faults = probe.faults(str(choice))
     for fault in faults:
         warnings.warn(fault, stacklevel=3)
     return faults
+
+
+@torch.no_grad()
+def decodes_alike(layer: nn.Module, is_mixer: bool, like: nn.Embedding) -> bool:
+    """Whether a text in pieces gives what the whole does. `like` has the sizes and the device."""
+    device = like.weight.device
+    with (
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.autocast(device.type, enabled=False),
+    ):
+        own = copy.deepcopy(layer).float().eval()
+        probe = Probe(own, is_mixer, like.embedding_dim, like.num_embeddings, LENGTH, device)
+        return probe.state_fault() is None
 
 
 class Inputs(NamedTuple):
@@ -102,15 +117,16 @@ class Probe:
 
     def __init__(
         self,
-        choice: Choice,
         layer: nn.Module,
+        is_mixer: bool,
         width: int,
         vocab_size: int,
         length: int,
         device: str | torch.device,
     ) -> None:
-        self.choice = choice
+        self.name = type(layer).__name__
         self.layer = layer
+        self.is_mixer = is_mixer
         self.vocab_size = vocab_size
         self.length = length = max(length, 8)
         self.bounds = sorted({0, length // 5, length // 5 + 1, length // 2 + 3, length})
@@ -121,30 +137,31 @@ class Probe:
         self.inputs = Inputs(*(part.to(device) for part in parts))
 
     @torch.no_grad()
-    def faults(self) -> list[str]:
+    def faults(self, name: str) -> list[str]:
         """Raises `LayerFault` for one that would make the loss a lie. It changes the layer."""
+        self.name = name
         randomise_zeros(self.layer)
         for training in (True, False):
             self.layer.train(training)
             self._check_causal()
-        return [fault for fault in (self._packing_fault(), self._state_fault()) if fault]
+        return [fault for fault in (self._packing_fault(), self.state_fault()) if fault]
 
     def _call(self, inputs: Inputs, state: Any = None) -> tuple[Tensor, Any]:
         torch.manual_seed(0)  # for dropout
         own = inputs._replace(x=inputs.x.clone())
-        result = call_layer(self.layer, self.choice.is_mixer, own, state)
+        result = call_layer(self.layer, self.is_mixer, own, state)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         y = result[0] if is_pair else result
         if not is_pair or not isinstance(y, Tensor) or y.shape != inputs.x.shape:
             has_y = is_pair and isinstance(y, Tensor)
             got = f"y of shape {list(y.shape)}" if has_y else type(y).__name__
-            wanted = "(y, state)" if self.choice.is_mixer else "y"
+            wanted = "(y, state)" if self.is_mixer else "y"
             raise LayerFault(
-                f"{self.choice} must return {wanted}, where y has the shape of x, "
+                f"{self.name} must return {wanted}, where y has the shape of x, "
                 f"{list(inputs.x.shape)}; it returned {got}"
             )
         if not y.isfinite().all():
-            raise LayerFault(f"{self.choice} returns values that are not finite")
+            raise LayerFault(f"{self.name} returns values that are not finite")
         return y, result[1]
 
     def _check_causal(self) -> None:
@@ -160,7 +177,7 @@ class Probe:
                 y, _ = self._call(changed)
                 if _differ(y[:, :cut], whole[:, :cut], whole):
                     raise LayerFault(
-                        f"{self.choice} sees a later token, so its loss would mean nothing: "
+                        f"{self.name} sees a later token, so its loss would mean nothing: "
                         f"a change from position {cut} on moved an earlier output. Make it causal"
                     )
 
@@ -170,13 +187,13 @@ class Probe:
             alone, _ = self._call(self.inputs.span(start, end, sequences=1))
             if _differ(alone, whole[:1, start:end], whole):
                 return (
-                    f"{self.choice} gives a packed document other outputs than it gives the "
+                    f"{self.name} gives a packed document other outputs than it gives the "
                     "same alone: let nothing pass a token where `resets` is true"
                 )
         return None
 
-    def _state_fault(self) -> str | None:
-        if not self.choice.is_mixer:
+    def state_fault(self) -> str | None:
+        if not self.is_mixer:
             state, remedy = None, "make it a mixer"
         elif hasattr(self.layer, "initial_state"):
             state = self.layer.initial_state(2)  # type: ignore[operator]
@@ -189,8 +206,8 @@ class Probe:
             y, state = self._call(self.inputs.span(start, end), state)
             if _differ(y, whole[:, start:end], whole):
                 return (
-                    f"{self.choice} gives a text in pieces other outputs than it gives the "
-                    f"whole, so generation will be wrong: {remedy}"
+                    f"{self.name} gives a text in pieces other outputs than it gives the "
+                    f"whole, so generation must read it all again for each token: {remedy}"
                 )
         return None
 

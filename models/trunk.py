@@ -10,6 +10,7 @@ A layer may say what it is through these members:
     fp8 = False              its linear layers stay in bf16; any module inside it may say so too
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from ..kernels import Ops
 from ..kernels.contract import autocast_dtype
 from .block import Block
+from .check import decodes_alike
 from .config import ModelConfig
 from .context import Report
 from .layers import INIT_STD, AddRMSNorm
@@ -120,15 +122,16 @@ class Trunk(nn.Module):
     def is_traceable(self) -> bool:
         return self.ops.are_built_in and all(map(is_traceable, self.all_layers()))
 
-    @property
+    @functools.cached_property
     def has_state(self) -> bool:
-        """Without it, generation must read the whole text again for each token."""
-        return all(
-            hasattr(layer, "initial_state")
-            for block in self._blocks()
-            for pair, layer in zip(block.pairs, block.layers(), strict=True)
-            if pair.is_mixer
-        )
+        """Without one that is right, generation must read the whole text again for each token."""
+        for block in self._blocks():
+            for pair, layer in zip(block.pairs, block.layers(), strict=True):
+                if pair.is_mixer and not hasattr(layer, "initial_state"):
+                    return False
+                if not (is_traceable(layer) or decodes_alike(layer, pair.is_mixer, self.embedding)):
+                    return False
+        return True
 
     def initial_state(self, batch: int) -> State:
         """The state to give with the first piece of a text."""

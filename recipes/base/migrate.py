@@ -232,7 +232,7 @@ def for_model(checkpoint: Record, model: Any) -> Record:
     in_muon = [name for name in roles if has_muon and roles[name] == "matrix"]
     vectors = [name for name in roles if roles[name] == "vector"]
     in_adamw = [name for name in roles if name not in (*in_muon, *vectors)] + vectors
-    state = {}
+    state: Record = {}
     for names, optimizer in zip([in_adamw, in_muon], checkpoint["optimizer_states"], strict=False):
         state |= {names[index]: own for index, own in optimizer["state"].items()}
 

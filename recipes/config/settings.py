@@ -95,7 +95,7 @@ class DataSettings:
     train: Paths = None  # files and tokens: a file, a folder, a glob or a list of them
     valid: Paths = None  # files and tokens: the same; without it, a part of `train` is held out
     valid_fraction: Annotated[float, up_to(0.5), NO_VALID] = 0.05  # the part held out
-    # how that part is chosen: by a document's content, or as stored runs did, by its position
+    # how that part is chosen: by content, or by position, which only a stored run should keep
     split: Annotated[str, one_of("content", "position")] = "content"
     # in any letter case; a number from 1 where header=false
     text_column: Annotated[str, TEXT, COLUMNS, GENERATE, PREDICT] = "text"

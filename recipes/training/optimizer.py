@@ -135,7 +135,7 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
 
 def state_by_name(model: nn.Module, optimizers: list[Optimizer]) -> Record:
     """Each weight's state under its name. A plugin may keep state in its groups too."""
-    names = {weight: name for name, weight in model.named_parameters()}
+    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     stored: Record = {"state": {}, "groups": []}
     for optimizer in optimizers:
         weights, own = _weights_of(optimizer), gathered(optimizer.state_dict())
@@ -146,7 +146,7 @@ def state_by_name(model: nn.Module, optimizers: list[Optimizer]) -> Record:
 
 
 def load_state_by_name(model: nn.Module, optimizers: list[Optimizer], stored: Record) -> None:
-    names = {weight: name for name, weight in model.named_parameters()}
+    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     for optimizer in optimizers:
         own: dict[str, Any] = optimizer.state_dict()
         own["state"] = {

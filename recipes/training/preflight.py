@@ -45,9 +45,10 @@ def _check_layer(choice: Choice, job: Job, device: torch.device) -> None:
     torch.manual_seed(0)
     with blaming(str(choice)):
         layer = choice.build(config, vocab_size, select()).to(device)
-        probe = Probe(choice, layer, config.width, vocab_size, job.settings.train.seq_len, device)
+        length = job.settings.train.seq_len
+        probe = Probe(layer, choice.is_mixer, config.width, vocab_size, length, device)
         try:
-            faults = probe.faults()
+            faults = probe.faults(str(choice))
         except LayerFault as fault:
             raise UserError(str(fault)) from None
     dtype = DTYPES[job.settings.autocast]

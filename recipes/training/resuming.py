@@ -41,12 +41,11 @@ def _require_same_plugins(job: Job, checkpoint: Record) -> None:
     if checkpoint["plugins"] is None:
         return
     settings = job.settings
-    is_built_in = [
-        choice.is_built_in for choice in (*choices_of(settings.model), settings.optimizer)
-    ]
+    layers_are_built_in = all(choice.is_built_in for choice in choices_of(settings.model))
+    is_built_in = layers_are_built_in and settings.optimizer.is_built_in
     changed = set(checkpoint["patches"]) ^ set(patching(settings))
     for name, digest in checkpoint["plugins"].items():
-        if digest not in job.plugins.values() and (name in job.plugins or not all(is_built_in)):
+        if digest not in job.plugins.values() and (name in job.plugins or not is_built_in):
             changed.add(name)
     if changed:
         raise UserError(

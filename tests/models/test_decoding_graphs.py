@@ -96,6 +96,7 @@ class EarlierTokens(torch.nn.Module):
         return self.gain.new_zeros(batch, 1, 32), self.gain.new_zeros(batch, 1, 32)
 
     def forward(self, x, resets, state):
+        state = state or self.initial_state(len(x))
         text = torch.cat([state[1], state[0], x], dim=1)
         y = self.gain * text[:, -x.shape[1] - 2 : -2] + (0 * x.sum().item() if self.waits else 0)
         if self.grows:
@@ -111,3 +112,16 @@ def test_plugin_decodes_in_a_graph_unless_its_state_grows_or_it_waits(captures, 
     model = LanguageModel(ModelConfig(32, 1, 32, 0, **mixers), 50).to(DEVICE).eval()
     assert text(Graphed(model, 0, torch.float32), 4) == text(Plain(model, 0, torch.float32), 4)
     assert len(captures) == (0 if options else 1)
+
+
+def test_mixer_with_a_wrong_state_generates_by_reading_again(monkeypatch):
+    config = ModelConfig(32, 1, 32, 0, mixers=["earlier_tokens"])
+    model = LanguageModel(config, 50).to(DEVICE).eval()
+    wanted = text(Plain(copy.deepcopy(model), 0, torch.float32), 4)
+    forward = EarlierTokens.forward
+
+    def forgetful(self, x, resets, state):
+        return forward(self, x, resets, None)
+
+    monkeypatch.setattr(EarlierTokens, "forward", forgetful)
+    assert text(Plain(model, 0, torch.float32), 4) == wanted

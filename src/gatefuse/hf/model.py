@@ -24,6 +24,9 @@ from .rows import Rows, reorder, restarts
 class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
     """A subclass adds its head, and then calls `post_init`."""
 
+    config: GatefuseConfig
+    loss_function: Any
+    generation_config: Any
     config_class = GatefuseConfig
     supports_gradient_checkpointing = True
     _input_embed_layer = "embedding"
@@ -123,7 +126,7 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
         continues = past.can_continue(whole)
         rows = whole.cut_off_padding().span(-new.length if continues else None, None)
         state = past.state if continues or cache is None else self._empty_state(rows)
-        reading = self._read_around_padding(rows, state, output_hidden_states)
+        reading = self._read_around_padding(rows, state, bool(output_hidden_states))
         past.rows, past.state = whole, reading.state
 
         states = [each[:, -new.length :] for each in (*reading.streams, reading.hidden)]
