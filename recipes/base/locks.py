@@ -51,5 +51,8 @@ def excluding_all_nodes(path: Path) -> Iterator[None]:
 
 def _stop_at_once(loss: LeaseCompromise) -> None:
     """Even a last checkpoint would now go among the files of another job."""
+    if loss.reason == "refresh-failed":  # a slow or absent disk, and no other job
+        note(f"warning: cannot renew {loss.lock_file}: start no second job in that folder")
+        return
     note(f"error: this job has lost {loss.lock_file}, so another may be running there")
     os._exit(1)

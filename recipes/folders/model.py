@@ -34,6 +34,8 @@ from ..data.tokens.tokenizer import Tokenizer
 from . import checkpoints
 from .run import RunFolder
 
+CHAT_LR = 6e-4  # a higher one makes a model forget its pretraining; see docs/using.md
+
 
 @dataclass(frozen=True)
 class StoredModel:
@@ -213,7 +215,7 @@ def starting_model(settings: Settings) -> StoredModel | None:
 
 
 def with_checkpoint(settings: Settings) -> Settings:
-    """`settings` with the model, the tokenizer and the sequence length of `checkpoint`."""
+    """`settings` with the model and the tokenizer of `checkpoint`, and defaults that suit it."""
     if (start := starting_model(settings)) is None:
         return settings
     if settings.tokenizer.kind != "bytes" or not start.tokenizer.is_bytes:
@@ -225,12 +227,22 @@ def with_checkpoint(settings: Settings) -> Settings:
     for key, value in (own | {"architecture": start.architecture}).items():
         if key in by_key(settings.command) and attrgetter(key)(settings) != value:
             warn(f"{key} is ignored: the model comes from checkpoint, where it is {value}")
-    is_given = "train.seq_len" in settings.from_file | by_key(settings.command)
-    if not (is_given or RunFolder.at(settings.run_dir).checkpoints()):
-        settings = replace(settings, train=replace(settings.train, seq_len=start.seq_len))
+    if not RunFolder.at(settings.run_dir).checkpoints():  # a resume keeps what it stored
+        settings = _with_tuning_defaults(settings, start)
     return replace(
         settings,
         model=replace(start.config, dropout=settings.model.dropout),
         architecture=start.architecture,
         tokenizer=TokenizerSettings("bytes") if start.tokenizer.is_bytes else tokenizer,
     )
+
+
+def _with_tuning_defaults(settings: Settings, start: StoredModel) -> Settings:
+    given = settings.from_file | by_key(settings.command)
+    train, optimizer = settings.train, settings.optimizer
+    if "train.seq_len" not in given:
+        train = replace(train, seq_len=start.seq_len)
+    tunes_chat = settings.training_recipe == "finetune" and settings.finetune.task == "chat"
+    if tunes_chat and "optimizer.lr" not in given:
+        optimizer = replace(optimizer, lr=min(optimizer.lr, CHAT_LR))
+    return replace(settings, train=train, optimizer=optimizer)

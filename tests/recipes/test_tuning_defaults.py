@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from running import read_config, settings_of, train
 
 
@@ -13,3 +15,12 @@ def test_it_is_the_checkpoints_unless_the_command_a_file_or_a_resumed_run_has_on
     run_dir = train(*start, "config=a.yaml", "train.steps=1")
     assert read_config(run_dir)["train"]["seq_len"] == 24
     assert settings_of(*start, f"run_dir={run_dir}").train.seq_len == 24
+
+
+def test_chat_is_tuned_at_a_lower_learning_rate_than_pretraining_unless_one_is_given(
+    small, trained
+):
+    tuning = (*small, "optimizer=tuned", "recipe=finetune", f"checkpoint={trained}")
+    chat = (*tuning, "finetune.task=chat")
+    assert settings_of(*chat).optimizer.lr == pytest.approx(settings_of(*tuning).optimizer.lr / 10)
+    assert settings_of(*chat, "optimizer.lr=0.02").optimizer.lr == 0.02
