@@ -75,9 +75,9 @@ def matmul(
 
 
 def cropped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
-    """Without the padding, as a tensor of `shape`."""
+    """Without the padding, as a tensor of `shape`. Autograd lets no view be changed in place."""
     rows, columns = torch.Size(shape[:-1]).numel(), shape[-1]
-    return matrix[:rows, :columns].contiguous().view(shape)
+    return matrix[:rows, :columns].contiguous().view(shape).detach()
 
 
 def project(x: Operand, weight: Operand, dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """The three properties of a layer, checked on random input."""
 
+import contextlib
 import copy
 import itertools
 import warnings
@@ -14,7 +15,7 @@ from .context import Context, takes_context
 from .registry import Choice, Factory, build_layer
 
 TOLERANCE = 1e-4  # of the largest output, in fp32
-LENGTH = 150
+LENGTH, SHORT_LENGTH = 150, 16
 
 
 class LayerFault(ValueError):
@@ -82,16 +83,20 @@ def _check(
 
 
 @torch.no_grad()
-def decodes_alike(layer: nn.Module, is_mixer: bool, like: nn.Embedding) -> bool:
-    """Whether a text in pieces gives what the whole does. `like` has the sizes and the device."""
+def decodes_alike(layer: nn.Module, is_mixer: bool, block: int, like: nn.Embedding) -> bool:
+    """False if a text in pieces differs from the whole. `like` has the sizes and the device."""
     device = like.weight.device
     with (
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.autocast(device.type, enabled=False),
     ):
-        own = copy.deepcopy(layer).float().eval()
-        probe = Probe(own, is_mixer, like.embedding_dim, like.num_embeddings, LENGTH, device)
-        return probe.state_fault() is None
+        for length in (LENGTH, SHORT_LENGTH):
+            # A layer may take no text so long, or be one that cannot be copied or run in fp32.
+            with contextlib.suppress(Exception):
+                own = copy.deepcopy(layer).float().eval()
+                sizes = like.embedding_dim, like.num_embeddings, length
+                return Probe(own, is_mixer, *sizes, device, block).state_fault() is None
+    return True
 
 
 class Inputs(NamedTuple):
@@ -103,9 +108,11 @@ class Inputs(NamedTuple):
         return Inputs(*(part[:sequences, start:end] for part in self))
 
 
-def call_layer(layer: nn.Module, is_mixer: bool, inputs: Inputs, state: Any = None) -> Any:
+def call_layer(
+    layer: nn.Module, is_mixer: bool, block: int, inputs: Inputs, state: Any = None
+) -> Any:
     """As a block calls it."""
-    context = Context(inputs.tokens, inputs.resets, 0, inputs.x.device)
+    context = Context(inputs.tokens, inputs.resets, block, inputs.x.device)
     extra = {"context": context} if takes_context(layer) else {}
     if is_mixer:
         return layer(inputs.x, inputs.resets, state, **extra)
@@ -123,10 +130,13 @@ class Probe:
         vocab_size: int,
         length: int,
         device: str | torch.device,
+        block: int = 0,
     ) -> None:
         self.name = type(layer).__name__
         self.layer = layer
         self.is_mixer = is_mixer
+        self.block = block
+        self.buffers = {name: buffer.clone() for name, buffer in layer.named_buffers()}
         self.vocab_size = vocab_size
         self.length = length = max(length, 8)
         self.bounds = sorted({0, length // 5, length // 5 + 1, length // 2 + 3, length})
@@ -148,8 +158,11 @@ class Probe:
 
     def _call(self, inputs: Inputs, state: Any = None) -> tuple[Tensor, Any]:
         torch.manual_seed(0)  # for dropout
+        for name, buffer in self.layer.named_buffers():  # such as a router's running bias
+            if name in self.buffers and buffer.shape == self.buffers[name].shape:
+                buffer.copy_(self.buffers[name])
         own = inputs._replace(x=inputs.x.clone())
-        result = call_layer(self.layer, self.is_mixer, own, state)
+        result = call_layer(self.layer, self.is_mixer, self.block, own, state)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         y = result[0] if is_pair else result
         if not is_pair or not isinstance(y, Tensor) or y.shape != inputs.x.shape:

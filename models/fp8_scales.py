@@ -101,7 +101,9 @@ class Fp8Scales:
         if self.is_delayed:
             peaks = self._peaks(ranks)
             self.overflows += (peaks * self.scales > self.largest).sum()
-            self._follow(peaks.maximum(MEMORY * self.expected))
+            # A layer that has not run, such as an idle expert, keeps its scales.
+            faded = peaks.maximum(MEMORY * self.expected)
+            self._follow(torch.where(peaks > 0, faded, self.expected))
 
     def state_dict(self) -> dict[str, Any]:
         table = self.expected.view(len(self.matmuls), -1).tolist()

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -111,12 +110,9 @@ def build_layer(
 
 def require_patches(plugins: list[str]) -> None:
     """Raises ValueError unless each of these files or modules has been imported."""
-    if not plugins:
-        return
-    modules = list(sys.modules.values())
-    files = {Path(getattr(module, "__dict__", {}).get("__file__") or "").name for module in modules}
     for name in plugins:
-        if name not in files and name not in sys.modules:
+        module = name.removesuffix(".py")
+        if module not in sys.modules and f"gatefuse_plugin_{module}" not in sys.modules:
             raise ValueError(
                 f"this model was trained with the plugin {name}, which changes gatefuse's own "
                 f"code: give plugins=[{name}], or in Python import that first"

@@ -129,7 +129,9 @@ class Trunk(nn.Module):
             for pair, layer in zip(block.pairs, block.layers(), strict=True):
                 if pair.is_mixer and not hasattr(layer, "initial_state"):
                     return False
-                if not (is_traceable(layer) or decodes_alike(layer, pair.is_mixer, self.embedding)):
+                if is_traceable(layer):
+                    continue
+                if not decodes_alike(layer, pair.is_mixer, block.index, self.embedding):
                     return False
         return True
 

@@ -67,5 +67,5 @@ def _run_recipe(settings: Settings) -> Record:
     if uses_triton and settings.device == "cpu" and not machine.triton_interprets():
         # Triton may be imported already, and then only a new process can have its interpreter.
         return processes.call(_run_recipe, settings, environment={"TRITON_INTERPRET": "1"})
-    plugins.load(settings)
-    return importlib.import_module(f".{settings.recipe}", __package__).run(settings)
+    with plugins.loaded(settings):
+        return importlib.import_module(f".{settings.recipe}", __package__).run(settings)

@@ -32,6 +32,22 @@ EXAMPLES = {
     ),
 }
 FUSED_CASTS = ("kernels.norm=fused", "kernels.swiglu=fused")  # eager ones leave no peaks
+SPARSE = """
+import torch
+from gatefuse.models import register_mlp
+
+@register_mlp("sparse")
+class Sparse(torch.nn.Module):
+    def __init__(self, config, *, ops):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(8))
+
+    def forward(self, x, *, context):
+        y, chosen = torch.zeros_like(x), context.tokens % 8
+        for number in chosen.unique().tolist():
+            y[chosen == number] = self.experts[number](x[chosen == number])
+        return y
+"""
 CPU = "trainer.accelerator=cpu"
 gpu, full = pytest.mark.gpu, pytest.mark.full
 
@@ -57,6 +73,9 @@ def sharded(small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     common = (CPU, "trainer.strategy=fsdp", "train.micro_batch_size=1")
     jobs = [(*arguments_of(n, small), *common, f"run_dir={folder / n}") for n in EXAMPLES]
+    (folder / "sparse.py").write_text(SPARSE)
+    sparse = (*small, *common, f"plugins=[{folder}/sparse.py]", "model.mlps=[sparse]")
+    jobs += [(*sparse, f"trainer.strategy={s}", f"run_dir={folder / s}") for s in ("ddp", "fsdp")]
     assert "refused" not in on_ranks(jobs, folder=folder)
     return folder
 
@@ -90,6 +109,13 @@ def test_example_gets_fp8_muon_fsdp_decoding_and_transformers(name, small, shard
     theirs = AutoModelForCausalLM.from_pretrained(run_dir / "model").to(DEVICE)
     assert_close(theirs(tokens[:, :-1]).logits, logits)
     assert torch.equal(theirs.generate(tokens[:, :9], max_new_tokens=8), tokens)
+
+
+@pytest.mark.xdist_group("examples")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_may_skip_different_experts(small, sharded, strategy):
+    one = train(*small, f"plugins=[{sharded}/sparse.py]", "model.mlps=[sparse]")
+    assert metric(sharded / strategy) == pytest.approx(metric(one), abs=2e-3)
 
 
 @gpu
@@ -146,8 +172,8 @@ def test_added_loss_joins_the_loss_of_transformers_in_training_alone(small):
 def test_value_table_grows_with_a_chat_models_markers_and_needs_token_ids(small):
     arguments = arguments_of("value_table", small)
     base = shutil.copytree(train(*arguments, "train.steps=1") / "model", "base")
-    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    Path("chats.json").write_text(json.dumps([{"messages": turns}] * 40))
+    chats = [{"prompt": f"{number}?", "completion": "yes"} for number in range(40)]
+    Path("chats.json").write_text(json.dumps(chats))
     tuning = ("recipe=finetune", "finetune.task=chat", "data.train=chats.json", "train.steps=1")
     tuned = gatefuse.load(train(*arguments, *tuning, f"checkpoint={base}"), "eager").model
     assert len(tuned.blocks[0].mixer.table.weight) == len(tuned.embedding.weight) > 257

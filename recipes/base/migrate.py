@@ -160,7 +160,11 @@ def _checkpoint(stored: Record) -> Record:
     if stored["format_version"] >= 3:
         return stored
     stored = {"tokenizer": None, "best": None, "fp8": None} | _task(stored)
-    stored |= {"plugins": None, "patches": []}  # they were not recorded
+    stored |= {
+        "plugins": None,
+        "patches": [],
+        "source_digests": ["earlier"],
+    }  # they were not recorded
     stored["settings"] = settings(stored["settings"])
     if stored["format_version"] == 1:
         train, figures = stored["settings"]["train"], stored["metrics"]["figures"]
@@ -240,7 +244,7 @@ def for_model(checkpoint: Record, model: Any) -> Record:
     if fp8:
         peaks = _fp8_peaks(fp8["expected"].tolist(), stored_order, model)
         fp8 = {"peaks": peaks, "overflows": int(fp8["overflows"]), "kernels": fp8["kernels"]}
-    return checkpoint | {"roles": roles, "optimizer": {"state": state, "groups": []}, "fp8": fp8}
+    return checkpoint | {"roles": roles, "optimizer": {"state": state, "rest": {}}, "fp8": fp8}
 
 
 def why_tokens_may_differ(checkpoint: Record) -> str:

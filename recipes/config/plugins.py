@@ -1,8 +1,6 @@
 """`plugins=`: imports the user's files, which register layers, optimisers and backends."""
 
 import contextlib
-import importlib
-import importlib.util
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,10 +15,9 @@ from ...models.config import ModelConfig
 from ...models.registry import MIXERS, MLPS, choices_of
 from ..base import machine
 from ..base.errors import UserError, reason
-from ..base.formats import sha256_of
 from ..base.machine import user_path
 from ..base.terminal import warn
-from . import patches
+from . import importing
 from .settings import OptimizerSettings, Settings
 
 CAPTURE_REMEDY = (
@@ -31,9 +28,7 @@ Factory = TypeVar("Factory", bound=Callable[..., torch.optim.Optimizer])
 # The built-in ones are built in training/optimizer.py.
 OPTIMIZERS = Registry[Any]("optimizer", dict.fromkeys(["adamw", "muon", "tuned"]))
 REGISTRIES: list[Registry[Any]] = [PLUGINS, MIXERS, MLPS, OPTIMIZERS]
-
-_undo_files = contextlib.ExitStack()  # of what the last job's files have registered and patched
-_changing_models: set[str] = set()  # the plugins that act on a model which does not name them
+_loaded: dict[str, importing.Loaded] = {}  # by the entry of `plugins`
 
 
 def register_optimizer(name: str) -> Callable[[Factory], Factory]:
@@ -44,19 +39,27 @@ def register_optimizer(name: str) -> Callable[[Factory], Factory]:
     return OPTIMIZERS.decorator(name)
 
 
+@contextlib.contextmanager
+def loaded(settings: Settings) -> Iterator[None]:
+    """Around a job."""
+    with importing.after_this_job:
+        load(settings)
+        yield
+
+
 def load(settings: Settings) -> None:
     """Every process of a job calls this. What an earlier job's files did is undone."""
-    _undo_files.close()
+    importing.after_this_job.close()
+    importing.before_next_job.close()
     for entry in dict.fromkeys(settings.plugins):
         path = user_path(entry)
         if path.suffix == ".py" and not path.is_file():
             raise UserError(
                 f"plugins: there is no file {entry}; give a .py file or a module's name"
             )
-        is_file = path.suffix == ".py"
-        if is_file or entry not in sys.modules:
-            with blaming(f"plugin {entry}"), _importing_from(path.absolute().parent):
-                _import(entry, is_file)
+        if path.suffix == ".py" or entry not in _loaded:
+            with blaming(f"plugin {entry}"):
+                _loaded[entry] = importing.import_plugin(entry, REGISTRIES)
     for switch, backend in settings.kernels.per_op().items():
         known = offering(switch)
         if backend not in ("fused", "eager", *known):
@@ -67,62 +70,14 @@ def load(settings: Settings) -> None:
             )
 
 
-@contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    before = sys.path
-    sys.path = [*before, str(folder)]  # last, so that it shadows no installed package
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path = before
-
-
-def _import(entry: str, is_file: bool) -> None:
-    imported = set(sys.modules)
-    before = patches.snapshot()
-    known = {registry.kind: dict(registry.origins) for registry in REGISTRIES}
-    try:
-        if is_file:
-            _run_file(user_path(entry))
-        else:
-            importlib.import_module(entry)
-    finally:
-        replaced = patches.replaced_since(before)
-        added = [
-            (registry, name)
-            for registry in REGISTRIES
-            for name, origin in registry.origins.items()
-            if origin is not known[registry.kind].get(name)
-        ]
-        if is_file:
-            _undo_files.callback(patches.undo, replaced)
-            _undo_files.callback(_changing_models.discard, Path(entry).name)
-        for registry, name in added if is_file else []:
-            # A module that the file was the first to import will not run a second time.
-            definer = registry.origins[name].module
-            stays = definer and definer.__name__ not in {*imported, _module_name(entry)}
-            if not stays and name not in known[registry.kind]:
-                _undo_files.callback(registry.remove, name)
-    if replaced or not added:  # with nothing to choose by name, it can only be there to patch
-        _changing_models.add(Path(entry).name)
-
-
-def _module_name(file: str | Path) -> str:
-    return f"gatefuse_plugin_{Path(file).stem}"
-
-
-def _run_file(path: Path) -> None:
-    """Anew for every job, and from its source, so that an edit between two jobs counts."""
-    spec: Any = importlib.util.spec_from_file_location(_module_name(path), path.resolve())
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    _undo_files.callback(sys.modules.pop, spec.name, None)
-    exec(compile(path.read_bytes(), spec.origin, "exec"), vars(module))
+def source_digests(settings: Settings) -> dict[str, str]:
+    """The hash of each loaded plugin's code, by its name."""
+    return {Path(entry).name: _loaded[entry].digest for entry in settings.plugins}
 
 
 def patching(settings: Settings) -> list[str]:
     """The names of the job's plugins without which its model would be another."""
-    return [name for name in source_digests(settings) if name in _changing_models]
+    return [Path(entry).name for entry in settings.plugins if _loaded[entry].patches_models]
 
 
 @contextlib.contextmanager
@@ -157,13 +112,3 @@ def require_registered(model: ModelConfig, optimizer: OptimizerSettings | None =
             OPTIMIZERS.require("optimizer.name", optimizer.name)
     except ValueError as error:
         raise UserError(str(error)) from None
-
-
-def source_digests(settings: Settings) -> dict[str, str]:
-    """The hash of each loaded plugin's file, by its name."""
-    digests = {}
-    for entry in settings.plugins:
-        file = entry if entry.endswith(".py") else sys.modules[entry].__file__
-        if file:
-            digests[Path(entry).name] = sha256_of(user_path(file))[:12]
-    return digests

@@ -36,8 +36,8 @@ def fabric_for(job: Job) -> Iterator[Fabric]:
         if job.micro_batch_size == 1:
             remedy = "set activation_checkpointing=true, or lower train.seq_len"
         raise OutOfMemory(
-            f"out of memory with {job.micro_batch_size} sequences of "
-            f"{job.settings.train.seq_len} tokens a micro-batch: {remedy}"
+            f"out of memory at train.micro_batch_size={job.micro_batch_size} and "
+            f"train.seq_len={job.settings.train.seq_len}: {remedy}"
         ) from None
 
 

@@ -18,7 +18,7 @@ from ..reporting.tables import show
 from ..reporting.tracking import Tracker
 from ..tasks.mixing import MixedBatches, by_source
 from .job import Job
-from .provenance import metadata_of, require_unchanged, stored_summary
+from .provenance import metadata_of, require_unchanged, running_code, stored_summary
 from .state import TrainState
 
 
@@ -41,7 +41,7 @@ class RunLog(contextlib.ExitStack):
         if not self.speaks:
             return
         if self.kept:
-            is_older = self.kept.get("source_digest") != self.metadata["source_digest"]
+            is_older = state.source_digests[-1:] != [running_code()["source_digest"]]
             made_by = ", which other code of gatefuse made" if is_older else ""
             say(f"This run has finished at step {step}, and keeps its results{made_by}")
         else:

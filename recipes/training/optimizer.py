@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -134,26 +133,24 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
 
 
 def state_by_name(model: nn.Module, optimizers: list[Optimizer]) -> Record:
-    """Each weight's state under its name. A plugin may keep state in its groups too."""
+    """Each weight's state under its name, and as `rest` whatever else a plugin's has."""
     names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
-    stored: Record = {"state": {}, "groups": []}
+    stored: Record = {"state": {}, "rest": {}}
     for optimizer in optimizers:
-        weights, own = _weights_of(optimizer), gathered(optimizer.state_dict())
-        stored["state"] |= {names[weights[index]]: each for index, each in own["state"].items()}
+        own = gathered(optimizer.state_dict())
+        for index, weight in enumerate(_weights_of(optimizer)):
+            if index in own["state"]:
+                stored["state"][names[weight]] = own["state"].pop(index)
         if not isinstance(optimizer, AdamW | Muon):
-            stored["groups"] = own["param_groups"]
+            stored["rest"] = own
     return stored
 
 
 def load_state_by_name(model: nn.Module, optimizers: list[Optimizer], stored: Record) -> None:
     names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     for optimizer in optimizers:
-        own: dict[str, Any] = optimizer.state_dict()
-        own["state"] = {
-            index: sharded_like(weight, stored["state"][names[weight]])
-            for index, weight in enumerate(_weights_of(optimizer))
-            if names[weight] in stored["state"]
-        }
-        if not isinstance(optimizer, AdamW | Muon):
-            own["param_groups"] = stored["groups"]
+        own = optimizer.state_dict() if isinstance(optimizer, AdamW | Muon) else stored["rest"]
+        for index, weight in enumerate(_weights_of(optimizer)):
+            if names[weight] in stored["state"]:
+                own["state"][index] = sharded_like(weight, stored["state"][names[weight]])
         optimizer.load_state_dict(own)

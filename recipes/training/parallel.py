@@ -10,6 +10,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy
 from torch import Tensor, distributed, nn
 
+from ...models.promises import is_traceable
 from ..base.errors import UserError
 from ..base.formats import Record
 from ..base.processes import on_stop_signals
@@ -88,7 +89,19 @@ class Shards(Replicas):
         return nullcontext()  # to put off the reduction, a rank would keep whole gradients
 
 
+def _touching_every_weight(layer: nn.Module, inputs: Any, output: Any) -> Any:
+    """A hook. Ranks must reduce the same gradients, also where one has skipped an expert."""
+    trained = [weight for weight in layer.parameters() if weight.requires_grad and weight.numel()]
+    if not (trained and torch.is_grad_enabled()):
+        return output
+    zero = 0 * torch.stack([weight.flatten()[0].float() for weight in trained]).sum()
+    return output + zero if isinstance(output, Tensor) else (output[0] + zero, output[1])
+
+
 def parallel_for(settings: Settings, fabric: Fabric, objective: Objective) -> Replicas:
+    for layer in objective.model.all_layers():
+        if is_distributed(fabric) and not is_traceable(layer):
+            layer.register_forward_hook(_touching_every_weight)
     if settings.trainer.shards:
         return Shards(fabric, objective)
     if settings.cuda_graphs and is_distributed(fabric):

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...kernels import eager, select
 from ...kernels.plugins import PLUGINS, SWITCHES, built_around
 from ...models.check import Inputs, LayerFault, Probe, call_layer
+from ...models.context import takes_context
 from ...models.cuda_graph import refusing_to_wait
 from ...models.precision import DTYPES, autocast
 from ...models.registry import Choice, choices_of
@@ -42,21 +43,25 @@ def checked(job: Job, device: torch.device) -> Job:
 
 def _check_layer(choice: Choice, job: Job, device: torch.device) -> None:
     config, vocab_size = job.settings.model, job.corpus.tokenizer.vocab_size
+    names = config.mixers if choice.is_mixer else config.mlps
+    blocks = [index for index in range(config.layers) if names[index % len(names)] == choice.name]
+    sizes = config.width, vocab_size, job.settings.train.seq_len
     torch.manual_seed(0)
+    faults: list[str] = []
     with blaming(str(choice)):
         layer = choice.build(config, vocab_size, select()).to(device)
-        length = job.settings.train.seq_len
-        probe = Probe(layer, choice.is_mixer, config.width, vocab_size, length, device)
-        try:
-            faults = probe.faults(str(choice))
-        except LayerFault as fault:
-            raise UserError(str(fault)) from None
+        for block in blocks if blocks and takes_context(layer) else [0]:
+            probe = Probe(layer, choice.is_mixer, *sizes, device, block)
+            try:
+                faults += probe.faults(str(choice))
+            except LayerFault as fault:
+                raise UserError(str(fault)) from None
     dtype = DTYPES[job.settings.autocast]
     inputs = Inputs(probe.inputs.x.to(dtype), probe.inputs.tokens, probe.inputs.resets)
     with autocast(device, dtype):
-        _try(str(choice), job, partial(call_layer, layer.train(), choice.is_mixer), inputs)
+        _try(str(choice), job, partial(call_layer, layer.train(), choice.is_mixer, block), inputs)
     if machine.is_first_rank():
-        for each in faults:
+        for each in dict.fromkeys(faults):
             warn(each)
 
 

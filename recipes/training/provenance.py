@@ -50,7 +50,17 @@ def metadata_of(state: TrainState) -> Record:
         "devices": settings.trainer.world_size,
         "peak_flops": hardware.peak_flops(device, settings.precision),
         **running_code(),
+        "source_digest": _as_one(source_digests(state)),
     }
+
+
+def source_digests(state: TrainState) -> list[str]:
+    """Of each version of gatefuse's code that has trained the run."""
+    return list(dict.fromkeys([*state.source_digests, running_code()["source_digest"]]))
+
+
+def _as_one(digests: list[str]) -> str:
+    return digests[0] if len(digests) == 1 else digest(digests)[:12]
 
 
 def _scored_on(job: Job) -> Record:

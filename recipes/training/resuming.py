@@ -43,7 +43,8 @@ def _require_same_plugins(job: Job, checkpoint: Record) -> None:
     settings = job.settings
     layers_are_built_in = all(choice.is_built_in for choice in choices_of(settings.model))
     is_built_in = layers_are_built_in and settings.optimizer.is_built_in
-    changed = set(checkpoint["patches"]) ^ set(patching(settings))
+    changed = set(patching(settings)) - checkpoint["plugins"].keys()
+    changed |= set(checkpoint["patches"]) - job.plugins.keys()
     for name, digest in checkpoint["plugins"].items():
         if digest not in job.plugins.values() and (name in job.plugins or not is_built_in):
             changed.add(name)

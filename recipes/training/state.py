@@ -53,6 +53,7 @@ class TrainState:
         self.model = model
         stored = migrate.for_model(checkpoint, model) if checkpoint else {}
         self.roles = roles_of(model) | stored.get("roles", {})
+        self.source_digests: list[str] = stored.get("source_digests", [])  # of its earlier steps
         self.fp8 = None
         if settings.precision == "fp8":
             only = stored["fp8"]["peaks"] if stored.get("fp8") else None

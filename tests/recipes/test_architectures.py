@@ -55,7 +55,9 @@ def test_evaluates_fine_tunes_and_predicts(small, run_dir):
     assert gatefuse.run(*small, *given)["val_loss"] == pytest.approx(
         metric(run_dir, "val/loss")[-1]
     )
-    Path("a.json").write_text(json.dumps([{"text": word, "label": word} for word in PROMPTS * 9]))
+    Path("a.json").write_text(
+        json.dumps([{"text": word + "." * n, "label": word} for n in range(9) for word in PROMPTS])
+    )
     keys = ("recipe=finetune", f"checkpoint={run_dir}", "data.train=a.json", "optimizer.lr=0.02")
     tuned = train(*small, *keys)
     assert read_config(tuned)["architecture"] == read_config(run_dir)["architecture"]

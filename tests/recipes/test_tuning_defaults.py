@@ -1,4 +1,4 @@
-"""The sequence length of a run that starts from a trained model."""
+"""The defaults of a run that starts from a trained model."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import pytest
 from running import read_config, settings_of, train
 
 
-def test_it_is_the_checkpoints_unless_the_command_a_file_or_a_resumed_run_has_one(small, trained):
+def test_length_is_the_checkpoints_unless_a_command_a_file_or_a_resume_has_one(small, trained):
     start = [each for each in small if "seq_len" not in each] + [f"checkpoint={trained}"]
     assert settings_of(*start).train.seq_len == read_config(trained)["train"]["seq_len"] == 40
     assert settings_of(*start, "train.seq_len=128").train.seq_len == 128
@@ -17,9 +17,7 @@ def test_it_is_the_checkpoints_unless_the_command_a_file_or_a_resumed_run_has_on
     assert settings_of(*start, f"run_dir={run_dir}").train.seq_len == 24
 
 
-def test_chat_is_tuned_at_a_lower_learning_rate_than_pretraining_unless_one_is_given(
-    small, trained
-):
+def test_chat_takes_a_lower_learning_rate_unless_one_is_given(small, trained):
     tuning = (*small, "optimizer=tuned", "recipe=finetune", f"checkpoint={trained}")
     chat = (*tuning, "finetune.task=chat")
     assert settings_of(*chat).optimizer.lr == pytest.approx(settings_of(*tuning).optimizer.lr / 10)

@@ -11,6 +11,7 @@ import torch
 import gatefuse
 from comparison import DEVICE
 from gatefuse.kernels import OP_NAMES
+from gatefuse.models import SwiGLUMLP
 from running import (
     ROOT,
     command,
@@ -136,7 +137,22 @@ def test_fault_is_named_before_a_folder_is_made(small, source):
 
 OPTIMIZERS = """
 from gatefuse import register_optimizer
-register_optimizer("own")(torch.optim.AdamW)
+
+@register_optimizer("own")
+class Counting(torch.optim.AdamW):
+    calls = 0
+    def step(self):
+        self.calls += 1
+        self.state["own"]["step"] = torch.tensor(float(self.calls))
+        super().step()
+        assert self.calls == self.state[self.param_groups[0]["params"][0]]["step"]
+    def state_dict(self):
+        return super().state_dict() | {"calls": self.calls}
+    def load_state_dict(self, stored):
+        assert stored["state"]["own"]["step"] == stored["calls"]
+        self.calls = stored["calls"]
+        super().load_state_dict(stored)
+
 register_optimizer("forgetful")(lambda parameters, lr: torch.optim.SGD(parameters[1:], lr))
 """
 
@@ -173,7 +189,9 @@ SwiGLUMLP.forward = lambda self, x: 9 * forward(self, x)
 
 def test_patch_holds_for_its_own_job_and_its_model_asks_for_it(small):
     plain = metric(train(*small))
+    forward = SwiGLUMLP.forward
     patched = metric(train(*small, plugin(PATCH), "run_dir=run"))
+    assert SwiGLUMLP.forward is forward
     assert patched != plain
     assert metric(train(*small, plugin(PATCH))) == patched
     assert metric(train(*small)) == plain
@@ -187,6 +205,64 @@ def test_patch_holds_for_its_own_job_and_its_model_asks_for_it(small):
     got = gatefuse.run(*evaluation, "checkpoint=run", plugin(PATCH))["val_loss"]
     assert got == pytest.approx(metric(Path("run"), "val/loss")[-1])
     assert "mine.py" in refusal("recipe=export", "checkpoint=run", "run_dir=out", plugin(PATCH))
+
+
+def test_patch_is_asked_for_even_if_a_library_has_a_file_of_its_name(small):
+    Path("layers.py").write_text(PATCH)
+    train(*small, "plugins=[layers.py]", "run_dir=run")
+    assert "give plugins=[layers.py]" in refusal(*small, "recipe=evaluate", "checkpoint=run")
+
+
+def test_module_beside_a_plugin_is_a_part_of_it(small):
+    Path("entry.py").write_text("import beside_it")
+    Path("beside_it.py").write_text(HEADER + "mixer(abs)")
+    for run_dir in ("first", "second"):
+        train(*small, "plugins=[entry.py]", MINE, f"run_dir={run_dir}")
+        assert read_json(Path(run_dir, "model/config.json"))["patches"] == []
+    Path("beside_it.py").write_text(HEADER + "mixer(torch.sin)")
+    assert "entry.py has been edited" in refusal("plugins=[entry.py]", "run_dir=first")
+
+
+LAYERS = """
+@register_mixer("peeks_later_on")
+class Peeking(torch.nn.Module):
+    def __init__(self, config, *, ops):
+        super().__init__()
+    def forward(self, x, resets, state, context):
+        return x.roll(-context.block, 1), None
+
+@register_mlp("drifts")
+class Drifting(torch.nn.Sequential):
+    def __init__(self, config, *, ops):
+        super().__init__(torch.nn.Linear(32, 32, bias=False), torch.nn.ReLU(inplace=True))
+        self.register_buffer("bias", torch.zeros(()))
+    def forward(self, x):
+        y = super().forward(x) + self.bias
+        self.bias += 0.01 * self.training
+        return y
+
+@register_mixer("positions")
+class Positions(torch.nn.Module):
+    def __init__(self, config, *, ops):
+        super().__init__()
+        self.table = torch.nn.Embedding(100, 32)
+    def initial_state(self, batch):
+        return torch.zeros((), dtype=torch.int64, device=self.table.weight.device)
+    def forward(self, x, resets, state):
+        start = 0 if state is None else int(state)
+        return self.table.weight[start:][: x.shape[1]] + x, torch.tensor(start + x.shape[1])
+"""
+
+
+def test_layer_that_sees_a_later_token_only_in_a_later_block_is_refused(small):
+    assert "sees a later token" in refusal(*small, plugin(LAYERS), "model.mixers=[peeks_later_on]")
+
+
+def test_layers_with_a_running_buffer_an_op_in_place_or_a_longest_text_work(small):
+    layers = ("model.mlps=[drifts]", "model.mixers=[positions]", "precision=fp8")
+    loaded = gatefuse.load(train(*small, plugin(LAYERS), *layers))
+    assert loaded.embed(["the gate"]).isfinite().all()
+    assert loaded.model.has_state
 
 
 def test_model_that_was_trained_with_a_plugins_kernel_runs_without_it(small):

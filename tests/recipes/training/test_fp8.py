@@ -91,6 +91,9 @@ def test_overflow_saturates_is_counted_and_moves_the_scale():
         torch.testing.assert_close(layer(1024 * x), gain * usual, rtol=2**-7, atol=1e-4)
         scales.update()
         assert scales.overflows == overflows
+    for _ in range(40):  # as for an expert that gets no token
+        scales.update()
+    torch.testing.assert_close(layer(1024 * x), 1024 * usual, rtol=2**-7, atol=1e-4)
 
 
 @full

@@ -78,7 +78,9 @@ def test_each_strategy_trains_and_resumes_as_one_device_does(cpu, optimizer):
 @INTERPRETS
 @pytest.mark.full
 def test_fsdp_serves_the_other_keys_of_a_run(cpu, trained):
-    Path("a.csv").write_text("text,label\n" + "a gate,x\nscan,y\n" * 40)
+    Path("a.csv").write_text(
+        "text,label\n" + "".join(f"a gate {n},x\nscan {n},y\n" for n in range(40))
+    )
     tuning = (
         "recipe=finetune",
         "data.train=a.csv",

@@ -15,6 +15,7 @@ from comparison import DEVICE
 from gatefuse.models.states import map_tensors
 from gatefuse.recipes.folders.owning import owned
 from gatefuse.recipes.tasks.objective import Objective
+from gatefuse.recipes.training import provenance
 from running import (
     command,
     json_lines,
@@ -244,6 +245,12 @@ def test_byte_tokenizer_repeats_its_bits_on_thousands_of_tokens(small, graphs):
     arguments += ("train.batch_size=64", "train.seq_len=256", "model.width=256")
     assert_same_run(train(*arguments), train(*arguments))
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_run_that_is_resumed_under_other_code_claims_neither_alone(small, monkeypatch):
+    first = gatefuse.run(*small, "run_dir=run")["source_digest"]
+    monkeypatch.setitem(provenance.running_code(), "source_digest", "other")
+    assert gatefuse.run("run_dir=run", "train.steps=7")["source_digest"] not in (first, "other")
 
 
 def test_resume_takes_its_own_checkpoint_by_any_path_and_refuses_another(small, trained):

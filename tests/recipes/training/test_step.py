@@ -117,7 +117,15 @@ def test_learning_rate_warms_up_then_decays_to_its_floor(schedule):
     assert statistics.median(rates[9:]) == pytest.approx(1.1 if schedule == "cosine" else 2.0)
 
 
-def test_mfu_needs_a_known_card():
+@pytest.mark.parametrize(
+    "name",
+    ["Tesla T4", "NVIDIA A10", "NVIDIA GH200 480GB", *(f"NVIDIA GeForce RTX {n}090" for n in "35")],
+)
+def test_common_gpus_have_a_peak_for_mfu(name):
+    assert 6e13 < hardware.peak_flops(name, "fp16") < 1e15
+
+
+def test_mfu_needs_a_known_gpu():
     assert hardware.peak_flops("NVIDIA H100 80GB HBM3", "bf16") == 989e12
     assert hardware.peak_flops("NVIDIA H100 of the future", "bf16") is None
 
