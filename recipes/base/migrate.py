@@ -160,11 +160,7 @@ def _checkpoint(stored: Record) -> Record:
     if stored["format_version"] >= 3:
         return stored
     stored = {"tokenizer": None, "best": None, "fp8": None} | _task(stored)
-    stored |= {
-        "plugins": None,
-        "patches": [],
-        "source_digests": ["earlier"],
-    }  # they were not recorded
+    stored |= {"plugins": None, "patches": [], "source_digests": ["earlier"]}  # not recorded
     stored["settings"] = settings(stored["settings"])
     if stored["format_version"] == 1:
         train, figures = stored["settings"]["train"], stored["metrics"]["figures"]

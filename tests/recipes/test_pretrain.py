@@ -103,7 +103,9 @@ def test_lack_of_memory_points_to_the_micro_batch_and_fails_the_wandb_run(small,
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(Objective, "forward", too_large)
-    assert "train.micro_batch_size" in refusal(*small, "wandb.mode=offline", "run_dir=run")
+    assert "train.micro_batch_size" in refusal(
+        *small, "train.micro_batch_size=4", "wandb.mode=offline", "run_dir=run"
+    )
     assert [run["exit_code"] for run in wandb_runs(Path("run"))] == [1]
 
 
