@@ -111,7 +111,7 @@ def choose(documents: Iterable[Document], fraction: float, has_classes: bool, na
     keys = _stratified(labels) if has_classes else sorted(sizes)[:-1]
     if not keys:
         raise UserError(
-            f"{name} has {len(sizes):,} different texts, too few to hold one out"
+            f"{name} has too few different texts ({len(sizes):,}) to hold one out"
             f"{' and keep every class' if has_classes else ''}: add texts, or name separate "
             "validation data"
         )

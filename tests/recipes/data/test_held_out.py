@@ -112,7 +112,7 @@ def test_a_few_repeated_texts_leave_every_class_in_training_or_are_refused():
     keys = {"label_column": "label", "task": "classify"}
     lines("all/a.jsonl", ["good"] * 99, label="a")
     lines("all/b.jsonl", ["bad"] * 99, label="b")
-    with pytest.raises(gatefuse.UserError, match="2 different texts, too few to hold one out"):
+    with pytest.raises(gatefuse.UserError, match=r"too few different texts \(2\) to hold one out"):
         corpus_of("all", **keys)
     lines("all/c.jsonl", ["awful"] * 99, label="b")
     corpus = corpus_of("all", **keys)

@@ -164,7 +164,8 @@ def test_a_mixture_is_swept_compared_evaluated_and_ablated(mixed, arms_in_this_p
 def test_a_classifier_learns_the_labels_of_every_source(mixed):
     rows = "".join(f"a gate {n},this\na scan {n},that\n" for n in range(20))
     Path("a.csv").write_text("text,label\n" + rows)
-    Path("b.jsonl").write_text((json.dumps({"text": "slowly", "kind": "other"}) + "\n") * 40)
+    others = [json.dumps({"text": f"slowly {n}", "kind": "other"}) for n in range(40)]
+    Path("b.jsonl").write_text("\n".join(others))
     summary = gatefuse.run(
         *mixed,
         "recipe=finetune",
