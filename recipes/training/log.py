@@ -41,7 +41,7 @@ class RunLog(contextlib.ExitStack):
         if not self.speaks:
             return
         if self.kept:
-            is_older = state.source_digests[-1:] != [running_code()["source_digest"]]
+            is_older = self.kept.get("source_digest") != running_code()["source_digest"]
             made_by = ", which other code of gatefuse made" if is_older else ""
             say(f"This run has finished at step {step}, and keeps its results{made_by}")
         else:
