@@ -70,7 +70,7 @@ class Objective(nn.Module):
         if self.model.is_traceable and not self.is_sharded:
             weights = [weight for weight in self.parameters() if weight.requires_grad]
             self.model.ops.compile_ahead(
-                lambda: torch.autograd.grad(self.forward(batch, batch)[0], weights)
+                lambda: torch.autograd.grad(self.losses(batch, "sum"), weights, allow_unused=True)
             )
 
     @torch.no_grad()

@@ -7,6 +7,8 @@ from pathlib import Path
 import jinja2
 import numpy as np
 import pytest
+import transformers
+from packaging.version import Version
 from transformers import AutoTokenizer
 
 import gatefuse
@@ -18,6 +20,7 @@ from gatefuse.recipes.tasks.chat import Chat
 from preparing import corpus_of
 from tokenizer_families import CHAT_FAMILIES
 
+MASKS_PAST_DROPPED_SPACES = Version(transformers.__version__) >= Version("5.27")
 WORDS = [
     "a",
     "the",
@@ -78,7 +81,8 @@ def test_template_gives_the_ids_and_the_targets_of_training(family):
         tokens, targets = documents.example(number, documents.tokens(number))
         got = tokenizer.apply_chat_template(talk, return_assistant_tokens_mask=True)
         assert got["input_ids"] == tokens.tolist(), talk
-        assert np.array_equal(got["assistant_masks"][1:], targets[:-1] != -100), talk
+        if family != "word_piece" or MASKS_PAST_DROPPED_SPACES:
+            assert np.array_equal(got["assistant_masks"][1:], targets[:-1] != -100), talk
 
 
 @pytest.mark.parametrize("family", CHAT_FAMILIES)

@@ -76,7 +76,7 @@ class Text:
         return Choice({key: Tail(*tail) for key, tail in listed}, below)
 
     def held_out(self) -> HeldOut:
-        """It depends on this source alone, so a source is scored alike in any mixture."""
+        """It depends on this source alone, so a source holds out the same in any mixture."""
         if "valid" in self.sources:
             return dict.fromkeys(self.keys(self.sources["valid"]).tolist(), WHOLE)
         listed, below = self._choice()

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import gatefuse
@@ -58,7 +58,13 @@ SOURCE = st.fixed_dictionaries(
 )
 
 
+PLAIN = {"kind": "lf", "seed": 0, "has_valid": False, "valid_fraction": 0.02, "max_tokens": None}
+
+
 @settings(max_examples=30)
+@example(
+    [PLAIN, PLAIN | {"valid_fraction": 0.1, "max_tokens": 3000}, PLAIN | {"has_valid": True}], 120
+)
 @given(st.lists(SOURCE, min_size=1, max_size=3), st.sampled_from([120, 2000]))
 def test_no_source_trains_on_a_document_that_any_source_holds_out(drawn, sample):
     sources = {}
@@ -82,7 +88,13 @@ def test_no_source_trains_on_a_document_that_any_source_holds_out(drawn, sample)
         for name, corpus in corpora.items():
             assert not held_out & whole & set(texts_in(corpus.train))
             assert texts_in(corpus.train) and texts_in(corpus.valid)
-            assert mixture(alone=sources[name])["alone"].scored_text == corpus.scored_text
+            alone = mixture(alone=sources[name])["alone"]
+            if sources[name]["max_tokens"]:  # with copies left out, it reads further to fill up
+                assert np.array_equal(
+                    corpus.valid.tokens[: len(alone.valid.tokens)], alone.valid.tokens[:]
+                )
+            else:
+                assert alone.scored_text == corpus.scored_text
 
 
 @given(st.permutations(range(150)), st.integers(0, 150))
