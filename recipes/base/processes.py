@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,8 @@ def call(
             start_new_session=True,  # so that a Ctrl-C arrives once, through this process
         )
         with child, on_stop_signals(_passing_on(child.stdin)):
-            child.wait()
+            while child.poll() is None:  # a blocking wait can sleep through a signal
+                time.sleep(0.05)
         files = sorted(Path(folder).glob("*.outcome"))
         outcomes = [pickle.loads(file.read_bytes()) for file in files]
         errors = [each for each in outcomes if isinstance(each, BaseException)]

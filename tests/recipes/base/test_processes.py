@@ -53,7 +53,8 @@ def test_second_ctrl_c_does_not_wait_for_a_child_that_puts_off_the_first():
 import os, signal, time
 signal.signal(signal.SIGINT, lambda *_: os.kill(os.getppid(), 2))
 os.kill(os.getppid(), signal.SIGINT)
-time.sleep(60)
+for _ in range(1200):  # one long sleep can begin between a signal and its handler
+    time.sleep(0.05)
 open("finished", "w")
 """
     with pytest.raises(KeyboardInterrupt):
