@@ -18,7 +18,7 @@ from ..base.errors import UserError, reason
 from ..base.machine import user_path
 from ..base.terminal import warn
 from . import importing
-from .settings import OptimizerSettings, Settings
+from .settings import BUILT_IN_OPTIMIZERS, OptimizerSettings, Settings
 
 CAPTURE_REMEDY = (
     "A CUDA graph cannot hold code that waits for the GPU, such as .item() or a shape that "
@@ -26,7 +26,7 @@ CAPTURE_REMEDY = (
 )
 Factory = TypeVar("Factory", bound=Callable[..., torch.optim.Optimizer])
 # The built-in ones are built in training/optimizer.py.
-OPTIMIZERS = Registry[Any]("optimizer", dict.fromkeys(["adamw", "muon", "tuned"]))
+OPTIMIZERS = Registry[Any]("optimizer", dict.fromkeys(BUILT_IN_OPTIMIZERS))
 REGISTRIES: list[Registry[Any]] = [PLUGINS, MIXERS, MLPS, OPTIMIZERS]
 _loaded: dict[str, importing.Loaded] = {}  # by the entry of `plugins`
 

@@ -47,6 +47,7 @@ BUDGETS = ("train.steps", "train.tokens", "train.epochs", "train.seconds")
 MOST_STEPS = 10**9
 SOURCE_KINDS = ("stdlib", "files", "hub", "tokens")
 TRAINING_RECIPES = ("pretrain", "finetune")
+BUILT_IN_OPTIMIZERS = ("adamw", "muon", "tuned")
 NOT_A_KEY = {"omegaconf_ignore": True}
 
 EVERY_RECIPE = read_by(*packaged_options("recipe"))
@@ -146,7 +147,7 @@ class OptimizerSettings:
 
     @property
     def is_built_in(self) -> bool:
-        return self.name in ("adamw", "muon", "tuned")
+        return self.name in BUILT_IN_OPTIMIZERS
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from ..data.tokens.tokenizer import Tokenizer
 from . import checkpoints
 from .run import RunFolder
 
+MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja")
 CHAT_LR = 6e-4  # a higher one makes a model forget its pretraining; see docs/using.md
 
 

@@ -14,7 +14,7 @@ from .metrics import Metrics, Step, is_due
 from .micro_batch import with_largest_micro_batch
 from .parallel import require_agreement, stop_signal
 from .profiling import Profiler
-from .provenance import source_digests
+from .provenance import code_that_trained
 from .resuming import starting_point
 from .state import TrainState, initial_model
 
@@ -100,6 +100,6 @@ def _save_model(state: TrainState, name: str) -> None:
 
 def _save_checkpoint(state: TrainState, metrics: Metrics) -> None:
     content = state.state_dict()
-    content |= {"metrics": metrics.state_dict(), "source_digests": source_digests(state)}
+    content |= {"metrics": metrics.state_dict(), "source_digests": code_that_trained(state)}
     if state.fabric.is_global_zero:
         checkpoints.save(state.job.folder, content, state.settings.train.keep_checkpoints)

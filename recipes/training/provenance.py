@@ -50,11 +50,11 @@ def metadata_of(state: TrainState) -> Record:
         "devices": settings.trainer.world_size,
         "peak_flops": hardware.peak_flops(device, settings.precision),
         **running_code(),
-        "source_digest": _as_one(source_digests(state)),
+        "source_digest": _as_one(code_that_trained(state)),
     }
 
 
-def source_digests(state: TrainState) -> list[str]:
+def code_that_trained(state: TrainState) -> list[str]:
     """Of each version of gatefuse's code that has trained the run."""
     return list(dict.fromkeys([*state.source_digests, running_code()["source_digest"]]))
 

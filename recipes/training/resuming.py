@@ -12,10 +12,9 @@ from ..config.arguments import for_shell
 from ..config.plugins import patching
 from ..config.stored import changes_since
 from ..folders import checkpoints
+from ..folders.model import MODEL_FILES
 from .job import Job
 from .parallel import require_agreement
-
-MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja")
 
 
 def starting_point(job: Job, fabric: Fabric) -> tuple[Record | None, Record]:
