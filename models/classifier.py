@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels import Ops
 from .config import ModelConfig
-from .language_model import IGNORED, LanguageModel
+from .language_model import IGNORED, Batch, LanguageModel
 from .layers import linear
 from .roles import record_roles, set_role
 
@@ -37,9 +37,8 @@ class Classifier(LanguageModel):
         starts = torch.zeros_like(time) if resets is None else (time * resets).cummax(1).values
         return self.ops.segment_mean(hidden, starts, (time + 1 - starts) * lasts)
 
-    def task_loss(
-        self, hidden: Tensor, targets: Tensor, resets: Tensor | None, reduction: str
-    ) -> Tensor:
+    def task_loss(self, hidden: Tensor, batch: Batch, reduction: str) -> Tensor:
+        targets, resets = batch.targets, batch.resets
         means = self._pooled(hidden, targets != IGNORED, resets)
         smoothing = {"label_smoothing": self.label_smoothing} if self.label_smoothing else {}
         return self.cross_entropy(means, self.head.weight, targets, reduction, **smoothing)
@@ -47,7 +46,7 @@ class Classifier(LanguageModel):
     def loss_of_guessing(self) -> float:
         return math.log(self.head.out_features)
 
-    def head_flops(self) -> float:
+    def head_flops(self, seq_len: int, classes: int | None = None) -> float:
         return 0  # once a document
 
 
@@ -60,9 +59,8 @@ class _DenseHead(Classifier):
     def count_targets(self, targets: Tensor) -> Tensor:
         return (~targets[..., 0].isnan()).sum()
 
-    def task_loss(
-        self, hidden: Tensor, targets: Tensor, resets: Tensor | None, reduction: str
-    ) -> Tensor:
+    def task_loss(self, hidden: Tensor, batch: Batch, reduction: str) -> Tensor:
+        targets, resets = batch.targets, batch.resets
         lasts = ~targets[..., 0].isnan()
         means = self._pooled(hidden, lasts, resets).to(self.head.weight.dtype)
         with torch.autocast(means.device.type, enabled=False):  # 16 bits would round a prediction

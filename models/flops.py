@@ -7,7 +7,8 @@ from .roles import roles_of
 
 
 def flops_per_token(model: LanguageModel, seq_len: int) -> float:
-    return model.head_flops() + sum(_of_layer(layer, seq_len) for layer in model.all_layers())
+    layers = sum(_of_layer(layer, seq_len) for layer in model.all_layers())
+    return model.head_flops(seq_len) + layers
 
 
 def _of_layer(layer: nn.Module, seq_len: int) -> float:

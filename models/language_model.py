@@ -17,6 +17,13 @@ from .trunk import Trunk
 IGNORED = -100  # a target that is not scored
 
 
+class Batch(NamedTuple):
+    tokens: Tensor
+    targets: Tensor
+    resets: Tensor | None
+    classes: Tensor | None = None  # see `LanguageModel.losses`
+
+
 class Losses(NamedTuple):
     task: Tensor  # of the targets, reduced as asked; all that validation scores
     added: dict[str, Tensor]  # further terms to train on, each a mean over the tokens
@@ -60,20 +67,32 @@ class LanguageModel(Trunk):
     def logits(self, hidden: Tensor) -> Tensor:
         return F.linear(hidden, self.embedding.weight)
 
-    def task_loss(
-        self, hidden: Tensor, targets: Tensor, resets: Tensor | None, reduction: str
-    ) -> Tensor:
-        return self.cross_entropy(hidden, self.embedding.weight, targets, reduction)
+    def task_loss(self, hidden: Tensor, batch: Batch, reduction: str) -> Tensor:
+        weight, targets = self.embedding.weight, batch.targets
+        if batch.classes is not None:
+            weight = weight.index_select(0, batch.classes)
+            rows = torch.searchsorted(batch.classes, targets.contiguous())
+            targets = torch.where(targets == IGNORED, targets, rows)
+        return self.cross_entropy(hidden, weight, targets, reduction)
 
     def count_targets(self, targets: Tensor) -> Tensor:
         return (targets != IGNORED).sum()
 
     def losses(
-        self, tokens: Tensor, targets: Tensor, resets: Tensor | None = None, reduction: str = "mean"
+        self,
+        tokens: Tensor,
+        targets: Tensor,
+        resets: Tensor | None = None,
+        reduction: str = "mean",
+        classes: Tensor | None = None,
     ) -> Losses:
-        """The terms of the loss, by name."""
+        """The terms of the loss, by name.
+
+        With `classes`, the softmax is over those ids alone. They are sorted and distinct, and
+        every target is among them.
+        """
         reading = self.read(tokens, resets)
-        task = self.task_loss(reading.hidden, targets, resets, reduction)
+        task = self.task_loss(reading.hidden, Batch(tokens, targets, resets, classes), reduction)
         return Losses(task, reading.report.summed_losses(), reading.report.mean_logs())
 
     def loss(
@@ -92,10 +111,10 @@ class LanguageModel(Trunk):
     def loss_of_guessing(self) -> float:
         return math.log(self.embedding.num_embeddings)
 
-    def head_flops(self) -> float:
-        """Of a token's forward and backward pass."""
-        weight = self.embedding.weight
-        return (6 if weight.requires_grad else 2) * weight.numel()
+    def head_flops(self, seq_len: int, classes: int | None = None) -> float:
+        """Of a token's forward and backward pass, which scores so many `classes`, or else all."""
+        scored = (classes or self.embedding.num_embeddings) * self.config.width
+        return (6 if self.embedding.weight.requires_grad else 2) * scored
 
     def compile_layers(self) -> None:
         """Apply `torch.compile` to each layer and to the loss, in place.
