@@ -15,7 +15,7 @@ OP_NAMES = tuple(SWITCHES)
 COMPOSITES = {
     "scan": ["packed_scan", "fp8_recurrence"],
     "swiglu": ["swiglu_mlp", "fp8_mlp"],
-    "loss": ["fp8_loss"],
+    "loss": ["mixture_loss", "fp8_loss"],
     "softmax": ["pooled_step"],
     "norm": ["qk_norm", "fp8_norm", "fp8_linear"],
     "optimizer": ["adamw_step", "nesterov", "orthogonalised", "descend"],
@@ -42,6 +42,7 @@ class Ops:
     # The composites, which are not a stable interface.
     packed_scan: Callable[..., tuple[Tensor, Tensor]]
     swiglu_mlp: Callable[..., Tensor]
+    mixture_loss: Callable[..., Tensor]
     qk_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
     pooled_step: Callable[..., tuple[Tensor, Tensor]]
     fp8_norm: Callable[..., tuple[Any, Tensor]]

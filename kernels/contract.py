@@ -134,6 +134,11 @@ def check_linear_cross_entropy(
     _check_loss_options(reduction, label_smoothing, z_loss)
 
 
+def check_other(other: Tensor, target: Tensor) -> None:
+    dtypes = (torch.float32, torch.float64)
+    check_tensor("other", other, dtypes=dtypes, shape=target.shape, device_of=target)
+
+
 def check_mean_pool(x: Tensor, chunk_size: int | None, cu_seqlens: Tensor | None) -> None:
     check_tensor("x", x)
     _require_shape(x.ndim >= 2, "x", x, "[batch, time, ...]")

@@ -28,6 +28,7 @@ from .tokens import (
     rope_table,
     score_scale,
     sequence_segments,
+    sum_mixture,
 )
 
 __all__ = [
@@ -474,6 +475,21 @@ def swiglu_mlp(
     return F.linear(activation(F.linear(x, up_weight)), down_weight)
 
 
+def mixture_loss(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    other: Tensor,
+    loss: Callable[..., Tensor] = linear_cross_entropy,
+) -> Tensor:
+    """The sum of `-log(p + exp(other))`, where `p` is the softmax's probability of the target.
+
+    `other` is shaped like `target`, and may be `-inf`. A target of -100 is ignored.
+    """
+    contract.check_other(other, target)
+    return sum_mixture(loss(x, weight, target, reduction="none"), target, other)
+
+
 def fp8_norm(
     x: Tensor,
     residual: Tensor | None,
@@ -507,10 +523,15 @@ def fp8_loss(
     weight: Tensor,
     target: Tensor,
     sites: Sequence[Tensor],
+    other: Tensor | None = None,
     loss: Callable[..., Tensor] = cross_entropy,
 ) -> Tensor:
-    """The sum of `linear_cross_entropy`."""
-    return loss(_eager_fp8.fp8_logits(x, weight, sites), target, reduction="sum")
+    """The sum of `linear_cross_entropy` or, with `other`, `mixture_loss`."""
+    logits = _eager_fp8.fp8_logits(x, weight, sites)
+    if other is None:
+        return loss(logits, target, reduction="sum")
+    contract.check_other(other, target)
+    return sum_mixture(loss(logits, target, reduction="none"), target, other)
 
 
 def qk_norm(

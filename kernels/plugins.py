@@ -73,6 +73,9 @@ def built_around(own: Functions) -> Functions:
         built.setdefault(
             "linear_cross_entropy", functools.partial(_on_logits, own["cross_entropy"])
         )
+    if "linear_cross_entropy" in built:
+        loss = built["linear_cross_entropy"]
+        built["mixture_loss"] = functools.partial(eager.mixture_loss, loss=loss)
     return built
 
 
@@ -98,10 +101,17 @@ def _on_linear_scan(
 
 
 def _without_sites(
-    loss: Callable[..., Tensor], x: Tensor, weight: Tensor, target: Tensor, sites: Any
+    loss: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    sites: Any,
+    other: Tensor | None = None,
 ) -> Tensor:
     """A plugin's loss that holds its own matmul keeps it out of fp8."""
-    return loss(x, weight, target, reduction="sum")
+    if other is None:
+        return loss(x, weight, target, reduction="sum")
+    return eager.mixture_loss(x, weight, target, other, loss)
 
 
 def _on_logits(

@@ -1,10 +1,13 @@
 """Index arithmetic and loss reductions that both backends share."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from .contract import accumulator
 
+IGNORED = -100  # the target that the composites do not score
 QK_EPS = 1e-6
 ROPE_BASE = 1e4
 CLASS_MULTIPLE = 64  # matmuls are several times slower at a size such as 50,257
@@ -87,3 +90,8 @@ def reduce_losses(losses: Tensor, target: Tensor, ignore_index: int, reduction: 
     if reduction == "sum":
         return losses.sum()
     return losses.sum() / count_valid(target, ignore_index)
+
+
+def sum_mixture(losses: Tensor, target: Tensor, other: Tensor) -> Tensor:
+    """The sum of `-logaddexp(-losses, other)`. An ignored target, whose loss is 0, adds nothing."""
+    return -torch.logaddexp(-losses, other.masked_fill(target == IGNORED, -math.inf)).sum()

@@ -8,6 +8,7 @@ from ._fp8 import fp8_norm as fp8_norm
 from ._fp8 import fp8_recurrence as fp8_recurrence
 from ._launch import compile_ahead as compile_ahead
 from ._linear_cross_entropy import linear_cross_entropy
+from ._linear_cross_entropy import mixture_loss as mixture_loss
 from ._mean_pool import mean_pool, segment_mean
 from ._mlp import swiglu_mlp as swiglu_mlp
 from ._newton_schulz import orthogonalised as orthogonalised

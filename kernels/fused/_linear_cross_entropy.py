@@ -8,6 +8,7 @@ chunk, and only scaled in the backward pass: three matmuls in all. Per-token los
 logits in the backward pass. dW accumulates in fp32 inside the matmul.
 
 Each chunk's G comes from `_loss_epilogue.py` where that applies, or from `_cross_entropy.py`.
+`mixture_loss` only scales its rows, as `_mixture.py` says.
 """
 
 from typing import Any
@@ -18,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import contract
-from ..tokens import CLASS_MULTIPLE, count_valid
+from ..tokens import CLASS_MULTIPLE, IGNORED, count_valid
 from ._cross_entropy import CrossEntropyLauncher
 from ._device_functions import block_offsets, load, store
 from ._launch import (
@@ -33,9 +34,11 @@ from ._launch import (
 )
 from ._loss_epilogue import exp_logits
 from ._matmul import matmul_accumulate, tma_aligned
+from ._mixture import mix_in_place, mixture_of
 
 BUFFER_BYTES = 800 * 2**20
 MIN_CHUNKS = 4  # so that a small problem, too, holds only a part of its logits
+MODEST_BYTES = 256 * 2**20  # of logits, which a composite holds whole to save launches
 FP16_GRAD_SCALE = 256.0  # lifts probabilities near 1/classes out of fp16's subnormal range
 
 
@@ -81,10 +84,13 @@ def scale_rows(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return y
 
 
-def chunk_rows(rows: int, row_bytes: int) -> int:
+def chunk_rows(rows: int, row_bytes: int, is_composite: bool = False) -> int:
     """Rows per chunk: near-equal chunks that fit the buffer, in whole matmul tiles."""
     max_rows = max(BUFFER_BYTES // row_bytes // 128, 1) * 128
-    chunks = max(cdiv(rows, max_rows), MIN_CHUNKS)
+    min_chunks = MIN_CHUNKS
+    if is_composite:
+        min_chunks = min(cdiv(rows * row_bytes, MODEST_BYTES), MIN_CHUNKS)
+    chunks = max(cdiv(rows, max_rows), min_chunks, 1)
     tiles = cdiv(cdiv(rows, chunks), 128)
     return max(tiles, 1) * 128
 
@@ -100,8 +106,13 @@ def _padded(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _outputs(
-    x: Tensor, weight: Tensor, x_needs_grad: bool, weight_needs_grad: bool, *_: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x: Tensor,
+    weight: Tensor,
+    other: Tensor | None,
+    x_needs_grad: bool,
+    weight_needs_grad: bool,
+    *_: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     rows, width = x.shape
     classes = weight.shape[0]
     acc_dtype = contract.accumulator(x.dtype)
@@ -110,13 +121,15 @@ def _outputs(
     row_scale = x.new_empty(rows, dtype=acc_dtype)
     d_x = x.new_empty((rows if x_needs_grad else 0, width), dtype=acc_dtype)
     d_weight = x.new_empty((padded if weight_needs_grad else 0, width), dtype=acc_dtype)
-    return losses, row_scale, d_x, d_weight
+    d_other = x.new_empty(0 if other is None else rows, dtype=acc_dtype)
+    return losses, row_scale, d_x, d_weight, d_other
 
 
 @custom_op
 def _chunked_loss(
     x: Tensor,
     weight: Tensor,
+    other: Tensor | None,
     x_needs_grad: bool,
     weight_needs_grad: bool,
     target: Tensor,
@@ -124,12 +137,18 @@ def _chunked_loss(
     ignore_index: int,
     smoothing: float,
     z_loss: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The losses; a scale per row, and dx still to be multiplied by it; dW with padding rows."""
-    losses, row_scale, d_x, d_weight = _outputs(x, weight, x_needs_grad, weight_needs_grad)
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The losses; a scale per row, and dx still to be multiplied by it; dW with padding rows.
+
+    The last result is each loss's derivative by its `other`, which `d_losses` does not scale.
+    """
+    needs_grad = (x_needs_grad, weight_needs_grad)
+    losses, row_scale, d_x, d_weight, d_other = _outputs(x, weight, other, *needs_grad)
     rows, width = x.shape
     classes = len(weight)
     weight, target = _padded(weight, x.dtype), target.contiguous()
+    if other is not None:
+        other = other.to(losses.dtype).contiguous()
     plain = x.dtype == torch.bfloat16 and smoothing == 0 and z_loss == 0
     in_epilogue = plain and width > 0 and width % 8 == 0 and is_hopper(x.device)
     if in_epilogue:
@@ -139,31 +158,34 @@ def _chunked_loss(
     if rows == 0:
         d_weight.zero_()
 
-    size = chunk_rows(rows, len(weight) * x.itemsize)
+    size = chunk_rows(rows, len(weight) * x.itemsize, is_composite=other is not None)
     buffer = x.new_empty(min(size, rows), len(weight))
     for first in range(0, rows, size):
         chunk = slice(first, first + size)
-        x_chunk = x[chunk]
+        x_chunk, labels, grad_out = x[chunk], target[chunk], d_losses[chunk]
+        mixture = mixture_of(other, d_other, chunk)
         g = buffer[: len(x_chunk)]
         if in_epilogue:
             outputs = {"p": g, "losses": losses[chunk], "row_scale": row_scale[chunk]}
             exp_logits(
-                x_chunk, weight, target[chunk], d_losses[chunk], classes, ignore_index, **outputs
+                x_chunk, weight, labels, grad_out, classes, ignore_index, **outputs, mixture=mixture
             )
         else:
             torch.mm(x_chunk, weight.T, out=g)
-            loss = CrossEntropyLauncher(g, target[chunk], classes, ignore_index, smoothing, z_loss)
+            loss = CrossEntropyLauncher(g, labels, classes, ignore_index, smoothing, z_loss)
             stats = losses.new_empty(len(x_chunk), 2)
             loss.forward(losses[chunk], stats)
+            if mixture is not None:
+                grad_out = grad_out * mix_in_place(losses[chunk], mixture, labels == ignore_index)
             if x_needs_grad or weight_needs_grad:
-                loss.backward(stats, d_losses[chunk], g)
+                loss.backward(stats, grad_out, g)
         if x_needs_grad:
             matmul_accumulate(g, weight, out=d_x[chunk])
         if weight_needs_grad:
             if in_epilogue:
                 x_chunk = scale_rows(x_chunk, row_scale[chunk], x.dtype)
             matmul_accumulate(g.T, x_chunk, out=d_weight, accumulate=first > 0)
-    return losses, row_scale, d_x, d_weight
+    return losses, row_scale, d_x, d_weight, d_other
 
 
 scale_rows.register_fake(_scaled)
@@ -172,14 +194,12 @@ _chunked_loss.register_fake(_outputs)
 
 def _scale_gradients(
     ctx: Any, row_scale: Tensor, d_x: Tensor, d_weight: Tensor, factor: Tensor
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor | None, Tensor | None]:
     x_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
     x_dtype, weight_dtype, classes = ctx.input_meta
     return (
         scale_rows(d_x, row_scale * factor, x_dtype) if x_needs_grad else None,
         scale_rows(d_weight[:classes], factor, weight_dtype) if weight_needs_grad else None,
-        None,
-        None,
     )
 
 
@@ -190,13 +210,18 @@ def _uniform(x: Tensor, value: float) -> Tensor:
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, target: Tensor, options: tuple[int, float, float]
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        options: tuple[int, float, float],
+        other: Tensor | None,
     ) -> Tensor:
         ctx.grad_scale = FP16_GRAD_SCALE if x.dtype == torch.float16 else 1.0
         ctx.input_meta = (x.dtype, weight.dtype, weight.shape[0])
         needs_grad = (x.requires_grad, weight.requires_grad)
         losses, *gradients = _chunked_loss(
-            x, weight, *needs_grad, target, _uniform(x, ctx.grad_scale), *options
+            x, weight, other, *needs_grad, target, _uniform(x, ctx.grad_scale), *options
         )
         ctx.save_for_backward(*gradients)
         return losses.sum()
@@ -204,8 +229,11 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        row_scale, d_x, d_weight = ctx.saved_tensors
-        return _scale_gradients(ctx, row_scale, d_x, d_weight, d_total / ctx.grad_scale)
+        row_scale, d_x, d_weight, d_other = ctx.saved_tensors
+        factor = d_total if ctx.grad_scale == 1 else d_total / ctx.grad_scale
+        d_x, d_weight = _scale_gradients(ctx, row_scale, d_x, d_weight, factor)
+        d_other = d_other * d_total if ctx.needs_input_grad[4] else None
+        return d_x, d_weight, None, None, d_other
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -217,17 +245,25 @@ class _TokenLosses(torch.autograd.Function):
         ctx.input_meta = (x.dtype, weight.dtype, weight.shape[0])
         ctx.save_for_backward(x, weight, target)
         needs_grad = (False, False)
-        losses, *_ = _chunked_loss(x, weight, *needs_grad, target, _uniform(x, 1.0), *options)
+        losses, *_ = _chunked_loss(x, weight, None, *needs_grad, target, _uniform(x, 1.0), *options)
         return losses
 
     @staticmethod
     def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, target = ctx.saved_tensors
         needs_grad = ctx.needs_input_grad[:2]
-        _, row_scale, d_x, d_weight = _chunked_loss(
-            x, weight, *needs_grad, target, d_losses, *ctx.options
+        _, row_scale, d_x, d_weight, _ = _chunked_loss(
+            x, weight, None, *needs_grad, target, d_losses, *ctx.options
         )
-        return _scale_gradients(ctx, row_scale, d_x, d_weight, d_losses.new_ones(()))
+        return *_scale_gradients(ctx, row_scale, d_x, d_weight, d_losses.new_ones(())), None, None
+
+
+def _operands(x: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    # The weight is cast inside the op, so that its gradient never passes through 16 bits.
+    x = as_rows(x).to(contract.autocast_dtype(x))
+    if not torch.is_grad_enabled():
+        x, weight = x.detach(), weight.detach()
+    return x, weight, target.reshape(-1)
 
 
 def linear_cross_entropy(
@@ -242,12 +278,14 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(x @ weight.T, target)` without holding all the logits."""
     contract.check_linear_cross_entropy(x, weight, target, reduction, label_smoothing, z_loss)
-    # The weight is cast inside the op, so that its gradient never passes through 16 bits.
-    x = as_rows(x).to(contract.autocast_dtype(x))
-    if not torch.is_grad_enabled():
-        x, weight = x.detach(), weight.detach()
-    arguments = (x, weight, target.reshape(-1), (ignore_index, label_smoothing, z_loss))
+    arguments = (*_operands(x, weight, target), (ignore_index, label_smoothing, z_loss))
     if reduction == "none":
         return _TokenLosses.apply(*arguments).view(target.shape)
-    total = _SummedLoss.apply(*arguments)
+    total = _SummedLoss.apply(*arguments, None)
     return total / count_valid(target, ignore_index) if reduction == "mean" else total
+
+
+def mixture_loss(x: Tensor, weight: Tensor, target: Tensor, other: Tensor) -> Tensor:
+    contract.check_linear_cross_entropy(x, weight, target, "sum", 0.0, 0.0)
+    contract.check_other(other, target)
+    return _SummedLoss.apply(*_operands(x, weight, target), (IGNORED, 0.0, 0.0), other.reshape(-1))

@@ -17,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ._cross_entropy import has_gradient, mask_losses
 from ._device_functions import INF, LOG2_E, block_offsets, dot, downcast, exp, load, store
 from ._launch import cdiv, launch, num_sms, strided
+from ._mixture import Mixture, mix
 
 BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES = 128, 256, 64, 8, 3
 FINALIZE_BLOCK_M = 16  # the minimum for `tl.dot`
@@ -103,6 +104,7 @@ def finalize_loss_kernel(
     target_logits: tl.tensor,
     partial_sums: tl.tensor,
     d_losses: tl.tuple,
+    mixture: tl.tuple,  # or None
     p: tl.tuple,  # gets its target column, and new rows where they overflowed
     losses: tl.tensor,  # out
     row_scale: tl.tensor,  # out: dloss/z
@@ -140,11 +142,14 @@ def finalize_loss_kernel(
             others += tl.sum(block_p, axis=1)
 
     z = others + exp(target_logit - shift)
-    loss = shift - target_logit + tl.log(z)
-    tl.store(losses + row, mask_losses(loss, label, classes, ignore_index), row < rows)
+    loss = mask_losses(shift - target_logit + tl.log(z), label, classes, ignore_index)
+    grad_out = tl.load(d_losses[0] + row * d_losses[1], row < rows, other=0.0)
+    if mixture is not None:
+        loss, share = mix(loss, mixture, row, rows, label == ignore_index)
+        grad_out *= share
+    tl.store(losses + row, loss, row < rows)
     valid = has_gradient(label, classes, ignore_index)
     tl.store(p[0] + row * p[1] + label, downcast(-others, tl.bfloat16), valid)
-    grad_out = tl.load(d_losses[0] + row * d_losses[1], row < rows, other=0.0)
     tl.store(row_scale + row, tl.where(valid, grad_out / z, 0.0), row < rows)
 
 
@@ -178,6 +183,7 @@ def exp_logits(
     p: Tensor,
     losses: Tensor,
     row_scale: Tensor,
+    mixture: Mixture | None,
 ) -> None:
     """Fill `losses`, and `p` and `row_scale` so that the logits' gradient is their product."""
     rows, width = x.shape
@@ -215,6 +221,7 @@ def exp_logits(
         **shared,
         partial_sums=partial_sums,
         d_losses=strided(d_losses),
+        mixture=mixture,
         p=strided(p),
         losses=losses,
         row_scale=row_scale,

@@ -7,15 +7,24 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import reference
 from cases import FP8_CASES, fp8_sites
 from comparison import DEVICE, assert_close, error, evaluate, randn
 from gatefuse.kernels import eager, fp8, fused
 from gatefuse.kernels.fp8 import E4M3, E5M2
+from gatefuse.kernels.fused import _linear_cross_entropy as chunked
 from gatefuse.kernels.fused._fp8 import loss, mlp, recurrence
 from gatefuse.kernels.fused._fp8.cast import fp8_cast
 from gatefuse.recipes.base import machine
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not machine.has_fp8(), reason="needs fp8")
+
+
+def exact_loss(x, weight, target, sites, other=None):
+    if other is None:
+        return eager.linear_cross_entropy(x, weight, target, reduction="sum")
+    return reference.mixture_loss(x, weight, target, other)
+
 
 EXACT = {
     "fp8_linear": lambda x, weight, sites: x @ weight.T,
@@ -23,9 +32,7 @@ EXACT = {
     "fp8_recurrence": lambda x, w_in, gate_bias, w_out, resets, sites: (
         eager.packed_scan(x @ w_in.T, gate_bias, None, resets)[0] @ w_out.T
     ),
-    "fp8_loss": lambda x, weight, target, sites: eager.linear_cross_entropy(
-        x, weight, target, reduction="sum"
-    ),
+    "fp8_loss": exact_loss,
 }
 
 
@@ -126,10 +133,36 @@ def test_norm_writes_what_a_cast_would_and_has_the_norms_gradients(width, stream
 
 def test_loss_adds_further_chunks_to_the_parts_of_the_weights_gradient(monkeypatch):
     arguments, results = FP8_CASES["fp8_loss-long"](), []
+    monkeypatch.setattr(chunked, "MODEST_BYTES", 1)
     for parts in (4, 2):  # for 3 chunks
         monkeypatch.setattr(loss, "PARTS", parts)
         results.append(evaluate(fused.fp8_loss, arguments | {"sites": fp8_sites("fp8_loss")}))
     assert_close(results[1]["d_weight"], results[0]["d_weight"], 4e-3)
+
+
+@pytest.mark.parametrize("path", ["this GPU's", "portable"])
+def test_mixture_is_the_same_in_one_chunk_as_in_several(path, monkeypatch):
+    if path == "portable":
+        monkeypatch.setattr(loss, "is_hopper", lambda device: False)
+    arguments = FP8_CASES["fp8_loss-mixture"]() | {"sites": fp8_sites("fp8_loss")}
+    whole = evaluate(fused.fp8_loss, arguments)
+    monkeypatch.setattr(chunked, "MODEST_BYTES", 1)
+    for key, got in evaluate(fused.fp8_loss, arguments).items():
+        assert_close(got, whole[key], 4e-3)
+
+
+def test_mixture_keeps_the_weights_gradient_where_the_softmax_has_a_small_share():
+    arguments = FP8_CASES["fp8_loss-mixture"]()
+    losses = eager.linear_cross_entropy(
+        arguments["x"], arguments["weight"], arguments["target"], reduction="none"
+    )
+    arguments |= {"other": math.log(100) - losses, "sites": fp8_sites("fp8_loss")}
+    got, wanted = (
+        evaluate(fused.fp8_loss, arguments),
+        evaluate(exact_loss, arguments, torch.float64),
+    )
+    for key in ("d_x", "d_weight"):
+        assert_close(got[key], wanted[key], 0.15)
 
 
 def test_loss_redoes_the_rows_whose_likely_classes_come_late():

@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reference
-from cases import targets
+from cases import fp8_sites, mixture_inputs, targets
 from comparison import DEVICE, assert_as_accurate, assert_close, error, evaluate, randn
-from gatefuse.kernels import eager, fused
+from gatefuse.kernels import eager, fused, register_backend, select
 from gatefuse.kernels.fused import _linear_cross_entropy as chunked
+from gatefuse.kernels.plugins import PLUGINS
+from gatefuse.recipes.base import machine
 
 LINEAR = (fused.linear_cross_entropy, eager.linear_cross_entropy, reference.linear_cross_entropy)
 
@@ -169,3 +171,87 @@ def test_a_chunk_is_a_part_of_the_rows_and_fits_the_buffer(rows, row_bytes):
     size = chunked.chunk_rows(rows, row_bytes)
     assert 0 < size < rows
     assert size * row_bytes <= chunked.BUFFER_BYTES
+
+
+@given(st.integers(0, 10**6), st.integers(1, 2**20))
+def test_a_composite_takes_modest_logits_whole_and_others_within_the_buffer(rows, row_bytes):
+    size = chunked.chunk_rows(rows, row_bytes, is_composite=True)
+    assert size * row_bytes <= chunked.BUFFER_BYTES
+    assert (size >= rows) == (rows * row_bytes <= chunked.MODEST_BYTES)
+
+
+both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+
+@both_paths
+def test_mixture_with_nothing_to_copy_is_the_cross_entropy(backend, dtype):
+    arguments = mixture_inputs(dtype, 3, 16, 11)
+    nothing = torch.full_like(arguments.pop("other"), -math.inf)
+    got = evaluate(backend.mixture_loss, arguments | {"other": nothing})
+    plain = evaluate(backend.linear_cross_entropy, arguments | {"reduction": "sum"})
+    assert not got["d_other"].any()
+    for name, wanted in plain.items():
+        assert_close(got[name], wanted)
+
+
+@both_paths
+@pytest.mark.parametrize("unread", [5.0, math.inf, math.nan])
+def test_mixture_does_not_read_other_at_an_ignored_target(backend, dtype, unread):
+    arguments = mixture_inputs(dtype, 3, 16, 11)
+    wanted = evaluate(backend.mixture_loss, arguments)
+    arguments["other"][0, 0] = unread
+    for name, got in evaluate(backend.mixture_loss, arguments).items():
+        assert torch.equal(got, wanted[name]), name
+    assert wanted["d_other"][0, 0] == 0
+
+
+@both_paths
+@pytest.mark.parametrize(("name", "bad"), [("target", 11), ("target", -1), ("other", math.nan)])
+def test_mixture_gives_nan_for_a_target_out_of_range_or_a_nan(backend, dtype, name, bad):
+    arguments = mixture_inputs(dtype, 3, 16, 11)
+    arguments[name][1, 1] = bad
+    assert backend.mixture_loss(**arguments).isnan()
+
+
+@both_paths
+def test_mixture_is_exact_where_only_copying_finds_the_target(dtype):
+    arguments = mixture_inputs(dtype, 20, 16, 300)
+    arguments["x"][1] *= 30
+    got, baseline = (evaluate(backend.mixture_loss, arguments) for backend in (fused, eager))
+    for name, wanted in evaluate(reference.mixture_loss, arguments, torch.float64).items():
+        assert error(got[name], wanted) <= max(2 * error(baseline[name], wanted), 5e-3), name
+
+
+@both_paths
+def test_mixture_is_the_same_in_several_chunks_and_without_gradients(dtype, monkeypatch):
+    arguments = mixture_inputs(dtype, 75, 16, 11)
+    whole = evaluate(fused.mixture_loss, arguments)
+    monkeypatch.setattr(chunked, "MODEST_BYTES", 1)
+    for name, got in evaluate(fused.mixture_loss, arguments).items():
+        assert_close(got, whole[name], 1e-3)
+    monkeypatch.setattr(chunked, "matmul_accumulate", None)
+    arguments["weight"].requires_grad_()
+    with torch.no_grad():
+        assert_close(fused.mixture_loss(**arguments), whole["output 0"])
+
+
+def test_mixture_refuses_an_other_that_would_broadcast(backend):
+    arguments = mixture_inputs(torch.float32, 3, 16, 11)
+    with pytest.raises(ValueError, match=r"other must have shape \[2, 3\]"):
+        backend.mixture_loss(**arguments | {"other": arguments["other"][0]})
+
+
+@pytest.mark.parametrize("op", ["cross_entropy", "linear_cross_entropy"])
+def test_mixture_is_built_around_a_plugins_loss(op, monkeypatch):
+    def doubled(*inputs, **options):
+        return 2 * getattr(eager, op)(*inputs, **options)
+
+    monkeypatch.setattr(PLUGINS, "plugins", {})
+    register_backend("doubled", **{op: doubled})
+    ops, arguments = select(loss="doubled"), mixture_inputs(torch.float32, 8, 16, 11)
+    *inputs, other = arguments.values()
+    p = (-2 * eager.linear_cross_entropy(*inputs, reduction="none")).exp()
+    wanted = -(p + other.exp()).log()[arguments["target"] != -100].sum()
+    assert_close(ops.mixture_loss(**arguments), wanted)
+    if DEVICE == "cpu" or machine.has_fp8():
+        assert_close(ops.fp8_loss(**arguments, sites=fp8_sites("fp8_loss")), wanted, 5e-2)

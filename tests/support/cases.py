@@ -32,6 +32,13 @@ def _linear_loss(dtype, rows, width, classes, **options):
     return {"x": x, "weight": weight, "target": targets(classes, 2, rows), **options}
 
 
+def mixture_inputs(dtype, rows, width, classes):
+    """`other` is `-inf` for some targets, and outweighs the softmax for about half the rest."""
+    other = randn(rows, 2, dtype=torch.promote_types(dtype, torch.float32), scale=3).T
+    other.sub_(math.log(classes) + 2).masked_fill_(chance(0.3, 2, rows), -math.inf)
+    return _linear_loss(dtype, rows, width, classes, other=other)
+
+
 def model_scan(dtype, batch, length, width):
     return {
         "packed": randn(batch, length, 3 * width, dtype=dtype),
@@ -183,6 +190,7 @@ CASES = {
     "linear_cross_entropy-options": lambda d: _linear_loss(
         d, 70, 13, 67, reduction="sum", label_smoothing=0.1, z_loss=0.01
     ),
+    "mixture_loss": lambda d: mixture_inputs(d, 75, 72, 301),
     "mean_pool": lambda d: {"x": randn(2, 50, 3, 7, dtype=d), "chunk_size": 12},
     "mean_pool-whole": lambda d: {"x": randn(2, 70, 150, dtype=d).transpose(1, 2)},
     "mean_pool-sequences": lambda d: {
@@ -247,6 +255,7 @@ FP8_CASES = {
     "fp8_mlp-odd": lambda: _fp8_mlp(20, 24, 27),
     "fp8_loss": lambda: _linear_loss(torch.bfloat16, 75, 72, 301),
     "fp8_loss-long": lambda: _linear_loss(torch.bfloat16, 150, 24, 1001),
+    "fp8_loss-mixture": lambda: mixture_inputs(torch.bfloat16, 75, 72, 301),
     "fp8_recurrence": lambda: _fp8_recurrence(2, 72, 48),
     "fp8_recurrence-whole-tiles": lambda: _fp8_recurrence(4, 64, 32),
     "fp8_recurrence-odd": lambda: _fp8_recurrence(1, 21, 24),

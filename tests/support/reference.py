@@ -139,6 +139,12 @@ def linear_cross_entropy(x, weight, target, **options):
     return cross_entropy(x @ weight.T, target, **options)
 
 
+def mixture_loss(x, weight, target, other):
+    kept = target != -100
+    p = (x @ weight.T).softmax(-1).gather(-1, (target * kept)[..., None])[..., 0]
+    return -(p + other.exp()).log()[kept].sum()
+
+
 def _means(sequence, bounds):
     return torch.stack([sequence[start:end].sum(0) / max(end - start, 1) for start, end in bounds])
 

@@ -31,6 +31,7 @@ from .._device_functions import (
 )
 from .._launch import cdiv, launch
 from .._loss_epilogue import target_logits_of
+from .._mixture import Mixture, mix
 from .cast import empty_operand, store_both
 
 # Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
@@ -106,6 +107,7 @@ def fp8_settle_loss_kernel(
     shifts: tl.tensor,  # raised to the log-sum-exp in the rows that `stale` marks
     stale: tl.tensor,  # out
     outputs: tl.tuple,  # or, after the last pass: losses, row_scale, and P's layouts with strides
+    mixture: tl.tuple,  # or None
     rows: tl.tensor,
     classes: tl.tensor,
     groups: tl.tensor,
@@ -132,14 +134,19 @@ def fp8_settle_loss_kernel(
         losses, row_scale, p, p_stride, p_columns, p_columns_stride = outputs
         label = tl.load(target + row, row < rows, other=-1)
         valid = has_gradient(label, classes, IGNORED)
-        tl.store(losses + row, mask_losses(lse - target_logit, label, classes, IGNORED), row < rows)
+        loss = mask_losses(lse - target_logit, label, classes, IGNORED)
+        scale = exp(shift - lse)
+        if mixture is not None:
+            loss, share = mix(loss, mixture, row, rows, label == IGNORED)
+            scale *= share
+        tl.store(losses + row, loss, row < rows)
         others = exp(log_others - shift + LOG_SCALE)
         entry = downcast(-others, p.dtype.element_ty)
         tl.store(p + row * p_stride + label, entry, valid)
         tl.store(p_columns + label * p_columns_stride + row, entry, valid)
         # The target's entry outweighs the rest, so the row's scale makes up for its rounding.
         rounding = tl.where(others > 2.0**-14, -others / upcast(entry, tl.float32), 1.0)
-        tl.store(row_scale + row, tl.where(valid, rounding * exp(shift - lse), 0.0), row < rows)
+        tl.store(row_scale + row, tl.where(valid, rounding * scale, 0.0), row < rows)
 
 
 def logits_gradient(
@@ -151,6 +158,7 @@ def logits_gradient(
     ignore_index: int,
     losses: Tensor,
     row_scale: Tensor,
+    mixture: Mixture | None,
 ) -> Operand:
     """Returns P, and fills `losses` and `row_scale`. The logits' gradient is P times the latter."""
     rows = len(target)
@@ -195,6 +203,7 @@ def logits_gradient(
             target_logits=target_logits,
             stale=stale,
             outputs=outputs,
+            mixture=None if outputs is None else mixture,
             **shared,
             classes=classes,
             groups=groups,
