@@ -1,6 +1,7 @@
 """The task heads: a linear layer on the mean of each document's final hidden states."""
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +15,15 @@ from .roles import record_roles, set_role
 
 
 class Classifier(LanguageModel):
-    """Takes packed sequences. A document's target stands at its last token, and -100 elsewhere."""
+    """Takes packed sequences. A document's target stands at its last token, and -100 elsewhere.
+
+    It has no copy pointer, whatever `config` says.
+    """
 
     def __init__(
         self, config: ModelConfig, vocab_size: int, classes: int, *, ops: Ops | None = None
     ) -> None:
-        super().__init__(config, vocab_size, ops=ops)
+        super().__init__(replace(config, pointer_reach=0), vocab_size, ops=ops)
         self.head = linear(config.width, classes)
         set_role(self.head.weight, "head")  # type: ignore[arg-type]
         record_roles(self.head)

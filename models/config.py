@@ -18,6 +18,7 @@ MINIMUM = {
     "dropout": 0,
     "attention_window": 1,
     "attention_scale": 0,
+    "pointer_reach": 0,
 }
 
 
@@ -46,6 +47,7 @@ class ModelConfig:
     zero_init: bool = True  # start output projections at 0, and input projections at 1/√width
     mlps: list[str] = field(default_factory=lambda: ["swiglu"])  # repeated over the blocks
     mlp_options: dict[str, Any] = field(default_factory=dict)  # NAME.KEY, for a plugin's MLP
+    pointer_reach: int = 2048  # tokens that the copy pointer can see; 0 turns it off
 
     def __post_init__(self) -> None:
         for name, least in MINIMUM.items():

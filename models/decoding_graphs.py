@@ -10,7 +10,7 @@ from torch.func import functional_call
 
 from ..kernels.tokens import CLASS_MULTIPLE
 from .cuda_graph import CudaGraph, refusing_to_wait
-from .language_model import LanguageModel
+from .language_model import LanguageModel, Prediction
 from .precision import autocast
 from .states import State, map_tensors, tensors_of
 
@@ -18,6 +18,17 @@ KEPT_GRAPHS = 4  # each holds a state, and a pool of memory
 HEAD = "embedding.weight"
 
 Step = Callable[[Tensor], Tensor]  # from the next tokens `[B, 1]` to the logits after them
+
+
+class _Predicting(nn.Module):
+    """`functional_call` runs only a `forward`."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens: Tensor, resets: Tensor, state: State) -> Prediction:
+        return self.model.predict(tokens, resets, state)
 
 
 class DecodingGraphs:
@@ -47,8 +58,9 @@ class DecodingGraphs:
     def _buffers(self, weights: dict[str, Any]) -> dict[str, Tensor]:
         """For the weights that autocast would otherwise cast again in every step."""
         buffers = {}
-        for name, module in self.model.blocks.named_modules(prefix="blocks"):
-            if type(module) is nn.Linear and f"{name}.weight" in weights:
+        for name, module in self.model.named_modules():
+            is_read = name.startswith(("blocks.", "pointer."))
+            if is_read and type(module) is nn.Linear and f"{name}.weight" in weights:
                 buffers[f"{name}.weight"] = torch.empty_like(module.weight, dtype=self.dtype)
         classes, width = weights[HEAD].shape
         padded = classes + -classes % CLASS_MULTIPLE
@@ -60,7 +72,7 @@ class DecodingGraphs:
             return True
         try:
             with refusing_to_wait(tokens.device):
-                _, after = self._forward()(tokens, map_tensors(torch.clone, state))
+                after = self._forward()(tokens, map_tensors(torch.clone, state)).state
         except RuntimeError:  # a real fault shows again without the graph
             return False
         layouts = [map_tensors(lambda x: (x.shape, x.device), each) for each in (state, after)]
@@ -88,12 +100,12 @@ class DecodingGraphs:
         shapes = [(tensor.shape, tensor.dtype) for tensor in tensors_of(state)]
         return *shapes, self.model.training, torch.is_inference_mode_enabled()
 
-    def _forward(self) -> Callable[[Tensor, State], tuple[Tensor, State]]:
+    def _forward(self) -> Callable[[Tensor, State], Prediction]:
         """It does not hold `self`, so a dropped model frees its graphs at once."""
-        model, end_of_text, dtype = self.model, self.end_of_text, self.dtype
-        matrices = {name: copy for name, copy in self.copies.items() if name != HEAD}
+        model, end_of_text, dtype = _Predicting(self.model), self.end_of_text, self.dtype
+        matrices = {f"model.{name}": copy for name, copy in self.copies.items() if name != HEAD}
 
-        def forward(tokens: Tensor, state: State) -> tuple[Tensor, State]:
+        def forward(tokens: Tensor, state: State) -> Prediction:
             with autocast(tokens.device, dtype):
                 return functional_call(model, matrices, (tokens, tokens == end_of_text, state))
 
@@ -104,12 +116,13 @@ class DecodingGraphs:
         model, forward, head = self.model, self._forward(), self.copies.get(HEAD)
 
         def step(tokens: Tensor) -> Tensor:
-            hidden, after = forward(tokens, state)
-            _copy(state, after)
+            prediction = forward(tokens, state)
+            _copy(state, prediction.state or [])
             if head is None:
-                return model.logits(hidden[:, -1].float())
-            logits = torch.mm(hidden[:, -1].to(head.dtype), head.T, out_dtype=torch.float32)
-            return logits[:, : model.embedding.num_embeddings]
+                return model.logits_of(prediction)[:, 0]
+            hidden = prediction.hidden[:, 0].to(head.dtype)
+            logits = torch.mm(hidden, head.T, out_dtype=torch.float32)
+            return prediction.mixed(logits[:, None, : model.embedding.num_embeddings])[:, 0]
 
         return CudaGraph(step), state
 

@@ -7,19 +7,24 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .decoding_graphs import DecodingGraphs, Step
-from .language_model import LanguageModel
+from .language_model import IGNORED, LanguageModel, Prediction
 from .precision import autocast
 from .states import State
+from .trunk import Reading, Trunk
 
 PREFILL_TOKENS = 8192  # at a time, over all sequences, so that memory stays bounded
 PACKED_TOKENS = 2048  # of several documents in a sequence, since a dense mask costs its square
 GRAPH_STEPS = 512  # by which a KV cache grows; each size has a graph of its own
+LOGIT_TOKENS = 1024  # whose logits are held at a time
+
+Result = TypeVar("Result", Reading, Prediction)
 
 
 @dataclass(frozen=True)
@@ -75,32 +80,67 @@ class Decoder:
     def rows_per_pass(self, length: int) -> int:
         return max(PREFILL_TOKENS // length, 1)
 
-    @torch.no_grad()
-    def prefill(self, tokens: Tensor) -> Iterator[tuple[Tensor, State | None]]:
-        """The hidden states of `tokens` `[B, T]` chunk by chunk, each with the state after it."""
-        if not self.model.has_state:
-            yield self._forward(tokens.to(self.device), None)
-            return
-        state: State | None = self.model.prefill_state(len(tokens))
-        for chunk in tokens.split(max(PREFILL_TOKENS // len(tokens), 1), dim=1):
-            hidden, state = self._forward(chunk.to(self.device), state)
-            yield hidden, state
+    def prefill(self, tokens: Tensor) -> Iterator[Prediction]:
+        """`tokens` `[B, T]` chunk by chunk, each with the state after it."""
+        state = self.model.prefill_state(len(tokens)) if self.model.has_state else None
+        return self._in_chunks(self.model.predict, tokens, state)
 
-    def _forward(self, tokens: Tensor, state: State | None) -> tuple[Tensor, State | None]:
+    def _trunk_readings(self, tokens: Tensor) -> Iterator[Reading]:
+        """Like `prefill`, without the pointer."""
+        state = Trunk.prefill_state(self.model, len(tokens)) if self.model.has_state else None
+        return self._in_chunks(self.model.read, tokens, state)
+
+    @torch.no_grad()
+    def _in_chunks(
+        self, read: Callable[..., Result], tokens: Tensor, state: State | None
+    ) -> Iterator[Result]:
+        """Without a state, the whole is one chunk."""
+        size = tokens.shape[1] if state is None else PREFILL_TOKENS // len(tokens)
+        for chunk in tokens.split(max(size, 1), dim=1):
+            result = self._run(read, chunk.to(self.device), state)
+            state = result.state
+            yield result
+
+    def _run(self, read: Callable[..., Result], tokens: Tensor, state: State | None) -> Result:
         with autocast(self.device, self.dtype):
-            return self.model(tokens, tokens == self.end_of_text, state)
+            return read(tokens, tokens == self.end_of_text, state)
+
+    def _with_targets(
+        self, tokens: np.ndarray, targets: np.ndarray
+    ) -> Iterator[tuple[Prediction, Tensor]]:
+        done = 0
+        for prediction in self.prefill(torch.from_numpy(tokens)):
+            stop = done + prediction.hidden.shape[1]
+            yield prediction, torch.from_numpy(targets[:, done:stop]).to(self.device)
+            done = stop
 
     @torch.no_grad()
     def losses(self, tokens: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """The loss of each target, `[B, T]`."""
-        parts, done = [], 0
-        for hidden, _ in self.prefill(torch.from_numpy(tokens)):
-            wanted = torch.from_numpy(targets[:, done : done + hidden.shape[1]]).to(self.device)
-            done += hidden.shape[1]
+        parts = []
+        for prediction, wanted in self._with_targets(tokens, targets):
             with autocast(self.device, self.dtype):
-                weight = self.model.embedding.weight
-                parts.append(self.model.cross_entropy(hidden, weight, wanted, "none"))
+                parts.append(self.model.losses_of(prediction, wanted))
         return torch.cat(parts, dim=1).cpu().double().numpy()
+
+    @torch.no_grad()
+    def likelihoods(self, tokens: np.ndarray, targets: np.ndarray) -> list[tuple[float, bool]]:
+        """For each sequence, its targets' log-probability, and whether each is the likeliest."""
+        totals = torch.zeros(len(tokens), dtype=torch.float64)
+        all_greedy = torch.ones(len(tokens), dtype=torch.bool)
+        for prediction, wanted in self._with_targets(tokens, targets):
+            is_scored = wanted != IGNORED
+            most = int(is_scored.sum(1).max())
+            if not most:
+                continue
+            scored_first = is_scored.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
+            for positions in scored_first.split(max(LOGIT_TOKENS // len(tokens), 1), dim=1):
+                own = wanted.gather(1, positions)
+                logits = self.model.logits_of(prediction, positions)
+                nats = self.model.ops.cross_entropy(logits, own, reduction="none")
+                totals -= nats.cpu().double().sum(1)
+                all_greedy &= ((logits.argmax(2) == own) | (own == IGNORED)).all(1).cpu()
+        return list(zip(totals.tolist(), all_greedy.tolist(), strict=True))
 
     @torch.no_grad()
     def document_means(self, documents: Sequence[np.ndarray]) -> Tensor:
@@ -114,7 +154,8 @@ class Decoder:
         packed = np.concatenate([part for ids in documents for part in ([self.end_of_text], ids)])
         bounds = np.cumsum([0, *(1 + len(ids) for ids in documents)])
         offset = 0
-        for hidden, _ in self.prefill(torch.from_numpy(packed.astype(np.int64))[None]):
+        for reading in self._trunk_readings(torch.from_numpy(packed.astype(np.int64))[None]):
+            hidden = reading.hidden
             end = offset + hidden.shape[1]
             first = bounds.searchsorted(offset, "right") - 1  # of the documents in this chunk
             stop = bounds.searchsorted(end)
@@ -135,10 +176,10 @@ class Decoder:
         padded = np.full((len(prompts), 1 + max(map(len, prompts))), self.end_of_text)
         for sequence, prompt in zip(padded, prompts, strict=True):
             sequence[len(sequence) - len(prompt) :] = prompt
-        hidden, state = deque(self.prefill(torch.from_numpy(padded)), maxlen=1).pop()  # the last
-        logits = self.model.logits(hidden[:, -1].float())
+        last = deque(self.prefill(torch.from_numpy(padded)), maxlen=1).pop()
+        logits, state = self.model.last_logits(last), last.state
         generator = torch.Generator(self.device).manual_seed(seed)
-        del hidden
+        del last
         if self.uses_graphs:
             self.graphs.refresh()
         length = padded.shape[1]
@@ -169,9 +210,9 @@ class Decoder:
             return self.graphs.stepping(static)
 
         def step(tokens: Tensor) -> Tensor:
-            hidden, after = self._forward(tokens, static)
-            static[:] = after or []
-            return self.model.logits(hidden[:, -1].float())
+            prediction = self._run(self.model.predict, tokens, static)
+            static[:] = prediction.state or []
+            return self.model.logits_of(prediction)[:, 0]
 
         return nullcontext((step, static))
 
@@ -180,7 +221,9 @@ class Decoder:
 
         def step(tokens: Tensor) -> Tensor:
             text.append(tokens)
-            return self.model.logits(self._forward(torch.cat(text, dim=1), None)[0][:, -1].float())
+            return self.model.last_logits(
+                self._run(self.model.predict, torch.cat(text, dim=1), None)
+            )
 
         return step
 

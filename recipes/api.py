@@ -13,7 +13,7 @@ from .config.compose import explained, own_hydra, settings_from
 from .config.settings import Settings
 from .config.unread import warn_of_unread
 from .folders import owning
-from .folders.model import with_checkpoint
+from .folders.model import with_checkpoint, without_unused_pointer
 from .folders.run import RunFolder
 
 
@@ -49,7 +49,7 @@ def settings_of(overrides: list[str], config_name: str = "config") -> Settings:
         settings = settings_from(overrides, stored_run, config_name)
     if machine.is_first_rank():
         warn_of_unread(settings)
-    return with_checkpoint(settings)
+    return without_unused_pointer(with_checkpoint(settings))
 
 
 @system_errors_explained()

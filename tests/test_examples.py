@@ -101,7 +101,7 @@ def test_example_gets_fp8_muon_fsdp_decoding_and_transformers(name, small, shard
     loaded = gatefuse.load(run_dir, "eager")
     tokens = torch.tensor([[256, *b"the gate"]], device=DEVICE)
     for _ in range(8):
-        logits = loaded.model.logits(loaded.model(tokens)[0])
+        logits = loaded.model.next_logits(tokens)[0]
         tokens = torch.cat([tokens, logits[:, -1:].argmax(-1)], dim=1)
     wanted = loaded.tokenizer.decode(tokens[0, 9:].tolist())
     assert loaded.generate("the gate", temperature=0, max_new_tokens=8) == wanted

@@ -7,3 +7,4 @@ model:
   pooled_window: 64
   embedding_norm: false
   zero_init: false
+  pointer_reach: 0

@@ -34,6 +34,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "pooled_top": 4,
         "embedding_norm": False,
         "zero_init": False,
+        "pointer_reach": 0,
     },
     "data": {"split": "position"},
     "optimizer": {"matrix_lr_scale": 3.33, "vector_lr_scale": 1.67, "options": {}},

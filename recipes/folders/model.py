@@ -25,7 +25,7 @@ from ..base.terminal import note, warn
 from ..config.arguments import by_key
 from ..config.mixtures import reads_pairs
 from ..config.settings import DataSettings, Settings, TokenizerSettings, nested
-from ..config.task import TaskSpec
+from ..config.task import HEADS, TaskSpec
 from ..data.corpus import Corpus, Origin
 from ..data.loading import load
 from ..data.mixture import corpora_of
@@ -141,6 +141,8 @@ class StoredModel:
             if (task.name, task.labels) != (self.task.name, self.task.labels):
                 weights.pop("head.weight", None)
                 weights |= {k: w for k, w in model.state_dict().items() if k == "head.weight"}
+            if task.has_head:
+                weights = {k: w for k, w in weights.items() if not k.startswith("pointer.")}
             added = model.embedding.weight.detach()[self.tokenizer.vocab_size :]
             if len(added):
                 known = weights["embedding.weight"]
@@ -236,6 +238,13 @@ def with_checkpoint(settings: Settings) -> Settings:
         architecture=start.architecture,
         tokenizer=TokenizerSettings("bytes") if start.tokenizer.is_bytes else tokenizer,
     )
+
+
+def without_unused_pointer(settings: Settings) -> Settings:
+    """A model with a task head has no copy pointer, and all that its run stores must say so."""
+    if settings.training_recipe == "finetune" and settings.finetune.task in HEADS:
+        return replace(settings, model=replace(settings.model, pointer_reach=0))
+    return settings
 
 
 def _with_tuning_defaults(settings: Settings, start: StoredModel) -> Settings:

@@ -6,11 +6,11 @@ from typing import Any
 
 import lm_eval
 import numpy as np
-import torch
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
+from ...models.language_model import IGNORED
 from ..base.errors import UserError, reason
 from ..base.formats import Record
 from ..base.machine import user_path
@@ -152,21 +152,12 @@ class HarnessModel(LM):
                 advance(len(batch))
         return [scores[number] for number in range(len(requests))]
 
-    @torch.no_grad()
     def _score_batch(self, requests: list[Request]) -> list[Score]:
         shape = (len(requests), max(len(requests[0][0]), 2))
-        tokens = torch.full(shape, self.objective.end_of_text)
-        is_scored = torch.zeros_like(tokens, dtype=torch.bool)
+        tokens = np.full(shape, self.objective.end_of_text, dtype=np.int64)
+        targets = np.full_like(tokens, IGNORED)
         for number, (ids, count) in enumerate(requests):
-            tokens[number, : len(ids)] = torch.tensor(ids)
-            is_scored[number, len(ids) - count : len(ids)] = True
-        chunks = [chunk for chunk, _ in self.objective.decoder.prefill(tokens[:, :-1])]
-        hidden = torch.cat(chunks, dim=1)[is_scored[:, 1:]].float()
-        wanted = tokens[:, 1:][is_scored[:, 1:]].to(hidden.device)
-        model = self.objective.model
-        weight = model.embedding.weight
-        nats = model.ops.linear_cross_entropy(hidden, weight, wanted, reduction="none")
-        greedy = model.logits(hidden).argmax(-1) == wanted
-        counts = [count for _, count in requests]
-        parts = zip(nats.cpu().double().split(counts), greedy.cpu().split(counts), strict=True)
-        return [(-float(own.sum()), bool(hits.all())) for own, hits in parts]
+            tokens[number, : len(ids)] = ids
+            scored = slice(len(ids) - count, len(ids))
+            targets[number, scored] = ids[scored]
+        return self.objective.decoder.likelihoods(tokens[:, :-1], targets[:, 1:])

@@ -46,7 +46,7 @@ def test_new_model_starts_as_ours_does_and_takes_a_folders_weights(folder):
 
 @pytest.mark.parametrize("mean_resizing", [True, False])
 def test_added_tokens_keep_the_head_tied_and_load_here_too(gated, tokenizer, mean_resizing):
-    before = gated(TEXT).logits
+    before = gated.lm_head(gated(TEXT, output_hidden_states=True).hidden_states[-1])
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
     gated.resize_token_embeddings(len(tokenizer), mean_resizing=mean_resizing)
     gated.save_pretrained("saved"), tokenizer.save_pretrained("saved")
@@ -56,8 +56,9 @@ def test_added_tokens_keep_the_head_tied_and_load_here_too(gated, tokenizer, mea
     )
     for model in (gated, again):
         assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        assert_close(model(TEXT).logits[..., :257], before)
-    assert_close(ours.model.logits(ours.model(TEXT)[0]), gated(TEXT).logits)
+        output = model(TEXT, output_hidden_states=True)
+        assert_close(model.lm_head(output.hidden_states[-1])[..., :257], before)
+        assert_close(output.logits, ours.model.next_logits(TEXT)[0])
     padded = AutoTokenizer.from_pretrained("saved")(["a", "ab"], padding=True).input_ids
     assert padded == [[257, END, 97], [END, 97, 98]]
 
@@ -107,7 +108,8 @@ def test_release_1s_folders_load_and_are_saved_again(name):
 
 @pytest.mark.full
 def test_weights_on_disk_give_the_same_result(folder, model):
-    places = dict.fromkeys(["embedding", "lm_head", "norm"], "cpu") | {"blocks": "disk"}
+    places = dict.fromkeys(["embedding", "lm_head", "norm"], "cpu")
+    places |= dict.fromkeys(["blocks", "pointer"] if model.pointer else ["blocks"], "disk")
     offloaded = AutoModelForCausalLM.from_pretrained(folder, device_map=places, offload_folder="a")
     assert_close(offloaded(TEXT).logits, model(TEXT).logits)
 

@@ -16,7 +16,7 @@ def test_logits_loss_and_hidden_states_are_ours(folder, model):
     ours = gatefuse.load(folder, "eager", "cpu").model
     hidden, _ = ours(TWO, TWO == END)
     output = model(TWO, labels=TWO, output_hidden_states=True)
-    assert_close(output.logits, ours.logits(hidden))
+    assert_close(output.logits, ours.next_logits(TWO, TWO == END)[0])
     assert_close(output.loss, ours.loss(TWO[:, :-1], TWO[:, 1:], TWO[:, :-1] == END))
     assert_close(AutoModel.from_pretrained(folder)(TWO).last_hidden_state, hidden)
     first, second, _, last = output.hidden_states
@@ -25,7 +25,7 @@ def test_logits_loss_and_hidden_states_are_ours(folder, model):
     assert_close(second, x + residual)
     assert_close(last, hidden)
     with torch.autocast("cpu", torch.bfloat16):
-        wanted = ours.logits(ours(TWO, TWO == END)[0])
+        wanted = ours.next_logits(TWO, TWO == END)[0]
         assert torch.equal(model(TWO, use_cache=False).logits, wanted)
 
 

@@ -106,7 +106,7 @@ def test_plugins_mixer_generates(tmp_path, monkeypatch, has_state):
         AutoModelForCausalLM.from_pretrained(folder),
         gatefuse.load(folder, "eager", "cpu"),
     )
-    assert_close(model(row("a b")).logits, ours.model.logits(ours.model(row("a b"))[0]))
+    assert_close(model(row("a b")).logits, ours.model.next_logits(row("a b"))[0])
     wanted = logits_of(model, row("a b"), num_beams=2, use_cache=False)
     assert_close(logits_of(model, row("a b"), num_beams=2), wanted)
 

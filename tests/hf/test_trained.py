@@ -30,7 +30,7 @@ def test_padded_batch_gives_the_same_logits(ours, theirs):
     model, tokenizer = theirs
     logits = model(**tokenizer(PROMPTS, return_tensors="pt", padding=True)).logits
     for prompt, got in zip(PROMPTS, logits, strict=True):
-        wanted = ours.model.logits(ours.model(row(prompt))[0][0])
+        wanted = ours.model.next_logits(row(prompt))[0][0]
         assert_close(got[-len(wanted) :], wanted)
 
 

@@ -206,13 +206,14 @@ def test_a_step_uses_an_op_of_every_switch():
 
     names = {field.name for field in dataclasses.fields(ops)} - {"backends"}
     spied = dataclasses.replace(ops, **{name: spy(name) for name in names})
-    for config in (CONFIG, GATED):
+    for config in (dataclasses.replace(CONFIG, pointer_reach=0), GATED):
         gradients(LanguageModel(config, VOCAB, ops=spied).to(DEVICE))
-    composites = {"packed_scan", "swiglu_mlp", "qk_norm"}
+    composites = {"packed_scan", "swiglu_mlp", "qk_norm", "mixture_loss"}
     assert used == {
         *composites,
         "softmax",
         "pooled_attention",
+        "pointer_logsumexp",
         "linear_cross_entropy",
         "segment_mean",
         "add_rms_norm",
@@ -277,7 +278,7 @@ def test_zero_init_starts_every_block_as_the_identity():
 @pytest.mark.parametrize(("width", "own_logit"), [(384, 7.68), (768, 15.36), (2048, 16)])
 def test_first_loss_stays_far_from_overflow_at_any_width(width, own_logit):
     model = LanguageModel(ModelConfig(width, 1, 8, 0, embedding_norm=True, zero_init=True), VOCAB)
-    logits = model.logits(model(torch.arange(VOCAB)[None])[0][0])
+    logits = model(torch.arange(VOCAB)[None])[0][0] @ model.embedding.weight.T
     assert logits.diagonal().mean().item() == pytest.approx(own_logit, rel=0.02)
 
 
@@ -315,5 +316,5 @@ def test_decoding_equals_rereading_while_the_cache_grows_and_after_it_is_full(co
     new = torch.tensor(list(itertools.islice(steps, 30))).T
     for prompt, got in zip(prompts, new, strict=True):
         row = torch.tensor([[VOCAB - 1, *prompt, *got[:-1]]], device=DEVICE)
-        logits = model.logits(model(row, row == VOCAB - 1)[0])
+        logits, _ = model.next_logits(row, row == VOCAB - 1)
         assert logits[0, len(prompt) :].argmax(1).tolist() == got.tolist()

@@ -26,7 +26,7 @@ class WithEveryRole(nn.Module):
         return x
 
 
-CONFIG = ModelConfig(8, 1, 8, 0, mlps=["with_every_role"])
+CONFIG = ModelConfig(8, 1, 8, 0, mlps=["with_every_role"], pointer_reach=0)
 
 
 def test_roles_have_defaults_and_outlast_copies_and_new_parameters():

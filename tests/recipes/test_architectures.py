@@ -43,8 +43,8 @@ def test_cache_generates_what_rereading_does_here_and_in_transformers(run_dir):
     texts = loaded.generate(PROMPTS, temperature=0, max_new_tokens=12)
     for prompt, text in zip(PROMPTS, texts, strict=True):
         tokens = theirs.generate(torch.tensor([[256, *prompt.encode()]]), max_new_tokens=12)
-        hidden, _ = loaded.model(tokens.to(DEVICE))
-        reread = loaded.model.logits(hidden[0, len(prompt) : -1]).argmax(1).tolist()
+        logits, _ = loaded.model.next_logits(tokens.to(DEVICE))
+        reread = logits[0, len(prompt) : -1].argmax(1).tolist()
         assert tokens[0, len(prompt) + 1 :].tolist() == reread
         assert loaded.tokenizer.decode(reread).rstrip("\ufffd") == text
     assert_close(loaded.embed(PROMPTS)[1], loaded.embed(PROMPTS[1:])[0])

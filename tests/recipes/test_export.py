@@ -64,7 +64,7 @@ def test_runs_where_gatefuse_cannot_be_imported():
     results = torch.load("results.pt")
     for name, folder in folders.items():
         ours, (tokens, logits, hidden, _) = gatefuse.load(folder, "eager", "cpu"), results[name]
-        wanted = ours.model.logits(ours.model(tokens, tokens == tokens[0, 0])[0])
+        wanted = ours.model.next_logits(tokens, tokens == tokens[0, 0])[0]
         assert_close(logits, wanted)
         assert torch.equal(tokens[:, -4:], wanted[:, -5:-1].argmax(2))
         assert_close(hidden[:1].mean(1), ours.embed(["the gate"]))
@@ -87,7 +87,7 @@ def test_its_own_code_gives_our_logits_and_imports_only_what_transformers_does(m
         get_class_from_dynamic_module(name, folder),
         gatefuse.load(folder, "eager", "cpu"),
     )
-    wanted = ours.model.logits(ours.model(row("the gate"))[0])
+    wanted = ours.model.next_logits(row("the gate"))[0]
     assert_close(copied.from_pretrained(folder)(row("the gate")).logits, wanted)
     with pytest.raises(ValueError, match="no fused kernels"):
         copied.from_pretrained(folder, kernels="fused")

@@ -26,8 +26,8 @@ def loaded(trained):
 def by_rereading(loaded, prompt, count):
     tokens = [256, *prompt.encode()]
     for _ in range(count):
-        hidden, _ = loaded.model(torch.tensor([tokens], device=DEVICE))
-        tokens.append(int(loaded.model.logits(hidden[0, -1]).argmax()))
+        logits, _ = loaded.model.next_logits(torch.tensor([tokens], device=DEVICE))
+        tokens.append(int(logits[0, -1].argmax()))
     return bytes([*tokens[1:], 256][: [*tokens[1:], 256].index(256)]).decode(errors="ignore")
 
 

@@ -22,7 +22,11 @@ COMMANDS = read_json(STORED / "commands.json")
 METRICS = read_json(STORED / "metrics.json")
 OUTPUTS = read_json(STORED / "outputs.json")
 CPU = "trainer.accelerator=cpu"
-RELEASE_2_DEFAULTS = ["data.split=position", "train.validation_unit=tokens"]
+RELEASE_2_DEFAULTS = [
+    "data.split=position",
+    "train.validation_unit=tokens",
+    "model.pointer_reach=0",
+]
 STOPPED = [pytest.param(name, marks=INTERPRETS) if "fp8" in name else name for name in METRICS]
 
 

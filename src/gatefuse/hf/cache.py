@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from ..models.pointer import PointerCache
 from ..models.states import State, map_tensors
 from .rows import Rows
 
@@ -39,6 +40,7 @@ class StateLayer(DynamicLayer):
     def reset(self) -> None:
         self.rows: Rows | None = None
         self.state: State | None = None
+        self.pointer: PointerCache | None = None  # which counts only beside a state
 
     def can_continue(self, whole: Rows) -> bool:
         """Not if the mask has changed, or if new padding follows a sequence's text."""
@@ -59,9 +61,9 @@ class StateLayer(DynamicLayer):
             self.rows, self.state = self.rows.span(None, tokens_to_remove), None
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self.rows, self.state = map_tensors(
+        self.rows, self.state, self.pointer = map_tensors(
             lambda part: part[torch.as_tensor(indices, device=part.device)],
-            (self.rows, self.state),
+            (self.rows, self.state, self.pointer),
         )
 
     def reorder_cache(self, beam_idx: Tensor) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..models.layers import linear
+from ..models.pointer import Pointer
 from .calls import CACHE, rename_cache, share_of_step, transformers_forward
 from .config import GatefuseConfig
 from .model import GatefusePreTrainedModel
@@ -17,6 +18,8 @@ class GatefuseForCausalLM(GatefusePreTrainedModel, transformers.GenerationMixin)
 
     def __init__(self, config: GatefuseConfig) -> None:
         super().__init__(config)
+        if self.sizes.pointer_reach:
+            self.pointer = Pointer(self.sizes, self.ops)
         if config.tie_word_embeddings:
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, False, device="meta")
             self.lm_head.weight = self.embedding.weight
@@ -41,13 +44,19 @@ class GatefuseForCausalLM(GatefusePreTrainedModel, transformers.GenerationMixin)
         num_items_in_batch: Tensor | int | None = None,
         **others: Any,
     ) -> CausalLMOutputWithPast:
-        """`input_ids` may be left out for `inputs_embeds`."""
+        """`input_ids` may be left out for `inputs_embeds`, which the pointer cannot copy.
+
+        With a pointer, the logits are the mixture's log-probabilities.
+        """
         rows = self._rows(input_ids, inputs_embeds)
-        read, added = self._read(
+        read = self._read(
             rows, attention_mask, position_ids, output_hidden_states, cache, use_cache
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits = self.lm_head(read.last_hidden_state[:, kept])
+        logits = self.lm_head(read.output.last_hidden_state[:, kept])
+        if read.candidates is not None:
+            kept = kept.to(read.positions.device) if isinstance(kept, Tensor) else kept
+            logits = read.candidates.mixed(logits, read.positions[:, kept])
         loss = None
         # Not a named parameter: `Trainer` would then want it in every batch that it evaluates.
         shift_labels = others.get("shift_labels")
@@ -60,9 +69,12 @@ class GatefuseForCausalLM(GatefusePreTrainedModel, transformers.GenerationMixin)
                 num_items_in_batch=num_items_in_batch,
             )
             targets = labels[..., 1:] if shift_labels is None else shift_labels  # type: ignore[index]
-            loss = self._with_added(loss, added, share_of_step(targets, num_items_in_batch))
+            loss = self._with_added(loss, read.added, share_of_step(targets, num_items_in_batch))
         return CausalLMOutputWithPast(
-            loss=loss, logits=logits, hidden_states=read.hidden_states, **{CACHE: read.get(CACHE)}
+            loss=loss,
+            logits=logits,
+            hidden_states=read.output.hidden_states,
+            **{CACHE: read.output.get(CACHE)},
         )
 
     def generate(self, *args: Any, **options: Any) -> Any:

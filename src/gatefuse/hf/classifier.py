@@ -72,10 +72,8 @@ class GatefuseForSequenceClassification(GatefusePreTrainedModel):
         if cache is not None:
             raise ValueError("a classifier takes the mean over a whole text, so it takes no cache")
         rows = self._rows(input_ids, inputs_embeds)
-        read, added = self._read(
-            rows, attention_mask, position_ids, output_hidden_states, use_cache=False
-        )
-        hidden = read.last_hidden_state
+        read = self._read(rows, attention_mask, position_ids, output_hidden_states, use_cache=False)
+        hidden = read.output.last_hidden_state
         counted = self._counted(rows.masked(attention_mask)).to(hidden.device)[..., None]
         total = (hidden * counted).sum(1, dtype=torch.promote_types(hidden.dtype, torch.float32))
         logits = self.score((total / counted.sum(1).clamp(min=1)).to(hidden.dtype))
@@ -86,8 +84,10 @@ class GatefuseForSequenceClassification(GatefusePreTrainedModel):
             loss = self.loss_function(labels, logits.float(), self.config)
             # transformers' own loss honours `num_items_in_batch` for one kind of label alone.
             share = share_of_step(labels.to(loss.device), num_items_in_batch)
-            loss = self._with_added(share * loss, added, share)
-        return SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=read.hidden_states)
+            loss = self._with_added(share * loss, read.added, share)
+        return SequenceClassifierOutput(
+            loss=loss, logits=logits, hidden_states=read.output.hidden_states
+        )
 
     def _counted(self, rows: Rows) -> Tensor:
         """`[B, T]`: the tokens of the mean. An end-of-text token that starts no text is padding."""

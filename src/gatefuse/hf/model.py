@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -12,13 +12,21 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ..kernels import select
 from ..models.config import ModelConfig
 from ..models.layers import INIT_STD
+from ..models.pointer import Pointer, ids_of
 from ..models.registry import require_patches
 from ..models.states import State, map_tensors
-from ..models.trunk import Reading, Trunk
+from ..models.trunk import Trunk
 from .cache import StateLayer
 from .calls import CACHE, transformers_forward
 from .config import GatefuseConfig
 from .rows import Rows, reorder, restarts
+
+
+class Read(NamedTuple):
+    output: BaseModelOutputWithPast
+    added: dict[str, Tensor]  # the layers' losses
+    candidates: Any  # of the pointer, or None
+    positions: Tensor  # [B, new tokens]: where each stands among the candidates' positions
 
 
 class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
@@ -30,9 +38,9 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
     config_class = GatefuseConfig
     supports_gradient_checkpointing = True
     _input_embed_layer = "embedding"
-    _no_split_modules = ("Block",)
+    _no_split_modules = ("Block", "Pointer")
     _skip_keys_device_placement = ("cache", "past_key_values")
-    _keys_to_ignore_on_load_unexpected = (r"^head\.weight$",)
+    _keys_to_ignore_on_load_unexpected = (r"^head\.weight$", r"^pointer\.")
 
     def __init__(self, config: GatefuseConfig) -> None:
         super().__init__(config)
@@ -43,6 +51,7 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
             )
         require_patches(getattr(config, "patches", []))
         self.add_trunk(ModelConfig(**config.model), config.vocab_size, select(config.kernels))
+        self.pointer: Pointer | None = None
         self.gradient_checkpointing = False
         self._awaits_weights = False
 
@@ -74,6 +83,8 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
             nn.init.normal_(module.weight, std=INIT_STD)
 
     def save_pretrained(self, *args: Any, **options: Any) -> Any:
+        if self.pointer is None:
+            self.config.model = self.config.model | {"pointer_reach": 0}
         self.config.labels = self._labels()
         if self.config.labels or self.config.task != "chat":
             plain = "classify" if self.config.labels else "pretrain"
@@ -102,7 +113,7 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
             resets = (inputs == self.embedding(end).to(inputs)).all(2)
         else:
             resets = input_ids == self.config.end_of_text_id
-        return Rows(inputs, torch.ones_like(resets), resets)
+        return Rows(inputs, torch.ones_like(resets), resets, ids_of(inputs).clone())
 
     def _read(
         self,
@@ -112,8 +123,8 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
         output_hidden_states: bool | None,
         cache: Any = None,
         use_cache: bool | None = None,
-    ) -> tuple[BaseModelOutputWithPast, dict[str, Tensor]]:
-        """The hidden states of `new`, which follows what `cache` holds, and the layers' losses."""
+    ) -> Read:
+        """Reads `new`, which follows what `cache` holds."""
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
         if cache is None and use_cache:
@@ -123,19 +134,32 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
         past = StateLayer() if cache is None else StateLayer.of(cache)
         whole = self._after(past, new, attention_mask, position_ids)
 
-        continues = past.can_continue(whole)
+        lacks_pointer = self.pointer is not None and past.pointer is None  # another class made it
+        continues = past.can_continue(whole) and not lacks_pointer
         rows = whole.cut_off_padding().span(-new.length if continues else None, None)
         state = past.state if continues or cache is None else self._empty_state(rows)
-        reading = self._read_around_padding(rows, state, bool(output_hidden_states))
-        past.rows, past.state = whole, reading.state
+        order, back = rows.padding_first()
+        rows, back = rows.reordered(order), back[:, -new.length :]
+        reading = self.read(
+            rows.inputs,
+            rows.resets,
+            state,
+            recompute=self.gradient_checkpointing and self.training,
+            keep_streams=bool(output_hidden_states),
+        )
+        candidates, entries = None, None
+        if self.pointer is not None:
+            before = past.pointer if continues else None
+            candidates, entries = self.pointer.read(reading.hidden, rows.ids, rows.resets, before)
+        past.rows, past.state, past.pointer = whole, reading.state, entries
 
-        states = [each[:, -new.length :] for each in (*reading.streams, reading.hidden)]
+        states = [reorder(each, back) for each in (*reading.streams, reading.hidden)]
         output = BaseModelOutputWithPast(
             last_hidden_state=states[-1],
             hidden_states=tuple(states) if output_hidden_states else None,
             **{CACHE: cache},
         )
-        return output, reading.report.summed_losses()
+        return Read(output, reading.report.summed_losses(), candidates, back)
 
     def _after(
         self,
@@ -174,18 +198,6 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
         state = self.prefill_state(len(rows.mask))
         return map_tensors(lambda tensor: tensor.to(rows.inputs.device), state)
 
-    def _read_around_padding(self, rows: Rows, state: State | None, keep_streams: bool) -> Reading:
-        order, back = rows.padding_first()
-        reading = self.read(
-            reorder(rows.inputs, order),
-            reorder(rows.resets, order),
-            state,
-            recompute=self.gradient_checkpointing and self.training,
-            keep_streams=keep_streams,
-        )
-        streams = [reorder(stream, back) for stream in reading.streams]
-        return reading._replace(hidden=reorder(reading.hidden, back), streams=streams)
-
     def _with_added(self, loss: Tensor, added: dict[str, Tensor], share: Tensor | float) -> Tensor:
         """In training, `loss` plus the layers' own losses, at this batch's share of the step."""
         if not (self.training and added):
@@ -214,10 +226,10 @@ class GatefuseModel(GatefusePreTrainedModel):
         **_: Any,
     ) -> BaseModelOutputWithPast:
         rows = self._rows(input_ids, inputs_embeds)
-        output, _ = self._read(
+        read = self._read(
             rows, attention_mask, position_ids, output_hidden_states, cache, use_cache
         )
-        return output
+        return read.output
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ class Rows(NamedTuple):
     inputs: Tensor  # token ids [B, T], or embeddings [B, T, width]
     mask: Tensor  # [B, T], false for padding
     resets: Tensor  # [B, T], true where a document starts
+    ids: Tensor  # [B, T], for the pointer: `NO_ID` where only an embedding was given
 
     @property
     def length(self) -> int:
@@ -27,7 +28,7 @@ class Rows(NamedTuple):
         inputs = [self.inputs, new.inputs]
         if self.inputs.ndim != new.inputs.ndim:
             inputs = [self.embeddings(embed), new.embeddings(embed)]
-        pairs = (inputs, [self.mask, new.mask], [self.resets, new.resets])
+        pairs = (inputs, [self.mask, new.mask], [self.resets, new.resets], [self.ids, new.ids])
         return Rows(*(torch.cat(pair, dim=1) for pair in pairs))
 
     def masked(self, attention_mask: Tensor | None) -> "Rows":
@@ -47,6 +48,9 @@ class Rows(NamedTuple):
 
     def span(self, start: int | None, stop: int | None) -> "Rows":
         return Rows(*(part[:, start:stop] for part in self))
+
+    def reordered(self, order: Tensor) -> "Rows":
+        return Rows(*(reorder(part, order) for part in self))
 
     def padding_first(self) -> tuple[Tensor, Tensor]:
         """The order that puts masked tokens first, and the way back, each for `reorder`.

@@ -68,8 +68,8 @@ def test_mixer_with_no_state_generates_by_reading_again_and_a_broken_property_wa
     assert "warning: mixer 'mine' gives a packed document other" in capsys.readouterr().out
     loaded, tokens = gatefuse.load(run_dir, "eager"), [256, *b"the "]
     for _ in range(6):
-        hidden, _ = loaded.model(torch.tensor([tokens], device=DEVICE))
-        tokens.append(int(loaded.model.logits(hidden[0, -1]).argmax()))
+        logits, _ = loaded.model.next_logits(torch.tensor([tokens], device=DEVICE))
+        tokens.append(int(logits[0, -1].argmax()))
     assert loaded.generate("the ", temperature=0, max_new_tokens=6) == bytes(tokens[5:]).decode()
 
 
