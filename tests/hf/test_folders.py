@@ -8,7 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 import gatefuse
 from comparison import assert_close
@@ -61,6 +67,21 @@ def test_added_tokens_keep_the_head_tied_and_load_here_too(gated, tokenizer, mea
         assert_close(output.logits, ours.model.next_logits(TEXT)[0])
     padded = AutoTokenizer.from_pretrained("saved")(["a", "ab"], padding=True).input_ids
     assert padded == [[257, END, 97], [END, 97, 98]]
+
+
+@pytest.mark.parametrize("kind", [AutoModel, AutoModelForSequenceClassification])
+def test_model_with_no_pointer_loads_quietly_from_a_folder_with_one_and_is_saved_without(
+    folders, tokenizer, kind
+):
+    model, report = kind.from_pretrained(folders["gated"], output_loading_info=True)
+    assert not report["unexpected_keys"]
+    assert not [name for name in model.state_dict() if "pointer" in name]
+    model.save_pretrained("saved"), tokenizer.save_pretrained("saved")
+    again, report = AutoModelForCausalLM.from_pretrained("saved", output_loading_info=True)
+    assert not report["missing_keys"]
+    assert_close(
+        again(TEXT).logits, gatefuse.load("saved", "eager", "cpu").model.next_logits(TEXT)[0]
+    )
 
 
 def test_tokenizer_takes_its_options_and_keeps_them_when_saved(folders, tokenizer):

@@ -38,10 +38,44 @@ def test_masked_tokens_are_not_seen_wherever_they_stand(model):
     assert_close(logits[mask], model(text).logits[0].repeat(3, 1))
 
 
-def test_embeddings_give_what_their_tokens_give_and_a_hidden_prompt_is_named(model):
+def test_embeddings_give_their_tokens_softmax_with_no_copies_and_a_hidden_prompt_is_named(model):
     with pytest.warns(UserWarning, match="add_special_tokens=False"):
         got = model(inputs_embeds=model.get_input_embeddings()(TWO)).logits
-    assert_close(got, model(TWO).logits)
+    logits = model.lm_head(model(TWO, output_hidden_states=True).hidden_states[-1])
+    assert_close(got, logits.log_softmax(2) if model.pointer else logits)
+
+
+def test_only_tokens_given_as_ids_are_copied_also_after_a_crop(gated):
+    gated.pointer.gate_bias.data.fill_(-200)
+    cache = gated(inputs_embeds=gated.embedding(row("ab"))).past_key_values
+    gated(torch.tensor([[*b"cd"]]), cache=cache)
+    for _ in range(2):
+        logits = gated(torch.tensor([[*b"e"]]), cache=cache).logits[0, 0]
+        assert bytes((logits > -100).nonzero()[:, 0].tolist()) == b"cde"
+        assert logits.exp().sum().item() == pytest.approx(1)
+        cache.crop(-1)
+
+
+def test_long_padded_input_is_mixed_in_blocks_with_the_same_logits_and_gradients(
+    gated, monkeypatch
+):
+    tokens, mask = torch.randint(5, (2, 40)), torch.rand(2, 40) < 0.8
+
+    def results():
+        output = gated(tokens, mask, labels=tokens)
+        kept = gated(tokens, mask, logits_to_keep=torch.tensor([38, 2, 20])).logits
+        assert_close(kept, output.logits[:, [38, 2, 20]])
+        return output.logits, *torch.autograd.grad(output.loss, [*gated.parameters()])
+
+    wanted = results()
+    monkeypatch.setattr("gatefuse.models.pointer.QUERY_BLOCK", 3)
+    for got, whole in zip(results(), wanted, strict=True):
+        assert_close(got, whole, 1e-4)
+
+
+def test_cache_of_the_headless_model_is_read_again_for_the_pointer(folders, gated):
+    cache = AutoModel.from_pretrained(folders["gated"])(TEXT[:, :9]).past_key_values
+    assert_close(gated(TEXT[:, 9:], cache=cache).logits, gated(TEXT).logits[:, 9:])
 
 
 def test_positions_that_restart_separate_packed_documents(model):

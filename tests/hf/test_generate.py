@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, pipeline
 import gatefuse
 from comparison import assert_close
 from gatefuse.models.registry import MIXERS
-from model_folders import random_folder, row
+from model_folders import END, random_folder, row
 from running import ROOT
 
 PROMPTS = ["the gate holds", "a"]
@@ -43,9 +43,16 @@ def test_beams_and_samples_follow_their_own_states(model, tokenizer, options):
 def test_prompt_comes_as_embeddings_in_chunks_or_partly_cached(model):
     prompt = row(PROMPTS[0])
     wanted, cache = logits_of(model, prompt), model(prompt[:, :6]).past_key_values
-    assert_close(logits_of(model, inputs_embeds=model.embedding(prompt)), wanted)
+    as_embeddings = logits_of(model, inputs_embeds=model.embedding(prompt))
     assert_close(logits_of(model, prompt, prefill_chunk_size=4), wanted)
     assert_close(logits_of(model, prompt, past_key_values=cache), wanted)
+    if model.pointer:  # which copies none of the prompt, and all that is generated
+        first = model(inputs_embeds=model.embedding(prompt))
+        new = as_embeddings[:, :-1, :END].argmax(2)
+        wanted = torch.cat(
+            [first.logits[:, -1:], model(new, cache=first.past_key_values).logits], 1
+        )
+    assert_close(as_embeddings, wanted)
 
 
 def test_no_prompt_starts_a_document(gated):

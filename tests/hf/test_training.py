@@ -141,6 +141,7 @@ def test_lora_classifier_trains_and_saves_its_head(peft, folders):
 
 
 def test_soft_prompt_trains_and_generates_and_a_prefix_is_refused(peft, gated):
+    """peft gives a whole text as embeddings, and generated tokens as ids, which may be copied."""
     text, options = TEXT[:, 1:], {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2}
     with pytest.raises(ValueError, match="prefix tuning"):
         peft.get_peft_model(copy.deepcopy(gated), peft.PrefixTuningConfig(**options))(text)
@@ -148,6 +149,9 @@ def test_soft_prompt_trains_and_generates_and_a_prefix_is_refused(peft, gated):
     tuned(text, labels=text).loss.backward()
     assert tuned.prompt_encoder.default.embedding.weight.grad.any()
     more = {"output_logits": True, "return_dict_in_generate": True}
+    new = tuned.generate(text, attention_mask=torch.ones_like(text), max_new_tokens=3, **more)
+    assert_close(new.logits[0], tuned(text).logits[:, -1])
+    gated.pointer.gate_bias.data.fill_(200)
     new = tuned.generate(text, attention_mask=torch.ones_like(text), max_new_tokens=3, **more)
     assert_close(new.logits[-1], tuned(new.sequences[:, :-1]).logits[:, -1])
 
