@@ -39,6 +39,7 @@ __all__ = [
     "linear_scan",
     "log_softmax",
     "mean_pool",
+    "pointer_logsumexp",
     "pooled_attention",
     "segment_mean",
     "softmax",

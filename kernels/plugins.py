@@ -17,7 +17,8 @@ SWITCHES: dict[str, tuple[str, ...]] = {
     "scan": ("gated_scan", "linear_scan"),
     "swiglu": ("swiglu",),
     "loss": ("linear_cross_entropy", "cross_entropy"),
-    "softmax": ("pooled_attention", "softmax", "log_softmax", "pointer_logsumexp"),
+    "softmax": ("pooled_attention", "softmax", "log_softmax"),
+    "pointer": ("pointer_logsumexp",),
     "pool": ("segment_mean", "mean_pool"),
     "norm": ("add_rms_norm",),
     "optimizer": (),  # it has no public function, so no plugin can offer one

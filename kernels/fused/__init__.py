@@ -15,7 +15,7 @@ from ._newton_schulz import orthogonalised as orthogonalised
 from ._optimizer import adamw_step as adamw_step
 from ._optimizer import descend as descend
 from ._optimizer import nesterov as nesterov
-from ._pointer import pointer_logsumexp as pointer_logsumexp
+from ._pointer import pointer_logsumexp
 from ._pooled_attention import attend_chunks as attend_chunks
 from ._pooled_attention import choose_chunks as choose_chunks
 from ._pooled_attention import pooled_attention
@@ -35,6 +35,7 @@ __all__ = [
     "linear_scan",
     "log_softmax",
     "mean_pool",
+    "pointer_logsumexp",
     "pooled_attention",
     "segment_mean",
     "softmax",

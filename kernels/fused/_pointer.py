@@ -112,6 +112,23 @@ def _first_key(
 
 
 @triton.jit
+def _key_range(
+    doc_start: tl.tensor,
+    start_m: tl.tensor,
+    length: tl.tensor,
+    reach: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
+    """Where a block of queries begins and ends its loop over keys, and `_masked_qk`'s bounds."""
+    begin = _first_key(doc_start, start_m, length, reach) // BLOCK_N * BLOCK_N
+    end = tl.minimum(start_m + BLOCK_M, length) - 1
+    first_shared_key = _first_key(doc_start, end, length, reach)
+    first_key = _first_key(doc_start, start_m + tl.arange(0, BLOCK_M), length, reach)
+    return begin, end, (start_m, first_key, first_shared_key)
+
+
+@triton.jit
 def _query_stop(
     doc_end: tl.tensor, key: tl.tensor, length: tl.tensor, reach: tl.tensor
 ) -> tl.tensor:
@@ -162,11 +179,7 @@ def pointer_forward_kernel(
 ) -> None:
     batch, start_m = _query_block(batch_size, length, BLOCK_M)
     offs_m, sequence = start_m + tl.arange(0, BLOCK_M), batch * length
-    doc_start += sequence
-    begin = _first_key(doc_start, start_m, length, reach) // BLOCK_N * BLOCK_N
-    end = tl.minimum(start_m + BLOCK_M, length) - 1
-    first_shared_key = _first_key(doc_start, end, length, reach)
-    bounds = (start_m, _first_key(doc_start, offs_m, length, reach), first_shared_key)
+    begin, end, bounds = _key_range(doc_start + sequence, start_m, length, reach, BLOCK_M, BLOCK_N)
     q = _load_tokens(queries, batch, start_m, length, DIM, BLOCK_M, BLOCK_D)
     target = _load_vector(targets + sequence, start_m, length, BLOCK_M)
 
@@ -220,11 +233,7 @@ def pointer_dq_kernel(
 ) -> None:
     batch, start_m = _query_block(batch_size, length, BLOCK_M)
     offs_m, sequence = start_m + tl.arange(0, BLOCK_M), batch * length
-    doc_start += sequence
-    begin = _first_key(doc_start, start_m, length, reach) // BLOCK_N * BLOCK_N
-    end = tl.minimum(start_m + BLOCK_M, length) - 1
-    first_shared_key = _first_key(doc_start, end, length, reach)
-    bounds = (start_m, _first_key(doc_start, offs_m, length, reach), first_shared_key)
+    begin, end, bounds = _key_range(doc_start + sequence, start_m, length, reach, BLOCK_M, BLOCK_N)
     q = _load_tokens(queries, batch, start_m, length, DIM, BLOCK_M, BLOCK_D)
     target = _load_vector(targets + sequence, start_m, length, BLOCK_M)
 

@@ -100,7 +100,10 @@ def upgraded(kind: str, stored: Record) -> Record:
 
 def settings(stored: Record) -> Record:
     """A run's `config.yaml`, or the settings in a checkpoint."""
-    return {"architecture": "means"} | stored | _filled_sections(stored, *ABSENT_SETTINGS)
+    filled = _filled_sections(stored, *ABSENT_SETTINGS)
+    if "kernels" in filled:  # a switch that the run had no use for follows its `kernels=`
+        filled["kernels"].setdefault("pointer", filled["kernels"].get("default"))
+    return {"architecture": "means"} | stored | filled
 
 
 def _filled_sections(stored: Record, *names: str) -> Record:

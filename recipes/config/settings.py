@@ -78,6 +78,7 @@ class KernelSettings:
     swiglu: str | None = None  # likewise for the MLP's activation
     loss: str | None = None  # likewise for the cross-entropy
     softmax: str | None = None  # likewise for the pooled heads' attention
+    pointer: str | None = None  # likewise for the copy pointer
     pool: str | None = None  # likewise for the means
     norm: str | None = None  # likewise for the RMS norm
     optimizer: str | None = None  # likewise for gradient clipping, AdamW and Muon

@@ -43,7 +43,7 @@ def assert_same_bits(got, wanted):
 def test_backends_offer_the_same_signatures():
     assert fused.__all__ == eager.__all__
     selectable = set(itertools.chain(*SWITCHES.values()))
-    assert selectable >= set(eager.__all__)
+    assert selectable == set(eager.__all__)
     for name in selectable:
         assert inspect.signature(getattr(fused, name)) == inspect.signature(getattr(eager, name))
         assert name in MAIN_CASES

@@ -85,5 +85,21 @@ def test_missing_failing_and_wrong_peers_are_shown_as_such():
         assert harness.measure(Implementation("peer", function), timed=True)["status"] == status
 
 
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        (lambda y: y, "ok"),
+        (lambda y: y.clamp(min=-1e4), "wrong"),
+        (lambda y: y + 0.1, "wrong"),
+    ],
+    ids=["right", "finite for an empty set", "wrong beside right infinities"],
+)
+def test_infinities_must_be_equal_and_hide_no_other_error(change, status):
+    (workload,) = workloads.workloads(["pointer_logsumexp"], torch.device(DEVICE), torch.float32)
+    peer = Implementation("peer", lambda *x: tuple(map(change, eager.pointer_logsumexp(*x))))
+    harness = Harness(workload, eager.pointer_logsumexp, rounds=1)
+    assert harness.measure(peer, timed=False)["status"] == status
+
+
 def test_unknown_op_is_refused():
     assert "got 'scan'" in refusal(*BENCH, "bench.ops=[scan]")

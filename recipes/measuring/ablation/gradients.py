@@ -19,7 +19,7 @@ from ...base.formats import Record
 from ...tasks.objective import Objective
 from ...training.job import Job
 from ...training.state import TrainState, initial_model
-from .parity import MAX_BATCHES, is_clear, shares_of_limit
+from .parity import MAX_BATCHES, MAX_SCALAR_SIZE, is_clear, shares_of_limit
 
 BOUNDARIES_PER_SEQUENCE = 2
 FP16_LOSS_SCALE = 2.0**14
@@ -91,6 +91,8 @@ class GradientCheck:
         exact = torch.float64 if arm.dtype == torch.float32 else torch.float32
         self.eager = self.built(arm.dtype)
         self.exact = self.built(exact).to(exact)
+        weights = arm.model.named_parameters()
+        self.scalars = [name for name, weight in weights if weight.numel() <= MAX_SCALAR_SIZE]
 
     def built(self, dtype: torch.dtype, **backends: str) -> Objective:
         model = initial_model(self.job, select("eager", **backends))
@@ -116,7 +118,7 @@ class GradientCheck:
                 got = _measure(objective, drawn, batch, size) if objective else {}
                 for key, wanted in exact.items():
                     sums[key] = sums.get(key, 0) + float((got.get(key, 0) - wanted).norm()) ** 2
-            errors: Record = {"batches": number - step + 1}
+            errors: Record = {"batches": number - step + 1, "scalars": self.scalars}
             sizes = {key: max(square, 1e-60) for key, square in squares["exact"].items()}
             for name in (*arms, "eager"):
                 errors[name] = {key: math.sqrt(squares[name][key] / sizes[key]) for key in sizes}
@@ -125,9 +127,9 @@ class GradientCheck:
     def stage(self, weights: Tensors, step: int) -> Record:
         """The errors of the variant and of eager, and the ops at fault if they are too large."""
         for errors in self.pooled_errors(weights, step, {"arm": self.arm}):
-            shares = shares_of_limit(errors["arm"], errors["eager"], self.precision)
-            if is_clear(max(shares.values()), errors["batches"]):
+            if is_clear(errors, self.precision):
                 break
+        shares = shares_of_limit(errors, "arm", self.precision)
         failed = [key for key, share in shares.items() if share > 1]
         return errors | {"at_fault": self._at_fault(weights, step, failed, errors["batches"])}
 
@@ -141,7 +143,7 @@ class GradientCheck:
         errors = next(
             e for e in self.pooled_errors(weights, step, alone) if e["batches"] == batches
         )
-        shares = {op: shares_of_limit(errors[op], errors["eager"], self.precision) for op in own}
+        shares = {op: shares_of_limit(errors, op, self.precision) for op in own}
         worst = {op: max(shares[op][key] for key in failed) for op in own}
         # A gross error fails on few batches, on which a right op can exceed its tolerance too.
         least = max(1, max(worst.values()) / 2)

@@ -11,6 +11,10 @@ from ...base.formats import Record
 from .arms import CANDIDATE, REFERENCE, Arm, is_candidate, noise_baseline
 
 GRADIENT_FACTOR = 2  # times eager's error
+# The error of a scalar is one random number a batch. Of two right kernels, one has twice the
+# other's error over 8 batches once in 30 checks, and five times it once in 14,000.
+SCALAR_FACTOR = 5
+MAX_SCALAR_SIZE = 4  # a parameter of so few values is judged as a scalar
 CURVE_FACTOR = 3  # times the noise baseline's gap, which is a single draw of a chaotic process
 LAST_STEPS = 5  # whose gaps also show how far the noise baseline ends from eager
 MAX_BATCHES = 8  # over which errors are pooled, while they are between these shares of a tolerance
@@ -32,32 +36,38 @@ def _check(value: float | None, eager: float | None, factor: int, floor: float) 
     return {"value": value, "eager": eager, "limit": tolerance, "passed": value <= tolerance}
 
 
-def _error_check(name: str, errors: Record, eager: Record, precision: str) -> Record:
+def _error_check(name: str, errors: Record, arm: str, precision: str) -> Record:
     floor = FLOORS[precision]["loss" if name == "loss" else "gradient"]
-    return _check(errors[name], eager[name], GRADIENT_FACTOR, floor)
+    factor = SCALAR_FACTOR if name in errors["scalars"] else GRADIENT_FACTOR
+    return _check(errors[arm][name], errors["eager"][name], factor, floor)
 
 
-def shares_of_limit(errors: Record, eager: Record, precision: str) -> dict[str, float]:
-    """The error of the loss and of each gradient, as a share of its tolerance. Over 1 fails."""
-    checks = {name: _error_check(name, errors, eager, precision) for name in errors}
+def shares_of_limit(errors: Record, arm: str, precision: str) -> dict[str, float]:
+    """`arm`'s error in the loss and in each gradient, as a share of its tolerance. Over 1 fails."""
+    checks = {name: _error_check(name, errors, arm, precision) for name in errors[arm]}
     shares = {name: check["value"] / check["limit"] for name, check in checks.items()}
     return {name: math.inf if math.isnan(share) else share for name, share in shares.items()}
 
 
-def is_clear(worst_share: float, batches: int) -> bool:
-    """Whether so many batches settle a stage. Failing takes four, unless the error is gross."""
-    failure = CLEAR_FAILURE if batches < 4 else CLEAR_FAILURE / 2
-    return worst_share <= CLEAR_PASS or worst_share > failure
+def is_clear(errors: Record, precision: str) -> bool:
+    """Whether the batches so far settle a stage.
+
+    Failing takes four of them, unless the error is gross. A scalar alone fails only on the last.
+    """
+    shares = shares_of_limit(errors, "arm", precision)
+    failure = CLEAR_FAILURE if errors["batches"] < 4 else CLEAR_FAILURE / 2
+    fails = any(share > failure for name, share in shares.items() if name not in errors["scalars"])
+    return fails or max(shares.values()) <= CLEAR_PASS
 
 
 def _gradient_checks(arm: Record, precision: str) -> list[Record]:
     """Per stage: the loss, and the parameter whose error is the largest share of its tolerance."""
     checks = []
     for stage, errors in arm["gradients"].items():
-        shares = shares_of_limit(errors["arm"], errors["eager"], precision)
+        shares = shares_of_limit(errors, "arm", precision)
         worst = max((name for name in shares if name != "loss"), key=shares.__getitem__)
         for name, title in {"loss": "loss", worst: f"worst gradient ({worst})"}.items():
-            check = _error_check(name, errors["arm"], errors["eager"], precision)
+            check = _error_check(name, errors, "arm", precision)
             check["batches"] = errors["batches"]
             check["at_fault"] = [] if check["passed"] else errors["at_fault"]
             checks.append({"name": f"{arm['name']}, {stage}: {title}", **check})
@@ -113,5 +123,6 @@ def verdict(arms: list[Arm], records: dict[str, Record], precision: str) -> Reco
     else:
         passed, reason = True, "passed"
     factors = {"gradient_factor": GRADIENT_FACTOR, "curve_factor": CURVE_FACTOR}
+    factors["scalar_factor"] = SCALAR_FACTOR
     outcome = {"passed": passed, "reason": reason, "checks": checks}
     return outcome | {"thresholds": factors | FLOORS[precision], "twin": noise}

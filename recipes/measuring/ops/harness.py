@@ -42,6 +42,12 @@ def _outputs(op: str, result: Any) -> tuple[Tensor, ...]:
     return outputs[:1] if op.endswith("scan") else outputs
 
 
+def _relative_error(got: Tensor, wanted: Tensor) -> Tensor:
+    """Equal infinities, such as the log-sum-exp of an empty set, count as no error."""
+    gap = (got - wanted).masked_fill_(got == wanted, 0).norm()
+    return gap / wanted.masked_fill(wanted.isinf(), 0).norm()
+
+
 class Harness:
     def __init__(self, workload: Workload, eager: Callable[..., Any], rounds: int) -> None:
         self.workload, self.rounds = workload, rounds
@@ -78,7 +84,7 @@ class Harness:
         d_outputs = [g.to(y.dtype, copy=True) for g, y in zip(self.d_outputs, outputs, strict=True)]
         gradients = torch.autograd.grad(outputs, list(filter(_is_float, inputs)), d_outputs)
         pairs = zip((*kept, *gradients), self.exact, strict=True)
-        return float(torch.stack([(got - want).norm() / want.norm() for got, want in pairs]).max())
+        return float(torch.stack([_relative_error(got, wanted) for got, wanted in pairs]).max())
 
     def _time(self, entry: Implementation) -> Record:
         on_gpu = self.device.type == "cuda"

@@ -33,6 +33,7 @@ GPU_SHAPES: dict[str, list[Any]] = {
     "softmax": ROWS,
     "log_softmax": ROWS,
     "pooled_attention": [(16, 2048, 12, 64)],
+    "pointer_logsumexp": [(16, 2048, 128)],
     "cross_entropy": [(32768, 8192), (8192, 50304)],
     "linear_cross_entropy": [(32768, 768, 50304), (32768, 768, 50257), (32768, 768, 128256)],
     "mean_pool": [(16, 2048, 12, 64), (8, 8192, 16, 128)],
@@ -40,6 +41,7 @@ GPU_SHAPES: dict[str, list[Any]] = {
     "add_rms_norm": [(32768, 768), (16384, 4096)],
 }
 POOL_CHUNK, SEGMENT = 64, 16
+POINTER_CLASSES = 64  # few, so that most targets have a match
 
 
 def workloads(ops: list[str], device: torch.device, dtype: torch.dtype) -> Iterator[Workload]:
@@ -68,6 +70,10 @@ def _workload(
     def head() -> tuple[Any, ...]:
         return normal(*shape[:2]), normal(width, shape[1], std=0.02), classes()
 
+    def copied_text() -> tuple[Any, ...]:
+        text = torch.randint(POINTER_CLASSES, (shape[0], shape[1] + 1), device=device)
+        return normal(), normal(), text[:, :-1], text[:, 1:]
+
     def segments() -> tuple[Any, ...]:
         starts = torch.arange(0, shape[1], SEGMENT, device=device).repeat(shape[0], 1)
         return normal(), starts, torch.full_like(starts, SEGMENT)
@@ -89,6 +95,9 @@ def _workload(
         case "pooled_attention":
             # Keys of ±1 have means that no dtype rounds, so every form makes the same choices.
             return Workload(op, shape, lambda: (normal(), normal().sign(), normal()), 12 * size)
+        case "pointer_logsumexp":  # a query sees half its sequence, on average
+            matmuls = (rows * shape[1], width, shape[1] // 2)
+            return Workload(op, shape, copied_text, matmuls=matmuls)
         case "cross_entropy":
             return Workload(op, shape, lambda: (normal(), classes()), 3 * size)
         case "linear_cross_entropy":

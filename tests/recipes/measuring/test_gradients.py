@@ -57,3 +57,25 @@ def test_each_further_batch_in_fp8_draws_the_rounding_of_the_weights_anew(small,
     exact, own, eagers = seen[-3:]
     assert exact is own is eagers
     assert 0 < (own - 1).abs().max() <= 2**-4
+
+
+@pytest.mark.parametrize(
+    ("ratios", "batches", "at_fault"),
+    [([3], 1, []), ([10, 1], 8, []), ([30], 8, ["norm (fused)"])],
+    ids=["unlucky", "very unlucky once", "wrong"],
+)
+def test_a_scalars_error_has_more_room_and_fails_only_on_every_batch(
+    small, monkeypatch, ratios, batches, at_fault
+):
+    job = Job.prepare(settings_of(*small, "precision=bf16", "kernels.norm=fused"))
+    arm = Objective(job.task, initial_model(job), 256, torch.bfloat16)
+    arm.model.scalar = torch.nn.Parameter(torch.zeros(1))
+    check, draws = gradients.GradientCheck(job, arm), iter(ratios + ratios[-1:] * 99)
+
+    def measure(objective, *_):
+        ratio = 0 if objective is check.exact else 1 if objective is check.eager else next(draws)
+        return {"scalar": torch.tensor(1 + 0.01 * ratio)}
+
+    monkeypatch.setattr(gradients, "_measure", measure)
+    stage = check.stage({}, 0)
+    assert (stage["batches"], stage["at_fault"]) == (batches, at_fault)
