@@ -27,9 +27,17 @@ class CudaGraph(Generic[Result]):
         if self.calls == 1:  # compiles the kernels, which a capture cannot do
             return self.function(*inputs)
         if self.calls == 2:
-            self.inputs = [each.clone() for each in inputs]
-            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
-                self.result = self.function(*self.inputs)
+            self.capture(*inputs)
+        return self.replay(*inputs)
+
+    def capture(self, *inputs: Tensor, sharing: "CudaGraph[Result] | None" = None) -> None:
+        """Runs no kernel. Graphs that never run at once can share their working memory."""
+        self.inputs = [each.clone() for each in inputs]
+        pool = sharing.graph.pool() if sharing else None
+        with torch.cuda.graph(self.graph, pool, capture_error_mode="thread_local"):
+            self.result = self.function(*self.inputs)
+
+    def replay(self, *inputs: Tensor) -> Result:
         for static, each in zip(self.inputs, inputs, strict=True):
             static.copy_(each)
         self.graph.replay()

@@ -6,9 +6,10 @@ from .language_model import LanguageModel
 from .roles import roles_of
 
 
-def flops_per_token(model: LanguageModel, seq_len: int) -> float:
+def flops_per_token(model: LanguageModel, seq_len: int, classes: int | None = None) -> float:
+    """In a step that scores so many `classes`, or else all."""
     layers = sum(_of_layer(layer, seq_len) for layer in model.all_layers())
-    return model.head_flops(seq_len) + layers
+    return model.head_flops(seq_len, classes) + layers
 
 
 def _of_layer(layer: nn.Module, seq_len: int) -> float:

@@ -44,6 +44,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "keep_best": False,
         "final_model": "last",
         "validation_unit": "tokens",
+        "sampled_classes": None,
     },
     "finetune": {
         "task": "classify",

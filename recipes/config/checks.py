@@ -24,6 +24,7 @@ def check(settings: Settings) -> None:
     if settings.training_recipe:
         _check_batch(settings)
         _check_task(settings)
+        _check_sampling(settings)
     _check_reading(settings.data)
     if recipe in readers_of("data"):
         _check_data(settings)
@@ -94,6 +95,19 @@ def _check_task(settings: Settings) -> None:
         )
     if settings.data.label_separator is not None and task != "multilabel":
         raise UserError("data.label_separator is read only with finetune.task=multilabel: add that")
+
+
+def _check_sampling(settings: Settings) -> None:
+    count, task = settings.train.sampled_classes, settings.finetune.task
+    if count in (None, "auto"):
+        return
+    if type(count) is not int or count < 1:
+        raise UserError(f"train.sampled_classes must be more than 0, auto or null; got {count!r}")
+    if settings.training_recipe == "finetune" and task in HEADS:
+        raise UserError(
+            "train.sampled_classes samples the softmax over the vocabulary, and "
+            f"finetune.task={task} has none: set it to auto or null"
+        )
 
 
 def _check_mixture(settings: Settings) -> None:

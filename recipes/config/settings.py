@@ -67,6 +67,7 @@ WSD = Only("with optimizer.schedule=wsd", lambda job: job.optimizer.schedule == 
 CLASSIFY = Only("with finetune.task=classify", lambda job: job.finetune.task == "classify")
 HEAD = Only("in a task with a head", lambda job: job.finetune.task != "chat")
 UNFROZEN = Only("without finetune.head_only", lambda job: not job.finetune.head_only)
+SAMPLED = Only("with train.sampled_classes", lambda job: job.train.sampled_classes)
 DISTRIBUTED = Only("with several devices or torchrun", lambda job: job.trainer.is_distributed)
 GRAPHS = Only("on a GPU, without activation_checkpointing or fsdp", lambda job: job.cuda_graphs)
 
@@ -165,6 +166,10 @@ class TrainSettings:
     batch_size: Annotated[Positive[int], FIXED] = MISSING  # sequences per step, over all devices
     # gradient accumulation: sequences per forward and backward, or auto; by default all a device's
     micro_batch_size: Annotated[Any, MACHINE, EVALUATE] = None
+    # sampled softmax: the classes that a training step scores; a number, auto, or null for all
+    sampled_classes: Annotated[Any, FIXED] = "auto"
+    # the share of the steps, at the end, that score every class all the same
+    full_softmax_fraction: Annotated[Fraction, FIXED, SAMPLED] = 0.15
     log_every: Positive[int] = MISSING  # steps between logged metrics
     validate_every: Positive[int] = MISSING  # steps between validations
     validations: Positive[int | None] = None  # or: this many in the run

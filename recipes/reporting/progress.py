@@ -8,12 +8,14 @@ from ..base.terminal import console, say
 
 FORMS = {
     "train/loss": "loss {:.4f}",
+    "train/sampled_loss": "sampled loss {:.4f}",
     "val/loss": "val {:.4f}",
     "val/accuracy": "accuracy {:.1%}",
     "val/micro_f1": "F1 {:.3f}",
     "val/rmse": "RMSE {:.4g}",
     "perf/tokens_per_second": "{:,.0f} tokens/s",
 }
+TRAINING_LOSSES = ("train/loss", "train/sampled_loss")  # a row has one, which outdates the other
 LINES = 20
 
 
@@ -29,7 +31,7 @@ class ProgressBar(Progress):
 
     def show(self, step: int, rows: list[dict[str, Any]]) -> None:
         for row in rows:
-            self.latest |= row
+            self.latest |= dict.fromkeys(TRAINING_LOSSES) | row
             line = row["step"] * LINES // self.last_step
             if self.disable and (line > self.printed or "val/loss" in row):
                 self.printed = line

@@ -17,6 +17,7 @@ THROUGHPUT = Column("tokens_per_second", "Tokens/s")
 MFU = Column("mfu", "MFU", "{:.1%}")
 PEAK_MEMORY = Column("peak_memory_bytes", "Peak GiB", "{:.2f}", 2**30)
 TRAIN_LOSS = Column("train_loss", "Train loss", "{:.4f}")
+SAMPLED_LOSS = Column("train_sampled_loss", "Sampled loss", "{:.4f}")
 SCORES = (
     Column("val_perplexity", "Perplexity", "{:.2f}"),
     Column("val_bits_per_byte", "Bits/byte", "{:.4f}"),
@@ -26,7 +27,7 @@ SCORES = (
     Column("val_rmse", "RMSE", "{:.4g}"),
     Column("val_spearman", "Spearman", "{:.4f}"),
 )
-SUMMARY = (STEPS, TRAIN_LOSS, VAL_LOSS, *SCORES, THROUGHPUT, MFU, PEAK_MEMORY)
+SUMMARY = (STEPS, TRAIN_LOSS, SAMPLED_LOSS, VAL_LOSS, *SCORES, THROUGHPUT, MFU, PEAK_MEMORY)
 BUCKET_LOSS = Column("loss", "Loss", "{:.4f}")
 MAX_PLOTTED_LABELS = 100
 

@@ -19,7 +19,13 @@ from ..base.formats import Record
 from .mixing import MixedRows
 from .task import IGNORED, Rows, Task
 
-LOOP_METRICS = {"loss", "lr", "grad_norm", "fp8_overflows", "tokens", "epochs"}  # under train/
+# The loop's own names under train/.
+LOOP_METRICS = {"loss", "sampled_loss", "lr", "grad_norm", "fp8_overflows", "tokens", "epochs"}
+
+
+def loss_name(is_sampled: bool) -> str:
+    """A softmax over fewer classes gives a lower loss, so the two never share a name."""
+    return "train/sampled_loss" if is_sampled else "train/loss"
 
 
 class Objective(nn.Module):
@@ -42,22 +48,30 @@ class Objective(nn.Module):
     def autocast(self) -> torch.autocast:
         return autocast(self.device, self.dtype)
 
-    def _terms(self, batch: Tensor, reduction: str) -> Losses:
+    def _terms(self, batch: Tensor, reduction: str, classes: Tensor | None = None) -> Losses:
         tokens, targets = batch[:, 0].contiguous(), self.task.loss_targets(batch)
+        resets = tokens == self.end_of_text
         with self.autocast():
-            return self.model.losses(tokens, targets, tokens == self.end_of_text, reduction)
+            return self.model.losses(tokens, targets, resets, reduction, classes)
 
     def losses(self, batch: Tensor, reduction: str) -> Tensor:
         """Of the targets alone, with nothing that a layer adds."""
         return self._terms(batch, reduction).task
 
-    def forward(self, micro_batch: Tensor, batch: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """What `micro_batch` adds to the loss of `batch`, and to each of its metrics."""
-        terms = self._terms(micro_batch, "sum")
+    def forward(
+        self, micro_batch: Tensor, batch: Tensor, classes: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """What `micro_batch` adds to the loss of `batch`, and to each of its metrics.
+
+        With `classes`, which hold every target of `batch`, the softmax is over those alone.
+        """
+        terms = self._terms(micro_batch, "sum", classes)
         if taken := LOOP_METRICS & terms.added.keys():
             raise UserError(f"add_loss: train/{min(taken)} is gatefuse's own: choose another name")
         share = len(micro_batch) / len(batch)
-        losses = {"train/loss": terms.task / (batch[:, 1] != IGNORED).sum().clamp(min=1)}
+        losses = {
+            loss_name(classes is not None): terms.task / (batch[:, 1] != IGNORED).sum().clamp(min=1)
+        }
         losses |= {f"train/{name}": share * value for name, value in terms.added.items()}
         logs = {f"layers/{name}": share * value for name, value in terms.logged.items()}
         total = functools.reduce(torch.add, losses.values())
@@ -66,12 +80,17 @@ class Objective(nn.Module):
     def count(self, batch: np.ndarray) -> dict[Any, Any]:
         return self.task.count(self, torch.from_numpy(batch).to(self.device))
 
-    def compile_kernels(self, batch: Tensor) -> None:
+    def compile_kernels(self, examples: list[tuple[Tensor, Tensor | None]]) -> None:
+        """Those of the passes over each micro-batch with its classes, all at once."""
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+
+        def passes() -> None:
+            for micro_batch, classes in examples:
+                loss = self._terms(micro_batch, "sum", classes).task
+                torch.autograd.grad(loss, weights, allow_unused=True)
+
         if self.model.is_traceable and not self.is_sharded:
-            weights = [weight for weight in self.parameters() if weight.requires_grad]
-            self.model.ops.compile_ahead(
-                lambda: torch.autograd.grad(self.losses(batch, "sum"), weights, allow_unused=True)
-            )
+            self.model.ops.compile_ahead(passes)
 
     @torch.no_grad()
     def validate(

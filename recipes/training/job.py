@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .. import tasks
 from ..base.errors import UserError
 from ..base.formats import Record, digest
@@ -17,6 +19,7 @@ from ..data.loading import load
 from ..data.mixture import Data, corpora_of
 from ..folders.model import StoredModel, starting_model
 from ..folders.run import SETTINGS_FILES, RunFolder
+from ..tasks import sampling
 from ..tasks.mixing import MixedRows, batches_of, held_out_of
 from ..tasks.next_token import with_cap_unit
 from ..tasks.task import Batches, Rows, Task
@@ -44,6 +47,7 @@ class Job:
         batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
         validation = held_out_of(task, corpus, train.seq_len, train.validation_tokens)
         job = cls(settings, start, corpus, task, batches, validation, source_digests(settings))
+        job = job.with_train(sampled_classes=_sampled_classes(job))
         steps = train.steps
         if train.tokens:
             steps = math.ceil(train.tokens / job.step_tokens)
@@ -118,6 +122,10 @@ class Job:
         own = [corpus.origin for corpus in corpora_of(self.corpus) if corpus.origin]
         return list(dict.fromkeys(own + (self.start.origins if self.start else [])))
 
+    def classes_of(self, step: int, batch: np.ndarray) -> np.ndarray | None:
+        """Those that `step`, counted from 1, scores on its whole `batch`; None for all."""
+        return sampling.classes_of(self.settings, self.corpus.tokenizer.vocab_size, step, batch)
+
     @property
     def step_tokens(self) -> int:
         return self.settings.train.batch_size * self.settings.train.seq_len
@@ -132,6 +140,23 @@ class Job:
         if self.settings.trainer.accelerator == "gpu":
             return "gpu"
         return "interpreter" if "fused" in self.settings.kernels.per_op().values() else "cpu"
+
+
+def _sampled_classes(job: Job) -> int | None:
+    """`train.sampled_classes` with `auto` decided. A run that resumes keeps what it stored."""
+    train, vocab_size = job.settings.train, job.corpus.tokenizer.vocab_size
+    is_auto = train.sampled_classes == "auto"
+    if is_auto and job.folder.checkpoints() and (stored := job.folder.stored_run()):
+        return stored.values["train.sampled_classes"]
+    is_from_scratch = job.settings.training_recipe == "pretrain" and not job.start
+    if train.sampled_classes is None or (is_auto and not is_from_scratch):
+        return None
+    # Of one seed, so that runs which differ only in theirs have the same settings.
+    batches = batches_of(job.task, job.corpus, train.seq_len, train.batch_size, seed=0)
+    if is_auto:
+        return sampling.automatic_count(batches, vocab_size)
+    sampling.require_usable(train.sampled_classes, batches, vocab_size)
+    return train.sampled_classes
 
 
 def _steps_for_epochs(batches: Batches, epochs: float) -> int:

@@ -113,5 +113,11 @@ def _announce(job: Job, known: Record) -> None:
         f"Model: {known['parameters']:,} parameters, {known['precision']} on {known['device']};"
         f" kernels: {kernels}{', compiled' if known['compile'] else ''}"
     )
+    train = job.settings.train
+    if train.sampled_classes:
+        say(
+            f"Sampled softmax: {train.sampled_classes:,} of {job.corpus.tokenizer.vocab_size:,} "
+            f"classes, and all in the last {train.full_softmax_fraction:.0%} of the steps"
+        )
     if known["execution"] == "interpreter":
         say("No GPU: the fused kernels run in Triton's interpreter, so speed means nothing.")

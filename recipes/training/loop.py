@@ -60,7 +60,7 @@ def train(
                 validates = is_due(step, every.validate_every, last_step)
                 saves = signal or is_due(step, every.checkpoint_every, last_step)
                 keeps = every.keep_every and step % every.keep_every == 0
-                # Metrics are read a step late, so the GPU has work queued while the host waits.
+                # Metrics are read late, so the GPU has work queued while the host logs them.
                 rows = metrics.rows(through=step if validates or saves or keeps else None)
                 if validates:
                     rows[-1] |= metrics.add_scores(state.validate())

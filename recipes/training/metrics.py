@@ -12,12 +12,14 @@ from torch import Tensor
 from ...models.flops import flops_per_token
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..tasks.objective import loss_name
 from . import hardware
 from .sharding import whole
 from .state import TrainState
-from .timing import WARMUP_STEPS, Timestamp, after_warmup
+from .timing import WARMUP_STEPS, Pace, Timestamp, after_warmup, mfu, throughput
 
 COMPILING_STEPS = 3
+LAG = 2  # steps that stay queued on the GPU while the host logs; one short step would not cover it
 FAR_ABOVE = 1.5  # times the loss of guessing, or the first loss if that is higher
 LAST_STEPS = 9  # whose median is the loss at which a run ends
 CLOCKS = ("perf/train_seconds", "perf/steady_seconds")
@@ -36,10 +38,12 @@ SCORES = (
 @dataclass(frozen=True)
 class Step:
     number: int
+    is_sampled: bool  # whether its softmax was, and so its loss
     loss: float
     grad_norm: float
     lr: float
     seconds: float
+    seconds_at_peak: float | None  # what its arithmetic takes at the devices' peak, if known
     fp8_overflows: int | None  # so far
     from_layers: dict[str, float]  # their added losses, and what they logged
 
@@ -54,12 +58,14 @@ class Pending(NamedTuple):
     start: Timestamp
     end: Timestamp
 
-    def finished(self) -> Step:
+    def finished(self, seconds_at_peak: dict[bool, float]) -> Step:
         seconds = self.end.seconds_since(self.start)  # which waits, also for the values
         values = dict(zip(self.names, self.values.tolist(), strict=True))
-        loss, grad_norm = values.pop("train/loss"), values.pop("grad_norm")
+        is_sampled = loss_name(is_sampled=True) in values
+        loss, grad_norm = values.pop(loss_name(is_sampled)), values.pop("grad_norm")
         overflows = int(values.pop("fp8_overflows")) if "fp8_overflows" in values else None
-        return Step(self.number, loss, grad_norm, self.lr, seconds, overflows, values)
+        times = seconds, seconds_at_peak.get(is_sampled)
+        return Step(self.number, is_sampled, loss, grad_norm, self.lr, *times, overflows, values)
 
 
 def is_due(step: int, every: int, last: int) -> bool:
@@ -70,6 +76,19 @@ def _diverged(fact: str) -> UserError:
     return UserError(
         f"{fact}; earlier checkpoints are kept. Give a lower optimizer.lr and another run_dir"
     )
+
+
+def _seconds_at_peak(state: TrainState) -> dict[bool, float]:
+    """Of a step, by whether it is sampled. Empty if the device's peak is not known."""
+    train = state.settings.train
+    peak = hardware.peak_flops(hardware.device_name(state.fabric.device), state.settings.precision)
+    if not peak:
+        return {}
+    tokens = state.job.step_tokens / state.fabric.world_size
+    return {
+        is_sampled: tokens * flops_per_token(state.model, train.seq_len, classes) / peak
+        for is_sampled, classes in ((False, None), (True, train.sampled_classes))
+    }
 
 
 class Metrics:
@@ -86,9 +105,7 @@ class Metrics:
         self.reported = 0  # how many of them a row has covered
         self.latest: Record = dict.fromkeys(CLOCKS, 0.0) | stored  # of every metric
         self.improved = False  # whether the last validation was the best
-        peak = hardware.peak_flops(hardware.device_name(self.device), state.settings.precision)
-        flops = flops_per_token(state.model, state.settings.train.seq_len)
-        self.mfu_per_token = peak and flops / peak / state.fabric.world_size
+        self.seconds_at_peak = _seconds_at_peak(state)
 
     def start_clock(self) -> None:
         self.previous = self.previous or Timestamp(self.device)
@@ -110,13 +127,13 @@ class Metrics:
         """The rows that are due. Given a step, this waits for it and pauses the clock."""
         if through is not None:
             self.pause_clock()
-        elif self._is_logged(self.state.step - 1):
-            through = self.state.step - 1
+        elif self._is_logged(self.state.step - LAG):
+            through = self.state.step - LAG
         else:
             return []
         rows = []
         while self.pending and self.pending[0].number <= through:
-            step = self.pending.popleft().finished()
+            step = self.pending.popleft().finished(self.seconds_at_peak)
             self._add(step)
             if self._is_logged(step.number):
                 rows.append(self._row(step))
@@ -128,10 +145,14 @@ class Metrics:
 
     def require_no_divergence(self) -> None:
         """At the last step. A run that overfits has a high validation loss alone, and passes."""
+        is_sampled = self.steps[-1].is_sampled
+        last = [step.loss for step in self.steps[-LAST_STEPS:] if step.is_sampled == is_sampled]
+        final = statistics.median(last)
         guessing = self.state.model.loss_of_guessing()
-        final = statistics.median(step.loss for step in self.steps[-LAST_STEPS:])
-        held_out = self.latest.get("val/loss") or math.inf
-        if final > FAR_ABOVE * max(guessing, self.latest["first_loss"]) and held_out > guessing:
+        validates_badly = (self.latest.get("val/loss") or math.inf) > guessing
+        if is_sampled:
+            guessing = math.log(self.job.settings.train.sampled_classes)
+        if final > FAR_ABOVE * max(guessing, self.latest["first_loss"]) and validates_badly:
             raise _diverged(
                 f"the run has diverged: its loss ends at {final:.4g}, and guessing gives "
                 f"{guessing:.4g}"
@@ -157,12 +178,12 @@ class Metrics:
             self.latest["perf/steady_seconds"] += counted * step.seconds
 
     def _row(self, step: Step) -> Record:
-        timed = [each.seconds for each in self.steps[max(self.reported, WARMUP_STEPS) :]]
+        timed = self.steps[max(self.reported, WARMUP_STEPS) :]
         self.reported = len(self.steps)
-        throughput = self.job.step_tokens / statistics.fmean(timed) if timed else None
+        paces = [Pace(1, each.seconds, each.seconds_at_peak) for each in timed]
         row = {
             "step": step.number,
-            "train/loss": step.loss,
+            loss_name(step.is_sampled): step.loss,
             "train/lr": step.lr,
             "train/grad_norm": step.grad_norm,
             "train/fp8_overflows": step.fp8_overflows,
@@ -170,14 +191,11 @@ class Metrics:
             "train/tokens": step.number * self.job.step_tokens,
             "train/epochs": self.job.batches.epochs(step.number),
             **{clock: self.latest[clock] for clock in CLOCKS},
-            "perf/tokens_per_second": throughput,
-            "perf/mfu": self._mfu(throughput),
+            "perf/tokens_per_second": throughput(paces, self.job.step_tokens),
+            "perf/mfu": mfu(paces),
             "perf/peak_memory_bytes": hardware.peak_memory(self.device),
         }
         return {name: value for name, value in row.items() if value is not None}
-
-    def _mfu(self, throughput: float | None) -> float | None:
-        return throughput * self.mfu_per_token if throughput and self.mfu_per_token else None
 
     def add_scores(self, scores: Record) -> Record:
         """Returns what a validation adds to its row. Only the summary holds a table of scores."""
@@ -196,21 +214,36 @@ class Metrics:
         """The measured part of the summary. A process that took no step repeats the stored one."""
         if not self.steps:
             return self.latest["figures"]
-        timed = after_warmup([step.seconds for step in self.steps])
-        throughput = self.job.step_tokens / statistics.median(timed) if timed else None
+        last, paces = self.steps[-1], list(self._paces().values())
         return {
-            "steps": self.steps[-1].number,
-            "train_loss": self.steps[-1].loss,
+            "steps": last.number,
+            "train_loss": None if last.is_sampled else last.loss,
+            "train_sampled_loss": last.loss if last.is_sampled else None,
             **{f"val_{name}": self.latest.get(f"val/{name}") for name in SCORES},
             "val_loss_by_source": self.latest.get("by_source"),
             "confusion": self.latest.get("confusion"),
-            "fp8_overflows": self.steps[-1].fp8_overflows,
-            "tokens_per_second": throughput,
-            "mfu": self._mfu(throughput),
+            "fp8_overflows": last.fp8_overflows,
+            "tokens_per_second": throughput(paces, self.job.step_tokens),
+            "mfu": mfu(paces),
             "peak_memory_bytes": hardware.peak_memory(self.device),
             "first_step_seconds": self.steps[0].seconds,
             "steady_seconds": self.latest["perf/steady_seconds"],
         }
 
+    def _paces(self) -> dict[str, Pace]:
+        """Of each kind of step in the whole run. A kind's time is this process's, if it has one."""
+        paces = {kind: Pace(*stored) for kind, stored in self.latest.get("paces", {}).items()}
+        timed = after_warmup(self.steps)
+        for kind, is_sampled in (("full", False), ("sampled", True)):
+            pace = paces.get(kind, Pace(0, None, None))
+            steps = pace.steps + sum(step.is_sampled == is_sampled for step in self.steps)
+            if seconds := [step.seconds for step in timed if step.is_sampled == is_sampled]:
+                at_peak = self.seconds_at_peak.get(is_sampled)
+                paces[kind] = Pace(steps, statistics.median(seconds), at_peak)
+            else:
+                paces[kind] = pace._replace(steps=steps)
+        return paces
+
     def state_dict(self) -> Record:
-        return self.latest | {"figures": self.figures()}
+        paces = {kind: list(pace) for kind, pace in self._paces().items()}
+        return self.latest | {"figures": self.figures(), "paces": paces}

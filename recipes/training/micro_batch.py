@@ -1,4 +1,7 @@
-"""`train.micro_batch_size=auto`: the largest micro-batch with which two discarded steps fit."""
+"""`train.micro_batch_size=auto`: the largest micro-batch with which two discarded steps fit.
+
+They take the full softmax, which needs more memory, beside any CUDA graph of the sampled one.
+"""
 
 from dataclasses import replace
 
@@ -12,6 +15,7 @@ from ..config.settings import TrainerSettings
 from .devices import clear_memory
 from .job import Job
 from .state import TrainState, initial_model
+from .step_kinds import Inputs
 
 HEADROOM = 0.08  # of a GPU's memory, for fragmentation and validation
 
@@ -35,7 +39,7 @@ def with_largest_micro_batch(job: Job, fabric: Fabric) -> Job:
 def _fits(job: Job, size: int, share: int, device: torch.device) -> bool:
     trainer = job.settings.trainer
     alone = replace(job.settings, trainer=TrainerSettings(trainer.accelerator))
-    trial = replace(job, settings=alone).with_train(micro_batch_size=size)
+    trial = replace(job, settings=alone).with_train(micro_batch_size=size, full_softmax_fraction=0)
     devices = [device.index] if device.type == "cuda" else 1
     single = Fabric(accelerator=device.type, devices=devices, plugins=LightningEnvironment())
     clear_memory(device)
@@ -48,7 +52,7 @@ def _fits(job: Job, size: int, share: int, device: torch.device) -> bool:
             spare += int(HEADROOM * torch.cuda.mem_get_info(device)[1])
         _reserved = torch.empty(spare, dtype=torch.uint8, device=device)
         for _ in range(2):  # the second has the optimiser's state, and its CUDA graph
-            state.backward(state.next_batch()[: min(2 * size, share)])
+            state.backward(Inputs(state.next_batch().batch[: min(2 * size, share)]))
             state.update()
     except torch.OutOfMemoryError:
         return False

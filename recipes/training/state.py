@@ -1,6 +1,7 @@
 """The model, its optimisers and its scales: all that a step changes and a checkpoint holds.
 
-The batch and the dropout seed are functions of the step, so no data position or random state is.
+The batch, its sampled classes and the dropout seed are functions of the step, so a checkpoint needs
+no data position or random state.
 """
 
 from collections import defaultdict
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from ...kernels import Ops, select
 from ...models import LanguageModel
-from ...models.cuda_graph import CudaGraph, graphed_backward
 from ...models.fp8_scales import Fp8Scales
 from ...models.precision import DTYPES
 from ...models.roles import roles_of
@@ -21,12 +21,14 @@ from ..base import migrate
 from ..base.formats import Record
 from ..config.plugins import CAPTURE_REMEDY, blaming, patching
 from ..tasks.objective import Objective
+from ..tasks.sampling import is_sampled
 from . import optimizer, sharding
 from .best import BestModel
 from .job import Job
 from .parallel import is_distributed, parallel_for
 from .perturbing import Perturbations
 from .repeatable import repeatable_embeddings
+from .step_kinds import Inputs, StepGraphs, examples_of, warm_up
 
 
 def initial_model(job: Job, ops: Ops | None = None) -> LanguageModel:
@@ -70,40 +72,49 @@ class TrainState:
             model, settings.optimizer, model.ops, graphs, is_shared, self.roles
         )
         self.scaler = torch.GradScaler(fabric.device.type, enabled=dtype == torch.float16)
-        self.graph: CudaGraph[dict[str, Tensor]] | None = None
+        self.graphs: StepGraphs | None = None
         self.best = BestModel(job.task, model, settings.train.final_model == "best")
-        self.compiled = False
+        self.is_prepared = False
         self.step = 0  # optimiser steps begun
         if stored:
             self._load(stored)
 
-    def next_batch(self) -> Tensor:
+    def next_batch(self) -> Inputs:
         """Begins a step. Every rank gets the whole batch, and takes its slice later."""
-        batch = torch.from_numpy(self.job.batches[self.step])
+        batch = self.job.batches[self.step]
         self.step += 1
         self.perturbations.draw(self.step)
-        if self.fabric.device.type == "cuda":
-            batch = batch.pin_memory()
-        return batch.to(self.fabric.device, non_blocking=True)
+        classes = self.job.classes_of(self.step, batch)
+        return Inputs.on(self.fabric.device, batch, classes)
 
-    def backward(self, batch: Tensor) -> dict[str, Tensor]:
+    def backward(self, inputs: Inputs) -> dict[str, Tensor]:
         """Leaves the gradients of the batch's loss. Returns its terms, and what layers logged."""
-        if not self.compiled:
-            self.objective.compile_kernels(batch[: self.job.micro_batch_size])
-            self.compiled = True
-        if self.fp8 and not self.fp8.is_calibrated:
-            self.fp8.calibrate(lambda: self._accumulate(batch), self.fabric.world_size)
-            self.model.zero_grad()
-        if not self.settings.cuda_graphs:
-            return self.parallel.reduce(self._accumulate(batch))
-        self.graph = self.graph or graphed_backward(self._accumulate, self.model, batch)
+        if not self.is_prepared:
+            self._prepare(inputs)
+            self.is_prepared = True
+        if self.graphs is None:
+            return self.parallel.reduce(self._accumulate(*inputs))
         self._seed_dropout(self.fabric.global_rank)
-        may_fail = self.graph.calls < 2 and not self.model.is_traceable
-        culprit = f"capturing {self.settings.plugins}"
-        with blaming(culprit, CAPTURE_REMEDY) if may_fail else nullcontext():
-            return self.parallel.reduce(self.graph(batch))
+        return self.parallel.reduce(self.graphs.replay(inputs))
 
-    def _accumulate(self, batch: Tensor) -> dict[str, Tensor]:
+    def _prepare(self, first: Inputs) -> None:
+        """Compiles, warms up and captures each kind of step to come, so that no later step does."""
+        train, size = self.settings.train, self.job.micro_batch_size
+        count = train.sampled_classes if is_sampled(train, self.step) else None
+        examples = examples_of(first.batch, count)
+        self.objective.compile_kernels([(batch[:size], classes) for batch, classes in examples])
+        if self.fp8 and not self.fp8.is_calibrated:
+            self.fp8.calibrate(lambda: self._accumulate(*first), self.fabric.world_size)
+            self.model.zero_grad()
+        if self.settings.cuda_graphs:
+            warm_up(self._accumulate, examples, self.model, self.fp8)
+            culprit = f"capturing {self.settings.plugins}"
+            with nullcontext() if self.model.is_traceable else blaming(culprit, CAPTURE_REMEDY):
+                self.graphs = StepGraphs(self._accumulate, examples, self.model)
+        elif others := [each for each in examples if each.is_sampled != first.is_sampled]:
+            warm_up(self._accumulate, others, self.model, self.fp8)
+
+    def _accumulate(self, batch: Tensor, classes: Tensor | None = None) -> dict[str, Tensor]:
         rank, size = self.fabric.global_rank, self.job.micro_batch_size
         micro_batches = batch.chunk(self.fabric.world_size)[rank].split(size)
         passes = self.perturbations.passes
@@ -119,7 +130,7 @@ class TrainState:
                     self.perturbations.applied(place * size, number),
                     repeatable_embeddings(self.model),
                 ):
-                    loss, metrics = self.parallel.module(micro_batch, batch)
+                    loss, metrics = self.parallel.module(micro_batch, batch, classes)
                     self.fabric.backward(
                         self.scaler.scale(loss / passes * self.parallel.loss_scale)
                     )
@@ -148,7 +159,7 @@ class TrainState:
         self.scaler.update()
         if self.fp8:
             self.fp8.update(self.fabric.world_size)
-        if self.graph is None:  # a graph overwrites its gradients in place
+        if self.graphs is None:  # a graph overwrites its gradients in place
             self.model.zero_grad()
         return norm, lr
 

@@ -2,15 +2,42 @@
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
 WARMUP_STEPS = 5  # of each process: they compile, and fill the allocator's pools
 
+T = TypeVar("T")
 
-def after_warmup(seconds: Sequence[float]) -> Sequence[float]:
+
+def after_warmup(steps: Sequence[T]) -> Sequence[T]:
     """A run of few steps gives up only its first half, and a run of one step has no throughput."""
-    return seconds[min(WARMUP_STEPS, max(len(seconds) // 2, 1)) :]
+    return steps[min(WARMUP_STEPS, max(len(steps) // 2, 1)) :]
+
+
+class Pace(NamedTuple):
+    """So many steps that are alike. A figure that is not known is None."""
+
+    steps: int
+    seconds: float | None  # of each
+    seconds_at_peak: float | None  # what the arithmetic of each takes at the devices' peak
+
+
+def throughput(paces: list[Pace], step_tokens: int) -> float | None:
+    """Tokens a second, over all of `paces` that were timed."""
+    steps = sum(pace.steps for pace in paces if pace.seconds)
+    seconds = sum(pace.steps * pace.seconds for pace in paces if pace.seconds)
+    return steps * step_tokens / seconds if steps else None
+
+
+def mfu(paces: list[Pace]) -> float | None:
+    at_peak = taken = 0.0
+    for steps, seconds, seconds_at_peak in paces:
+        if seconds and seconds_at_peak:
+            at_peak += steps * seconds_at_peak
+            taken += steps * seconds
+    return at_peak / taken if taken else None
 
 
 class Timestamp:

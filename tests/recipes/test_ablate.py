@@ -144,13 +144,13 @@ def test_arms_that_fail_or_lack_memory_are_reported_and_the_others_finish(
 ):
     forward = Objective.forward
 
-    def failing(self, rows, batch):
+    def failing(self, rows, *whole):
         eager = [op for op, backend in self.model.ops.backends.items() if backend == "eager"]
         if eager == ["pool"]:
             raise gatefuse.UserError("a process ended")
         if eager == ["loss"] or len(rows) > 1:
             raise torch.OutOfMemoryError
-        return forward(self, rows, batch)
+        return forward(self, rows, *whole)
 
     monkeypatch.setattr(Objective, "forward", failing)
     arms = "ablate.arms=[fused+eager_pool,fused+eager_loss,eager]"

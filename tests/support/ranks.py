@@ -19,16 +19,15 @@ from gatefuse.recipes import api, pretrain
 from gatefuse.recipes.training import muon, state
 
 class Replay:
-    '''Stands in for a CUDA graph on a CPU: each call overwrites the gradients in place.'''
-    calls = 2
-    def __init__(self, backward, model, batch):
+    '''Stands in for a step's CUDA graphs on a CPU: each call overwrites the gradients in place.'''
+    def __init__(self, backward, examples, model):
         self.backward, self.weights = backward, list(model.parameters())
         self.own = [torch.zeros_like(weight) for weight in self.weights]
-    def __call__(self, batch):
+    def replay(self, inputs):
         seen = [own if w.grad is None else w.grad for w, own in zip(self.weights, self.own)]
         for weight, own in zip(self.weights, self.own):
             weight.grad = own.zero_()
-        loss = self.backward(batch)
+        loss = self.backward(*inputs)
         for weight, grad in zip(self.weights, seen):
             weight.grad = grad
         return loss
@@ -40,7 +39,7 @@ class Call:
         return self.function()
 
 if "trainer.accelerator=cpu" in sys.argv[2]:
-    state.graphed_backward, muon.CudaGraph = Replay, Call
+    state.StepGraphs, muon.CudaGraph = Replay, Call
 def gathered(nested, gather=state.sharding.gathered):
     result = gather(nested)
     pairs = zip(tensors_of(nested), tensors_of(result))

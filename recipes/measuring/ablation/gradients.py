@@ -19,6 +19,7 @@ from ...base.formats import Record
 from ...tasks.objective import Objective
 from ...training.job import Job
 from ...training.state import TrainState, initial_model
+from ...training.step_kinds import Inputs
 from .parity import MAX_BATCHES, MAX_SCALAR_SIZE, is_clear, shares_of_limit
 
 BOUNDARIES_PER_SEQUENCE = 2
@@ -28,13 +29,13 @@ E4M3_ROUNDING = 2**-4  # the largest relative error of a cast
 Tensors = dict[str, Tensor]
 
 
-def probe_batch(job: Job, step: int) -> Tensor:
+def probe_batch(job: Job, step: int, device: torch.device) -> Inputs:
     """A training batch with document boundaries put in, since a corpus may have almost none."""
     batch = job.batches[step]
     sequences, _, length = batch.shape
     places = np.random.default_rng(step).integers(length, size=(sequences, BOUNDARIES_PER_SEQUENCE))
     np.put_along_axis(batch[:, 0], places, job.corpus.tokenizer.end_of_text, axis=1)
-    return torch.from_numpy(batch)
+    return Inputs.on(device, batch, job.classes_of(step + 1, batch))
 
 
 def _with_new_rounding(weights: Tensors, seed: int) -> Tensors:
@@ -52,7 +53,7 @@ def _with_new_rounding(weights: Tensors, seed: int) -> Tensors:
     return moved
 
 
-def _measure(objective: Objective, weights: Tensors, batch: Tensor, micro_batch: int) -> Tensors:
+def _measure(objective: Objective, weights: Tensors, inputs: Inputs, micro_batch: int) -> Tensors:
     """The loss and every gradient, in smaller micro-batches if need be."""
     model = objective.model.eval()
     model.load_state_dict(weights)
@@ -61,8 +62,8 @@ def _measure(objective: Objective, weights: Tensors, batch: Tensor, micro_batch:
     def passes() -> Tensor:
         model.zero_grad()
         shares = []
-        for part in batch.split(micro_batch):
-            share, _ = objective(part, batch)
+        for part in inputs.batch.split(micro_batch):
+            share, _ = objective(part, *inputs)
             (share * scale).backward()
             shares.append(share)
         return torch.stack(shares).sum().detach()
@@ -108,14 +109,14 @@ class GradientCheck:
         squares: dict[str, dict[str, float]] = {name: {} for name in (*arms, "eager", "exact")}
         size = self.job.micro_batch_size
         for number in range(step, step + MAX_BATCHES):
-            batch = probe_batch(self.job, number).to(self.arm.device)
+            inputs = probe_batch(self.job, number, self.arm.device)
             drawn = weights
             if self.arm.fp8 and number > step:
                 drawn = _with_new_rounding(weights, number)
-            exact = _measure(self.exact, drawn, batch, max(size // 4, 1))
+            exact = _measure(self.exact, drawn, inputs, max(size // 4, 1))
             for name, sums in squares.items():  # against zeros, the error is the size itself
                 objective = (arms | {"eager": self.eager}).get(name)
-                got = _measure(objective, drawn, batch, size) if objective else {}
+                got = _measure(objective, drawn, inputs, size) if objective else {}
                 for key, wanted in exact.items():
                     sums[key] = sums.get(key, 0) + float((got.get(key, 0) - wanted).norm()) ** 2
             errors: Record = {"batches": number - step + 1, "scalars": self.scalars}
@@ -154,7 +155,7 @@ class GradientCheck:
 
 def compare_gradients(state: TrainState) -> Record:
     """By stage: at the first step, and at the trained weights."""
-    state.graph = None
+    state.graphs = None
     for optimizer in state.optimizers:
         optimizer.state.clear()
     check = GradientCheck(state.job, state.objective)

@@ -141,7 +141,10 @@ def _loss_plots(results: Record) -> list[plots.Plot]:
         ("Training loss by wall time", clock, by_time),
         ("Loss minus eager's", "step", gaps),
     ]
-    return [plots.lines(title, x, "nats", curves) for title, x, curves in charts if curves]
+    unit = "nats"
+    if results["workload"]["train"].get("sampled_classes"):
+        unit = "nats, of a sampled softmax until the last steps"
+    return [plots.lines(title, x, unit, curves) for title, x, curves in charts if curves]
 
 
 def report(results: Record, folder: Path) -> None:

@@ -19,16 +19,18 @@ from .arms import UNLISTED, Arm, is_all_eager
 
 TRAIN_KEYS = ["steps", "seq_len", "batch_size", "micro_batch_size"]
 TRAIN_KEYS += ["log_every", "validate_every", "validation_tokens"]
+SAMPLING_KEYS = ["sampled_classes", "full_softmax_fraction"]
 REQUIRED = {"created", "commit", "device", "arms", "unlisted", "per_op", "parity"}
 
 
 def conditions_of(job: Job) -> Record:
     """What variants must share to be compared. The workload key omits the code and the GPU."""
     settings = job.settings
+    train_keys = TRAIN_KEYS + SAMPLING_KEYS if settings.train.sampled_classes else TRAIN_KEYS
     workload = {
         "model": asdict(settings.model),
         "optimizer": asdict(settings.optimizer),
-        "train": {key: getattr(settings.train, key) for key in TRAIN_KEYS},
+        "train": {key: getattr(settings.train, key) for key in train_keys},
         "timing_steps": settings.ablate.timing_steps,
         "precision": settings.precision,
         "cuda_graphs": settings.cuda_graphs,

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from ...training import preflight
 from ...training.job import Job
 from ...training.loop import train
 from ...training.state import initial_model
+from ...training.timing import after_warmup
 from . import speed
 from .arms import CANDIDATE, MAIN, PERTURBED_REFERENCE, Arm, unnumbered
 from .gradients import compare_gradients
@@ -68,6 +70,9 @@ def _train(arm: Arm, settings: Settings, labels: Record) -> Record:
     record["step_seconds"] = [step.seconds for step in steps]
     if arm.checks_gradients:
         record["gradients"] = compare_gradients(state)
+    timed = after_warmup(steps[: settings.ablate.timing_steps])
+    if mfus := [step.seconds_at_peak / step.seconds for step in timed if step.seconds_at_peak]:
+        record["mfu"] = statistics.median(mfus)  # of the same steps as the throughput
     return speed.timed(record, settings.ablate.timing_steps, job.step_tokens)
 
 

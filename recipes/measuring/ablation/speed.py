@@ -19,8 +19,6 @@ def timed(record: Record, timing_steps: int, step_tokens: int) -> Record:
     if len(throughputs) > 1:
         median = statistics.median(throughputs)
         record |= {"tokens_per_second": median, "spread": _spread(throughputs)}
-        if record["mfu"]:
-            record["mfu"] *= median / whole_run
     return record
 
 

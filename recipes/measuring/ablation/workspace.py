@@ -13,6 +13,7 @@ VIEW = "nw-gatefuse-v"
 LINES = {
     "Training loss": ("step", "train/loss"),
     "Training loss by wall time": ("perf/train_seconds", "train/loss"),
+    "Training loss with a sampled softmax": ("step", "train/sampled_loss"),
     "Validation loss": ("step", "val/loss"),
     "Tokens a second": ("step", "perf/tokens_per_second"),
 }

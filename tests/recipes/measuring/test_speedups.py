@@ -84,7 +84,7 @@ def test_only_the_arms_that_parity_needs_train_to_the_end():
 
 def test_every_metric_that_a_panel_names_is_logged(results, small):
     publish(results, WandbSettings("offline"), Path())
-    train(*small, "wandb.mode=offline", "run_dir=run")
+    train(*small, "wandb.mode=offline", "train.sampled_classes=48", "run_dir=run")
     runs = wandb_runs(Path())
     logged = {name for run in runs for row in run["history"] for name in row}
     named = set()

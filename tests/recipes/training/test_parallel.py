@@ -146,10 +146,10 @@ def test_what_fsdp_lacks_is_refused(cpu):
 def test_micro_batch_shrinks_until_it_fits_unless_its_size_is_given(small, finished, monkeypatch):
     forward, limit = Objective.forward, 3
 
-    def limited(self, micro_batch, batch):
+    def limited(self, micro_batch, *whole):
         if len(micro_batch) > limit:
             raise torch.OutOfMemoryError
-        return forward(self, micro_batch, batch)
+        return forward(self, micro_batch, *whole)
 
     monkeypatch.setattr(Objective, "forward", limited)
     assert "lower train.micro_batch_size" in refusal(*small, "train.micro_batch_size=4")
