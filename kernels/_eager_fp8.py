@@ -29,13 +29,14 @@ def fp8_recurrence(
     gate_bias: Tensor,
     w_out: Tensor,
     resets: Tensor | None,
+    activation: str,
     sites: Sequence[Tensor],
     scan: Callable[..., tuple[Tensor, Tensor]],
     linear: Callable[..., Tensor] = fp8_linear,
 ) -> Tensor:
     """`sites` are three for each linear layer. `scan` is a `packed_scan`."""
     in_sites, out_sites = sites[:3], sites[3:6]
-    y, _ = scan(linear(x, w_in, in_sites), gate_bias, None, resets)
+    y, _ = scan(linear(x, w_in, in_sites), gate_bias, None, resets, activation)
     return linear(y, w_out, out_sites)
 
 

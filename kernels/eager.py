@@ -462,12 +462,16 @@ def packed_scan(
     gate_bias: Tensor,
     state: Tensor | None,
     resets: Tensor | None,
+    activation: str,
     scan: Callable[..., tuple[Tensor, Tensor]] = gated_scan,
 ) -> tuple[Tensor, Tensor]:
+    """The `activation` of the output gate is "silu", or "sigmoid", which is doubled."""
     gate, value, out_gate = packed.chunk(3, dim=-1)
-    return scan(
-        gate, value, state, resets=resets, logits=True, gate_bias=gate_bias, out_gate=out_gate
-    )
+    options = {"resets": resets, "logits": True, "gate_bias": gate_bias}
+    if activation == "silu":
+        return scan(gate, value, state, **options, out_gate=out_gate)
+    c, state = scan(gate, value, state, **options)
+    return c * (2 * torch.sigmoid(out_gate)), state
 
 
 def swiglu_mlp(
@@ -508,9 +512,11 @@ def fp8_recurrence(
     gate_bias: Tensor,
     w_out: Tensor,
     resets: Tensor | None,
+    activation: str,
     sites: Sequence[Tensor],
 ) -> Tensor:
-    return _eager_fp8.fp8_recurrence(x, w_in, gate_bias, w_out, resets, sites, packed_scan)
+    weights = w_in, gate_bias, w_out
+    return _eager_fp8.fp8_recurrence(x, *weights, resets, activation, sites, packed_scan)
 
 
 def fp8_mlp(

@@ -49,13 +49,13 @@ def _outputs(packed: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, T
 
 @mutating_op("site")
 def _fp8_scan(
-    packed: Tensor, gate_bias: Tensor, resets: Tensor | None, site: Tensor
+    packed: Tensor, gate_bias: Tensor, resets: Tensor | None, activation: str, site: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     final_state, checkpoints, *y_operand = _outputs(packed)
     y = Operand(*y_operand)
     gate, _value, _out_gate = packed.chunk(3, dim=2)
     (y_sequence,) = _sequences(y, gate, site)
-    programs, shared = prepare([packed], gate_bias, resets, "logits", fp8=True)
+    programs, shared = prepare([packed], gate_bias, resets, "logits", activation, fp8=True)
     launch(
         scan_forward_kernel,
         programs,
@@ -80,13 +80,14 @@ def _fp8_scan_backward(
     packed: Tensor,
     gate_bias: Tensor,
     resets: Tensor | None,
+    activation: str,
     checkpoints: Tensor,
     d_y: Tensor,
     site: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     d_bias, *d_packed_operand = _gradients(packed, gate_bias)
     d_packed = Operand(*d_packed_operand)
-    programs, shared = prepare([packed], gate_bias, resets, "logits", d_y, fp8=True)
+    programs, shared = prepare([packed], gate_bias, resets, "logits", activation, d_y, fp8=True)
     partials = d_bias.new_empty(len(d_y) * shared["splits"], len(d_bias))
     d_gate, d_value, d_out_gate = _sequences(d_packed, d_y, site)
     launch(
@@ -121,17 +122,18 @@ class _Recurrence(torch.autograd.Function):
         bias: Tensor,
         w_out: Tensor,
         resets: Tensor | None,
+        activation: str,
         x_rows: Tensor,
         x_columns: Tensor,
         x_unit: Tensor,
         *sites: Tensor,
     ) -> Tensor:
         in_site, ctx.d_packed_site, y_site, out_site, ctx.d_output_site = sites
-        dtype = autocast_dtype(x)
+        ctx.activation, dtype = activation, autocast_dtype(x)
         x8 = Operand(x_rows, x_columns, x_unit)
         in8, out8 = fp8_cast(w_in, E4M3, in_site), fp8_cast(w_out, E4M3, out_site)
         packed = project(x8, in8, dtype).unflatten(0, x.shape[:2])
-        _, checkpoints, *y_operand = _fp8_scan(packed, bias, resets, y_site)
+        _, checkpoints, *y_operand = _fp8_scan(packed, bias, resets, activation, y_site)
         y8 = Operand(*y_operand)
         for_scan = (packed, bias, resets, checkpoints)
         for_in = (x8.columns, x8.unit, in8.columns, in8.unit)
@@ -150,13 +152,13 @@ class _Recurrence(torch.autograd.Function):
         g = fp8_cast(d_output.flatten(0, 1), E5M2, ctx.d_output_site)
         d_y = input_gradient(g, out_columns, out_unit, dtype).view(shape)
         d_bias, *d_packed_operand = _fp8_scan_backward(
-            packed, bias, resets, checkpoints, d_y, ctx.d_packed_site
+            packed, bias, resets, ctx.activation, checkpoints, d_y, ctx.d_packed_site
         )
         d_packed = Operand(*d_packed_operand)
         d_x = input_gradient(d_packed, in_columns, in_unit, dtype).view(shape)
         d_w_in = weight_gradient(d_packed, x_columns, x_unit)
         d_w_out = weight_gradient(g, y_columns, y_unit)
-        no_gradients = [None] * 9  # for the resets, the operand and the sites
+        no_gradients = [None] * 10  # for the resets, the activation, the operand and the sites
         return d_x, d_w_in, d_bias, d_w_out, *no_gradients
 
 
@@ -166,6 +168,7 @@ def fp8_recurrence(
     gate_bias: Tensor,
     w_out: Tensor,
     resets: Tensor | None,
+    activation: str,
     sites: Sequence[Tensor],
 ) -> Tensor:
     x_site, *other_sites = sites
@@ -174,6 +177,7 @@ def fp8_recurrence(
     needs_padding = length % STEPS or batch * length % MULTIPLE or width % MULTIPLE
     if needs_padding:
         return _eager_fp8.fp8_recurrence(
-            x, w_in, gate_bias, w_out, resets, sites, packed_scan, fp8_linear
+            x, w_in, gate_bias, w_out, resets, activation, sites, packed_scan, fp8_linear
         )
-    return _Recurrence.apply(x.node, w_in, gate_bias, w_out, resets, *x.operand, *other_sites)
+    weights = w_in, gate_bias, w_out
+    return _Recurrence.apply(x.node, *weights, resets, activation, *x.operand, *other_sites)

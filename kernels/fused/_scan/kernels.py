@@ -44,14 +44,26 @@ def _multiply(lhs: tl.tuple, rhs: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _gate_output(tile: tl.tuple, out_gate: tl.tuple, coords: tl.tuple) -> tl.tuple:
+def _activation_and_grad(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if ACTIVATION == "silu":
+        return silu_and_grad(x)
+    else:
+        half = sigmoid(x)
+        return 2 * half, 2 * half * (1 - half)
+
+
+@triton.jit
+def _gate_output(
+    tile: tl.tuple, out_gate: tl.tuple, coords: tl.tuple, ACTIVATION: tl.constexpr
+) -> tl.tuple:
     if out_gate is None:
         return tile
     else:
         raw = load_tile(out_gate, coords, len(tile), tile[0].dtype)
         gated = ()
         for step in tl.static_range(len(tile)):
-            gated += (tile[step] * (raw[step] * sigmoid(raw[step])),)
+            factor, _ = _activation_and_grad(raw[step], ACTIVATION)
+            gated += (tile[step] * factor,)
         return gated
 
 
@@ -174,6 +186,7 @@ def scan_reduce_kernel(
     splits: tl.tensor,
     tiles_per_split: tl.tensor,
     FORM: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     REVERSE: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
     SEGMENTS: tl.constexpr,
@@ -199,7 +212,7 @@ def scan_reduce_kernel(
         )
         g, a = _load_gates(gate, bias, coords, flags, FORM)
         b = load_tile(source, coords, STEPS, ACC_DTYPE)
-        b = _gate_output(b, out_gate, coords) if REVERSE else _multiply(g, b)
+        b = _gate_output(b, out_gate, coords, ACTIVATION) if REVERSE else _multiply(g, b)
         decay, acc = _reduce_steps(a, b, REVERSE)
         _, carry = _scan_segments(decay, acc, carry, REVERSE)
         decays *= decay
@@ -229,6 +242,7 @@ def scan_forward_kernel(
     splits: tl.tensor,
     tiles_per_split: tl.tensor,
     FORM: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
     SEGMENTS: tl.constexpr,
     STEPS: tl.constexpr,
@@ -262,7 +276,7 @@ def scan_forward_kernel(
         for step in tl.static_range(STEPS):
             c = a[step] * c + b[step]
             states += (c,)
-        peak = store_tile(y, coords, _gate_output(states, out_gate, coords), peak)
+        peak = store_tile(y, coords, _gate_output(states, out_gate, coords, ACTIVATION), peak)
 
     if unit is not None:
         record_peak(y[6], unit, tl.max(peak))
@@ -292,6 +306,7 @@ def scan_backward_kernel(
     splits: tl.tensor,
     tiles_per_split: tl.tensor,
     FORM: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
     SEGMENTS: tl.constexpr,
     STEPS: tl.constexpr,
@@ -336,13 +351,13 @@ def scan_backward_kernel(
         d_c = load_tile(d_y, coords, STEPS, ACC_DTYPE)
         if out_gate is not None:
             raw = load_tile(out_gate, coords, STEPS, ACC_DTYPE)
-            silus, out_gate_grads = (), ()
+            factors, out_gate_grads = (), ()
             for step in tl.static_range(STEPS):
-                silu, grad = silu_and_grad(raw[step])
-                silus += (silu,)
+                factor, grad = _activation_and_grad(raw[step], ACTIVATION)
+                factors += (factor,)
                 out_gate_grads += (grad * states[step],)
             peak = store_tile(d_out_gate, coords, _multiply(d_c, out_gate_grads), peak)
-            d_c = _multiply(d_c, silus)
+            d_c = _multiply(d_c, factors)
 
         # Scan the gradient in reverse.
         decay, acc = _reduce_steps(a, d_c, True)

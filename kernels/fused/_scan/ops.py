@@ -1,7 +1,7 @@
 """The first-order scan, with its gates, resets and states, in one pass over memory.
 
-Forward    c[t] = a[t]·c[t-1] + b[t],  y = c·silu(o),  with a = 0 at a reset
-Backward   h[t] = dy[t]·silu(o[t]) + a[t+1]·h[t+1],  da = h·c[t-1],  db = h,  do = dy·c·silu'(o)
+Forward    c[t] = a[t]·c[t-1] + b[t],  y = c·f(o),  with a = 0 at a reset; f is silu or 2·sigmoid
+Backward   h[t] = dy[t]·f(o[t]) + a[t+1]·h[t+1],  da = h·c[t-1],  db = h,  do = dy·c·f'(o)
 Gated      a = 1 - g,  b = g·v,  so dg = h·(v - c[t-1]) and dv = h·g
 
 It moves 3 tensors forward and 5 backward, or 4 and 7 with the output gate. `c` is not saved: the
@@ -131,6 +131,7 @@ def prepare(
     gate_bias: Tensor | None,
     resets: Tensor | None,
     form: str,
+    activation: str,
     d_y: Tensor | None = None,
     fp8: bool = False,
 ) -> tuple[int, dict[str, Any]]:
@@ -141,6 +142,7 @@ def prepare(
     reverse = d_y is not None
     programs, shared = _launch_arguments(gate, config, dtype, form, reverse)
     shared["gate"], shared["out_gate"] = as_sequence(gate), as_sequence(out_gate)
+    shared["ACTIVATION"] = activation
     shared["gate_bias"] = _contiguous(gate_bias)
     shared["resets"] = None if resets is None else strided(resets.view(torch.int8))
     shared["aggregates"] = None
@@ -174,9 +176,10 @@ def _scan(
     state: Tensor | None,
     resets: Tensor | None,
     form: str,  # "linear", "gated" or "logits"
+    activation: str,  # of the output gate
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, final_state, checkpoints = scan_outputs(sequences)
-    programs, shared = prepare(sequences, gate_bias, resets, form)
+    programs, shared = prepare(sequences, gate_bias, resets, form, activation)
     launch(
         scan_forward_kernel,
         programs,
@@ -212,13 +215,14 @@ def _scan_backward(
     gate_bias: Tensor | None,
     resets: Tensor | None,
     form: str,
+    activation: str,
     d_y: Tensor,
     d_final_state: Tensor | None,
 ) -> list[Tensor]:
     gradients = _gradients(sequences, checkpoints, needs_grad)
     *d_sequences, d_bias, d_state = _keep(gradients, needs_grad)
     d_gate, d_value, d_out_gate = _unpack(d_sequences)
-    programs, shared = prepare(sequences, gate_bias, resets, form, d_y)
+    programs, shared = prepare(sequences, gate_bias, resets, form, activation, d_y)
     batch, _, width = d_y.shape
     bias_partials = None if d_bias is None else d_bias.new_empty(batch * shared["splits"], width)
     launch(
@@ -248,7 +252,7 @@ def _keep(gradients: list[Tensor], needs_grad: list[bool]) -> list[Tensor | None
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    sequences, gate_bias, state, resets, ctx.form = inputs
+    sequences, gate_bias, state, resets, *ctx.options = inputs
     ctx.needs_grad = [x is not None and x.requires_grad for x in (*sequences, gate_bias, state)]
     _y, _final_state, checkpoints = output
     ctx.save_for_backward(checkpoints, gate_bias, resets, *sequences)
@@ -264,10 +268,10 @@ def _backward(
         gate, _value, _out_gate = _unpack(sequences)
         d_y = torch.zeros_like(gate)
     gradients = _scan_backward(
-        sequences, checkpoints, ctx.needs_grad, gate_bias, resets, ctx.form, d_y, d_final_state
+        sequences, checkpoints, ctx.needs_grad, gate_bias, resets, *ctx.options, d_y, d_final_state
     )
     *d_sequences, d_bias, d_state = _keep(gradients, ctx.needs_grad)
-    return d_sequences, d_bias, d_state, None, None
+    return d_sequences, d_bias, d_state, None, None, None
 
 
 _scan.register_fake(scan_outputs)
@@ -280,7 +284,7 @@ def linear_scan(
 ) -> tuple[Tensor, Tensor]:
     """`c[t] = a[t]·c[t-1] + b[t]` and the final state. See `eager.linear_scan`."""
     contract.check_scan(state, resets, a=a, b=b)
-    y, final_state, _ = _scan([a, b], None, state, resets, "linear")
+    y, final_state, _ = _scan([a, b], None, state, resets, "linear", "silu")
     return y, final_state
 
 
@@ -298,15 +302,16 @@ def gated_scan(
     contract.check_scan(state, resets, gate=gate, value=value)
     contract.check_gates(gate, logits, gate_bias, out_gate)
     sequences = [gate, value] if out_gate is None else [gate, value, out_gate]
-    y, final_state, _ = _scan(sequences, gate_bias, state, resets, "logits" if logits else "gated")
+    form = "logits" if logits else "gated"
+    y, final_state, _ = _scan(sequences, gate_bias, state, resets, form, "silu")
     return y, final_state
 
 
 def packed_scan(
-    packed: Tensor, gate_bias: Tensor, state: Tensor | None, resets: Tensor | None
+    packed: Tensor, gate_bias: Tensor, state: Tensor | None, resets: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor]:
     """The model's scan of one projection, whose gradient is written packed and needs no `cat`."""
     gate, _value, _out_gate = _unpack([packed])
     contract.check_scan(state, resets, x=gate)
-    y, final_state, _ = _scan([packed], gate_bias, state, resets, "logits")
+    y, final_state, _ = _scan([packed], gate_bias, state, resets, "logits", activation)
     return y, final_state
