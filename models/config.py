@@ -1,5 +1,6 @@
 """The sizes and the layers of a language model."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +33,7 @@ class ModelConfig:
     pooled_every: int  # pooled heads in every n-th block; 0 turns them off
     pooled_chunk: int = 64  # tokens per pooled chunk
     pooled_window: int = 128  # chunks that a token can see
-    pooled_recency: float = 0.0  # a score's fall per chunk of age in the first head; less in others
+    pooled_recency: float = 0.1  # a score's fall per chunk of age in the first head; less in others
     pooled_head_dim: int = 64  # of every kind of head; must divide the width; at most 256
     dropout: float = 0.0  # on the embedding, and on what each layer adds to the residual stream
     residual_in_fp32: bool = False  # also under bf16 autocast, which is slower
@@ -48,6 +49,9 @@ class ModelConfig:
     mlps: list[str] = field(default_factory=lambda: ["swiglu"])  # repeated over the blocks
     mlp_options: dict[str, Any] = field(default_factory=dict)  # NAME.KEY, for a plugin's MLP
     pointer_reach: int = 2048  # tokens that the copy pointer can see; 0 turns it off
+    output_gate: str = "sigmoid"  # of the recurrence: sigmoid, which is doubled, or silu
+    # in tokens, of the recurrence's fastest and slowest channel at the start of training
+    time_constants: list[float] = field(default_factory=lambda: [1.3, 32.0])
 
     def __post_init__(self) -> None:
         for name, least in MINIMUM.items():
@@ -58,6 +62,7 @@ class ModelConfig:
             raise ValueError(f"model.dropout must be less than 1, got {self.dropout}")
         if self.pooled_kind not in ("means", "index"):
             raise ValueError(f"model.pooled_kind must be means or index, got {self.pooled_kind!r}")
+        self._check_recurrence()
         _check_layers("mixer", self.mixers, self.mixer_options)
         _check_layers("mlp", self.mlps, self.mlp_options)
         self._check_heads()
@@ -71,6 +76,13 @@ class ModelConfig:
         if ends_the_model and self.pooled_kind == "index" and self.pooled_every > 2:
             numbers[-1] -= 1  # a block after the last heads can use what they have found
         return numbers
+
+    def _check_recurrence(self) -> None:
+        if self.output_gate not in ("sigmoid", "silu"):
+            raise ValueError(f"model.output_gate must be sigmoid or silu, got {self.output_gate!r}")
+        given = self.time_constants
+        if len(given) != 2 or not all(1 < each < math.inf for each in given):
+            raise ValueError(f"model.time_constants must be two numbers above 1, got {given}")
 
     def _check_heads(self) -> None:
         head_dim = self.pooled_head_dim

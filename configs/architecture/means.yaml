@@ -8,3 +8,6 @@ model:
   embedding_norm: false
   zero_init: false
   pointer_reach: 0
+  pooled_recency: 0.0
+  output_gate: silu
+  time_constants: [2.0, 256.0]

@@ -6,3 +6,4 @@ model:
   attention_window: 128
   attention_scale: 1.5
   pooled_every: 0
+  pointer_reach: ${train.seq_len}

@@ -1,6 +1,7 @@
 """The gated linear recurrence, computed by a parallel scan."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,24 +12,40 @@ from ..layers import INIT_STD, fp8_sites, initialised, linear, output_std
 from ..promises import only_projects, traceable
 from ..states import zeros_beside
 
-TIME_CONSTANTS = (2.0, 256.0)  # in tokens, of the fastest and the slowest channel at the start
-
 
 class Recurrence(nn.Module):
-    """`W_out·(c·silu(o))`, where `c[t] = (1 - g)·c[t-1] + g·m` and `g = sigmoid(z + b)`."""
+    """`W_out·(c·f(o))`, where `c[t] = (1 - g)·c[t-1] + g·m` and `g = sigmoid(z + b)`.
 
-    def __init__(self, width: int, *, ops: Ops | None = None, out_std: float = INIT_STD) -> None:
+    `output_gate` names `f`. `b` starts with the channels' time constants spread between the two.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        ops: Ops | None = None,
+        out_std: float = INIT_STD,
+        output_gate: str = "silu",
+        time_constants: Sequence[float] = (2.0, 256.0),
+    ) -> None:
         super().__init__()
         self.ops = ops or select()
+        self.output_gate = output_gate
         self.project = linear(width, width, parts=3)  # z, m and o
         self.out = linear(width, width, out_std)
-        fastest, slowest = map(math.log, TIME_CONSTANTS)
-        time_constants = torch.linspace(fastest, slowest, width).exp()
-        self.gate_bias = nn.Parameter(torch.logit(1 / time_constants))
+        fastest, slowest = map(math.log, time_constants)
+        spread = torch.linspace(fastest, slowest, width).exp()
+        self.gate_bias = nn.Parameter(torch.logit(1 / spread))
 
     @classmethod
     def from_config(cls, config: ModelConfig, *, ops: Ops) -> "Recurrence":
-        layer = cls(config.width, ops=ops, out_std=output_std(config))
+        layer = cls(
+            config.width,
+            ops=ops,
+            out_std=output_std(config),
+            output_gate=config.output_gate,
+            time_constants=config.time_constants,
+        )
         return initialised(layer, config, output=layer.out)
 
     def initial_state(self, batch: int) -> Tensor:
@@ -44,6 +61,7 @@ class Recurrence(nn.Module):
         if project and out and state is None:  # the same as below, but the scan writes fp8
             weights = self.project.weight, self.gate_bias, self.out.weight
             sites = [*project.of_matmul(), *out.of_matmul()]
-            return self.ops.fp8_recurrence(x, *weights, resets, sites), None
-        y, state = self.ops.packed_scan(self.project(x), self.gate_bias, state, resets)
+            return self.ops.fp8_recurrence(x, *weights, resets, self.output_gate, sites), None
+        packed = self.project(x)
+        y, state = self.ops.packed_scan(packed, self.gate_bias, state, resets, self.output_gate)
         return self.out(y), state

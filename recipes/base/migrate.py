@@ -35,6 +35,8 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "embedding_norm": False,
         "zero_init": False,
         "pointer_reach": 0,
+        "output_gate": "silu",
+        "time_constants": [2.0, 256.0],
     },
     "data": {"split": "position"},
     "optimizer": {"matrix_lr_scale": 3.33, "vector_lr_scale": 1.67, "options": {}},

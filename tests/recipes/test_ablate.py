@@ -33,17 +33,18 @@ GPU = DEVICE == "cuda"
 SCAN = fused.packed_scan
 
 
-def dropped_carry(packed, bias, state, resets):
+def dropped_carry(packed, bias, state, resets, activation):
     """The gradient does not pass from the second half of a sequence to the first."""
     (early, late), (early_resets, late_resets) = packed.chunk(2, 1), resets.chunk(2, 1)
-    first, state = SCAN(early, bias, state, early_resets)
-    second, state = SCAN(late, bias, state.detach(), late_resets)
+    first, state = SCAN(early, bias, state, early_resets, activation)
+    second, state = SCAN(late, bias, state.detach(), late_resets, activation)
     return torch.cat([first, second], 1), state
 
 
-def missed_reset(packed, bias, state, resets):
+def missed_reset(packed, bias, state, resets, activation):
     """The right values, with the gradient of one long document."""
-    (right, final), (wrong, _) = SCAN(packed, bias, state, resets), SCAN(packed, bias, state, None)
+    right, final = SCAN(packed, bias, state, resets, activation)
+    wrong, _ = SCAN(packed, bias, state, None, activation)
     return right.detach() + (wrong - wrong.detach()), final
 
 

@@ -26,6 +26,9 @@ RELEASE_2_DEFAULTS = [
     "data.split=position",
     "train.validation_unit=tokens",
     "model.pointer_reach=0",
+    "model.pooled_recency=0",
+    "model.output_gate=silu",
+    "model.time_constants=[2,256]",
 ]
 STOPPED = [pytest.param(name, marks=INTERPRETS) if "fp8" in name else name for name in METRICS]
 

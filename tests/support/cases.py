@@ -39,17 +39,19 @@ def mixture_inputs(dtype, rows, width, classes):
     return _linear_loss(dtype, rows, width, classes, other=other)
 
 
-def model_scan(dtype, batch, length, width):
+def model_scan(dtype, batch, length, width, activation="sigmoid"):
     return {
         "packed": randn(batch, length, 3 * width, dtype=dtype),
         "gate_bias": randn(width, dtype=dtype) - 4,
         "state": randn(batch, width, dtype=dtype),
         "resets": chance(0.01, batch, length),
+        "activation": activation,
     }
 
 
 def _sliced_scan(dtype):
     arguments = model_scan(dtype, 1, 70, 19)
+    del arguments["activation"]
     gate, value, out_gate = arguments.pop("packed").chunk(3, dim=-1)
     return {"gate": gate, "value": value, "out_gate": out_gate, "logits": True, **arguments}
 
@@ -106,6 +108,7 @@ CASES = {
         "value": randn(1, 133, 37, dtype=d),
     },
     "packed_scan": lambda d: model_scan(d, 2, 21, 16),
+    "packed_scan-silu": lambda d: model_scan(d, 2, 21, 16, "silu"),
     "packed_scan-split-time": lambda d: model_scan(d, 1, 530, 16),
     "swiglu": lambda d: {"packed": randn(3, 7, 2 * 1031, dtype=d, scale=3)},
     "swiglu-transposed": lambda d: {"packed": randn(10, 9, dtype=d).T},
@@ -236,13 +239,14 @@ def _fp8_mlp(rows, width, hidden):
 
 
 # These are judged against eager fp8, and so stand apart from the cases above.
-def _fp8_recurrence(batch, length, width):
+def _fp8_recurrence(batch, length, width, activation="sigmoid"):
     return {
         "x": randn(batch, length, width, dtype=torch.bfloat16),
         "w_in": randn(3 * width, width, scale=0.2),
         "gate_bias": randn(width),
         "w_out": randn(width, width, scale=0.2),
         "resets": (torch.rand(batch, length) < 0.05).to(DEVICE),
+        "activation": activation,
     }
 
 
@@ -258,6 +262,7 @@ FP8_CASES = {
     "fp8_loss-mixture": lambda: mixture_inputs(torch.bfloat16, 75, 72, 301),
     "fp8_recurrence": lambda: _fp8_recurrence(2, 72, 48),
     "fp8_recurrence-whole-tiles": lambda: _fp8_recurrence(4, 64, 32),
+    "fp8_recurrence-silu": lambda: _fp8_recurrence(4, 64, 32, "silu"),
     "fp8_recurrence-odd": lambda: _fp8_recurrence(1, 21, 24),
 }
 

@@ -23,9 +23,10 @@ def gated_scan(gate, value, state=None, resets=None, logits=False, gate_bias=0, 
     return c if out_gate is None else c * out_gate * out_gate.sigmoid(), final
 
 
-def packed_scan(packed, gate_bias, state, resets):
+def packed_scan(packed, gate_bias, state, resets, activation):
     gate, value, out_gate = packed.chunk(3, -1)
-    return gated_scan(gate, value, state, resets, True, gate_bias, out_gate)
+    c, final = gated_scan(gate, value, state, resets, True, gate_bias)
+    return c * {"silu": out_gate, "sigmoid": 2}[activation] * out_gate.sigmoid(), final
 
 
 def swiglu(packed):
