@@ -118,7 +118,7 @@ def test_budget_on_the_command_line_lifts_the_floor_of_a_fine_tuning_run(small):
 
 
 def test_another_architecture_replaces_all_that_any_architecture_sets(original):
-    fresh = settings_of("experiment=cpu", "architecture=transformer")
+    fresh = settings_of("experiment=cpu", "architecture=transformer", "train.seq_len=40")
     again = settings_of(f"config={original}/config.yaml", "architecture=transformer")
     assert again.model == fresh.model
 
