@@ -242,9 +242,13 @@ def with_checkpoint(settings: Settings) -> Settings:
 
 def without_unused_pointer(settings: Settings) -> Settings:
     """A model with a task head has no copy pointer, and all that its run stores must say so."""
-    if settings.training_recipe == "finetune" and settings.finetune.task in HEADS:
-        return replace(settings, model=replace(settings.model, pointer_reach=0))
-    return settings
+    if settings.training_recipe != "finetune" or settings.finetune.task not in HEADS:
+        return settings
+    if settings.model.pointer_reach and "model.pointer_reach" in by_key(settings.command):
+        warn(
+            f"model.pointer_reach is ignored: finetune.task={settings.finetune.task} has no pointer"
+        )
+    return replace(settings, model=replace(settings.model, pointer_reach=0))
 
 
 def _with_tuning_defaults(settings: Settings, start: StoredModel) -> Settings:

@@ -40,6 +40,7 @@ def model():
     model = LanguageModel(CONFIG, 50).to(DEVICE).eval()
     for weight in model.parameters():
         weight.data += 0.3 * torch.randn_like(weight)
+    model.pointer.gate_bias.data.zero_()  # so that it copies
     return model
 
 
@@ -60,6 +61,17 @@ def test_later_calls_reuse_the_graphs_and_see_changed_weights(model, captures):
     model.blocks[0].mlp.down.weight.data = -model.blocks[0].mlp.down.weight.data
     assert text(graphed, 4) == text(plain, 4) == text(copy.deepcopy(graphed), 4)
     assert len(captures) == 4
+
+
+@pytest.mark.parametrize("reach", [0, 20])
+def test_graphs_sample_the_plain_text_past_the_pointers_reach_and_repeat_it(captures, reach):
+    model = LanguageModel(ModelConfig(32, 1, 32, 0, pointer_reach=reach), 50).to(DEVICE).eval()
+    if reach:
+        model.pointer.gate_bias.data.fill_(2)
+    graphed, warm = Graphed(model, 0, torch.float32), Sampling(1.5, None, None)
+    wanted = text(Plain(model, 0, torch.float32), 4, 50, warm)
+    assert text(graphed, 4, 50, warm) == text(graphed, 4, 50, warm) == wanted
+    assert len(captures) == (2 if reach else 1)
 
 
 def test_two_live_streams_do_not_share_a_state(model, captures):

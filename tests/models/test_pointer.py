@@ -127,6 +127,26 @@ def test_ignored_targets_give_no_loss_and_no_gradient(backend):
         assert not any(each.any() for each in gradients(model, loss.sum()))
 
 
+@pytest.mark.parametrize("backend", ["eager", "fused"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp8"])
+def test_narrow_precisions_stay_near_the_loss_and_the_pointers_gradient(backend, precision):
+    model, reference = build(backend), build()
+    tokens, resets, targets = text(32)
+    targets[0, 3:9] = -100
+
+    def loss():
+        with torch.autocast(DEVICE, torch.float16 if precision == "fp16" else torch.bfloat16):
+            return model.loss(tokens, targets, resets, "sum")
+
+    if precision == "fp8":
+        scales = Fp8Scales(model, torch.device(DEVICE), only=["cross_entropy"])
+        scales.calibrate(lambda: gradients(model, loss()))
+    got, wanted = loss(), reference.loss(tokens, targets, resets, "sum")
+    assert_close(got, wanted, 2e-2)
+    ours, theirs = gradients(model.pointer, got), gradients(reference.pointer, wanted)
+    assert_close(*(torch.cat([x.flatten() for x in each]) for each in (ours, theirs)), 0.1)
+
+
 def test_sampled_classes_change_the_softmax_and_leave_the_copies():
     model, (tokens, resets, targets) = build(), text()
     classes = torch.tensor([1, 4, 5, 8, END], device=DEVICE)

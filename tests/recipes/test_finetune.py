@@ -151,9 +151,24 @@ def test_head_alone_leaves_the_rest_and_scratch_needs_no_checkpoint(arguments, t
     run_dir = train(*arguments, "finetune.head_only=true", "optimizer=muon", "run_dir=head")
     got = weights(run_dir)
     assert got.pop("head.weight").shape == (3, 32)
-    torch.testing.assert_close(got, weights(trained), rtol=0, atol=0)
+    trunk = {name: w for name, w in weights(trained).items() if not name.startswith("pointer.")}
+    torch.testing.assert_close(got, trunk, rtol=0, atol=0)
     for each in (run_dir, train(*arguments, "checkpoint=null", "run_dir=scratch")):
         assert metric(each, "val/loss")[-1] < metric(each)[0]
+
+
+def test_classifier_stores_no_pointer_and_a_model_trained_from_it_stays_without(
+    small, trained, tuned, capsys
+):
+    assert "pointer.project.weight" in weights(trained)
+    again = train(*small, f"checkpoint={tuned}", "model.pointer_reach=64", "train.steps=1")
+    assert "model.pointer_reach is ignored: the model comes from" in capsys.readouterr().out
+    for run_dir in (tuned, again):
+        assert not [name for name in weights(run_dir) if "pointer" in name]
+        assert read_json(run_dir / "model/config.json")["model"]["pointer_reach"] == 0
+    assert gatefuse.load(max((tuned / "checkpoints").iterdir())).model.pointer is None
+    assert settings_of("recipe=finetune", "model.pointer_reach=64").model.pointer_reach == 0
+    assert "finetune.task=classify has no pointer" in capsys.readouterr().out
 
 
 def test_two_ranks_give_the_figures_of_one_and_each_imports_the_plugins(arguments):

@@ -76,6 +76,17 @@ def test_only_answers_and_their_ends_are_scored_and_a_spelled_marker_stays_text(
     assert (tokens == assistant).sum() == 2
 
 
+def test_pointer_copies_from_the_prompt_which_has_no_labels(talker):
+    loaded = gatefuse.load(talker, "eager", "cpu")
+    loaded.model.pointer.gate_bias.data.fill_(-200)  # so that it can only copy
+    corpus = chat_corpus(write([{"messages": messages("zq", "q")}]))
+    tokens, targets = torch.from_numpy(Chat().batches(corpus, 16, 1, 0)[0]).unbind(1)
+    losses = loaded.model.loss(tokens, targets, tokens == corpus.tokenizer.end_of_text, "none")
+    assert losses[targets == ord("q")].item() < 50
+    answers = [loaded.chat(messages("zq" * 9), temperature=9, seed=seed) for seed in range(4)]
+    assert {*"".join(answers)} == {*"zq"}
+
+
 def system(text):
     return {"role": "system", "content": text}
 
