@@ -17,6 +17,7 @@ COMPOSITES = {
     "swiglu": ["swiglu_mlp", "fp8_mlp"],
     "loss": ["mixture_loss", "fp8_loss"],
     "softmax": ["pooled_step"],
+    "pointer": ["pointer_norm"],
     "norm": ["qk_norm", "fp8_norm", "fp8_linear"],
     "optimizer": ["adamw_step", "nesterov", "orthogonalised", "descend"],
 }
@@ -44,6 +45,7 @@ class Ops:
     swiglu_mlp: Callable[..., Tensor]
     mixture_loss: Callable[..., Tensor]
     qk_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    pointer_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
     pooled_step: Callable[..., tuple[Tensor, Tensor]]
     fp8_norm: Callable[..., tuple[Any, Tensor]]
     fp8_linear: Callable[..., Tensor]

@@ -574,6 +574,21 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (halves * cos + halves.flip(3) * torch.cat([-sin, sin], -2)).flatten(3)
 
 
+def pointer_norm(
+    packed: Tensor, log_scale: Tensor, gate_bias: Tensor, dim: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The copy pointer's `q`, `k` and gate, out of `packed` `[..., 2·dim + 1 + padding]`.
+
+    `q` and `k` get an RMS norm, and `q` the factor `exp(log_scale)`. The gate gets its bias, and is
+    fp32, or fp64 for fp64 input. `log_scale` and `gate_bias` have the shape `[1]`.
+    """
+    wide = packed.to(contract.accumulator(packed.dtype))
+    q, k, rest = wide.split([dim, dim, packed.shape[-1] - 2 * dim], dim=-1)
+    q, k = (x * (x.square().mean(-1, keepdim=True) + QK_EPS).rsqrt() for x in (q, k))
+    q = q * log_scale.to(wide.dtype).exp()
+    return q.to(packed.dtype), k.to(packed.dtype), rest[..., 0] + gate_bias.to(wide.dtype)
+
+
 def pooled_step(
     packed: Tensor, key_shift: Tensor, resets: Tensor, cache: Sequence[Tensor], **options: Any
 ) -> tuple[Tensor, Tensor]:

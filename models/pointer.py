@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..kernels import Ops
-from ..kernels.contract import accumulator
-from ..kernels.tokens import QK_EPS, score_scale
+from ..kernels.tokens import score_scale
 from .config import ModelConfig
 from .layers import linear
 from .promises import traceable
@@ -79,7 +78,7 @@ class Pointer(nn.Module):
     @traceable
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`q` and `k` `[B, T, dim]`, and the gate `[B, T]`."""
-        return _unpack(self.project(hidden), self.log_scale, self.gate_bias, self.dim)
+        return self.ops.pointer_norm(self.project(hidden), self.log_scale, self.gate_bias, self.dim)
 
     def flops(self, seq_len: int) -> float:
         """Of a token's forward and backward pass, in a sequence of one document."""
@@ -167,17 +166,6 @@ def ids_of(inputs: Tensor) -> Tensor:
     if inputs.is_floating_point():
         return torch.full(inputs.shape[:2], NO_ID, device=inputs.device)
     return inputs
-
-
-def _unpack(
-    packed: Tensor, log_scale: Tensor, gate_bias: Tensor, dim: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`q` and `k` in the dtype of `packed`, and the gate in fp32. `q` carries the scale."""
-    wide = packed.to(accumulator(packed.dtype))
-    q, k, gate, _ = wide.split([dim, dim, 1, GATE_COLUMNS - 1], dim=-1)
-    q = F.rms_norm(q, [dim], eps=QK_EPS) * log_scale.to(q.dtype).exp()
-    k = F.rms_norm(k, [dim], eps=QK_EPS)
-    return q.to(packed.dtype), k.to(packed.dtype), gate.squeeze(-1) + gate_bias
 
 
 class Candidates(NamedTuple):

@@ -16,6 +16,7 @@ from ._optimizer import adamw_step as adamw_step
 from ._optimizer import descend as descend
 from ._optimizer import nesterov as nesterov
 from ._pointer import pointer_logsumexp
+from ._pointer_norm import pointer_norm as pointer_norm
 from ._pooled_attention import attend_chunks as attend_chunks
 from ._pooled_attention import choose_chunks as choose_chunks
 from ._pooled_attention import pooled_attention

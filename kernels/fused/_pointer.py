@@ -11,6 +11,7 @@ factor and shift for its matching keys, and another for the rest.
 The scores are never stored: it moves 2 tensors of the size of `q` forward, and 6 backward. One
 backward kernel computes dq and another dK, so that neither needs atomics. Tiles outside the reach
 or the document are skipped, only those on an edge are masked, and the longest programs start first.
+`_pointer_indices.py` prepares the ids and the bounds.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import contract
-from ..tokens import document_bounds, score_scale
+from ..tokens import score_scale
 from ._device_functions import (
     INF,
     block_offsets,
@@ -33,6 +34,7 @@ from ._device_functions import (
     store,
 )
 from ._launch import acc_dtype_of, cdiv, custom_op, is_turing, launch, next_power_of_2, strided
+from ._pointer_indices import pointer_indices
 
 MAX_DIM = 256  # a program holds whole queries and keys
 
@@ -103,38 +105,25 @@ def _query_block(
 
 
 @triton.jit
-def _first_key(
-    doc_start: tl.tensor, query: tl.tensor, length: tl.tensor, reach: tl.tensor
-) -> tl.tensor:
-    """`query` sees the keys from this one to `query - 1`. It never falls along a sequence."""
-    query = tl.minimum(query, length - 1)
-    return tl.maximum(tl.load(doc_start + query), query - reach)
+def _bound(bounds: tl.tensor, time: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Of `first_keys` or `query_stops`. Tokens past the end take the last one's."""
+    return tl.load(bounds + tl.minimum(time, length - 1))
 
 
 @triton.jit
 def _key_range(
-    doc_start: tl.tensor,
+    first_keys: tl.tensor,
     start_m: tl.tensor,
     length: tl.tensor,
-    reach: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
     """Where a block of queries begins and ends its loop over keys, and `_masked_qk`'s bounds."""
-    begin = _first_key(doc_start, start_m, length, reach) // BLOCK_N * BLOCK_N
+    begin = _bound(first_keys, start_m, length) // BLOCK_N * BLOCK_N
     end = tl.minimum(start_m + BLOCK_M, length) - 1
-    first_shared_key = _first_key(doc_start, end, length, reach)
-    first_key = _first_key(doc_start, start_m + tl.arange(0, BLOCK_M), length, reach)
+    first_shared_key = _bound(first_keys, end, length)
+    first_key = _bound(first_keys, start_m + tl.arange(0, BLOCK_M), length)
     return begin, end, (start_m, first_key, first_shared_key)
-
-
-@triton.jit
-def _query_stop(
-    doc_end: tl.tensor, key: tl.tensor, length: tl.tensor, reach: tl.tensor
-) -> tl.tensor:
-    """One past the last query that sees `key`. It never falls along a sequence."""
-    key = tl.minimum(key, length - 1)
-    return key + tl.minimum(tl.load(doc_end + key) - key, reach + 1)
 
 
 @triton.jit
@@ -157,18 +146,17 @@ def _masked_qk(
     return qk
 
 
-@triton.jit(do_not_specialize=["batch_size", "reach"])
+@triton.jit(do_not_specialize=["batch_size"])
 def pointer_forward_kernel(
     queries: tl.tuple,  # [B, T, dim], like keys
     keys: tl.tuple,
     next_tokens: tl.tensor,  # [B, T] and contiguous, like the four below
     targets: tl.tensor,
-    doc_start: tl.tensor,
+    first_keys: tl.tensor,
     over_all: tl.tensor,  # out
     over_matching: tl.tensor,  # out
     batch_size: tl.tensor,
     length: tl.tensor,
-    reach: tl.tensor,
     DIM: tl.constexpr,
     SCALE: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
@@ -179,7 +167,7 @@ def pointer_forward_kernel(
 ) -> None:
     batch, start_m = _query_block(batch_size, length, BLOCK_M)
     offs_m, sequence = start_m + tl.arange(0, BLOCK_M), batch * length
-    begin, end, bounds = _key_range(doc_start + sequence, start_m, length, reach, BLOCK_M, BLOCK_N)
+    begin, end, bounds = _key_range(first_keys + sequence, start_m, length, BLOCK_M, BLOCK_N)
     q = _load_tokens(queries, batch, start_m, length, DIM, BLOCK_M, BLOCK_D)
     target = _load_vector(targets + sequence, start_m, length, BLOCK_M)
 
@@ -207,13 +195,13 @@ def _result_and_gradient(
     return lse, tl.load(pointer, lse != -INF, other=0.0)
 
 
-@triton.jit(do_not_specialize=["batch_size", "reach"])
+@triton.jit(do_not_specialize=["batch_size"])
 def pointer_dq_kernel(
     queries: tl.tuple,
     keys: tl.tuple,
     next_tokens: tl.tensor,
     targets: tl.tensor,
-    doc_start: tl.tensor,
+    first_keys: tl.tensor,
     over_all: tl.tensor,
     over_matching: tl.tensor,
     d_over_all: tl.tuple,  # [B, T], like d_over_matching
@@ -222,7 +210,6 @@ def pointer_dq_kernel(
     d_queries: tl.tuple,  # out
     batch_size: tl.tensor,
     length: tl.tensor,
-    reach: tl.tensor,
     DIM: tl.constexpr,
     SCALE: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
@@ -233,7 +220,7 @@ def pointer_dq_kernel(
 ) -> None:
     batch, start_m = _query_block(batch_size, length, BLOCK_M)
     offs_m, sequence = start_m + tl.arange(0, BLOCK_M), batch * length
-    begin, end, bounds = _key_range(doc_start + sequence, start_m, length, reach, BLOCK_M, BLOCK_N)
+    begin, end, bounds = _key_range(first_keys + sequence, start_m, length, BLOCK_M, BLOCK_N)
     q = _load_tokens(queries, batch, start_m, length, DIM, BLOCK_M, BLOCK_D)
     target = _load_vector(targets + sequence, start_m, length, BLOCK_M)
 
@@ -259,18 +246,17 @@ def pointer_dq_kernel(
     _store_tokens(d_queries, batch, offs_m, length, d_q * SCALE, DIM)
 
 
-@triton.jit(do_not_specialize=["batch_size", "reach"])
+@triton.jit(do_not_specialize=["batch_size"])
 def pointer_dk_kernel(
     queries: tl.tuple,
     keys: tl.tuple,
     next_tokens: tl.tensor,
     targets: tl.tensor,
-    doc_end: tl.tensor,
+    query_stops: tl.tensor,
     terms: tl.tuple,
     d_keys: tl.tuple,  # out
     batch_size: tl.tensor,
     length: tl.tensor,
-    reach: tl.tensor,
     DIM: tl.constexpr,
     SCALE: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
@@ -283,10 +269,10 @@ def pointer_dk_kernel(
     batch = (tl.program_id(0) % batch_size).to(tl.int64)
     start_n = tl.program_id(0) // batch_size * BLOCK_N
     offs_n, sequence = start_n + tl.arange(0, BLOCK_N), batch * length
-    doc_end += sequence
-    stop = _query_stop(doc_end, offs_n, length, reach)
-    shared_stop = _query_stop(doc_end, start_n, length, reach)
-    end = _query_stop(doc_end, start_n + BLOCK_N - 1, length, reach)
+    query_stops += sequence
+    stop = _bound(query_stops, offs_n, length)
+    shared_stop = _bound(query_stops, start_n, length)
+    end = _bound(query_stops, start_n + BLOCK_N - 1, length)
     k = _load_tokens(keys, batch, start_n, length, DIM, BLOCK_N, BLOCK_D)
     next_token = _load_vector(next_tokens + sequence, start_n, length, BLOCK_N)
 
@@ -323,7 +309,6 @@ def _run(
     k: Tensor,
     next_tokens: Tensor,
     targets: Tensor,
-    reach: int,
     **others: Any,
 ) -> None:
     """Launch the kernel that `name` stands for in CONFIGS."""
@@ -342,7 +327,6 @@ def _run(
         **others,
         batch_size=batch_size,
         length=length,
-        reach=reach,
         DIM=dim,
         SCALE=score_scale(dim),
         ACC_DTYPE=acc_dtype_of(q.dtype),
@@ -365,17 +349,16 @@ def _pointer_logsumexp(
     k: Tensor,
     next_tokens: Tensor,
     targets: Tensor,
-    doc_start: Tensor,
-    doc_end: Tensor,
-    reach: int,
+    first_keys: Tensor,
+    query_stops: Tensor,
 ) -> tuple[Tensor, Tensor]:
     over_all, over_matching = _outputs(q)
-    inputs = (q, k, next_tokens, targets, reach)
+    inputs = (q, k, next_tokens, targets)
     _run(
         pointer_forward_kernel,
         "forward",
         *inputs,
-        doc_start=doc_start.contiguous(),
+        first_keys=first_keys.contiguous(),
         over_all=over_all,
         over_matching=over_matching,
     )
@@ -392,22 +375,21 @@ def _pointer_logsumexp_backward(
     k: Tensor,
     next_tokens: Tensor,
     targets: Tensor,
-    doc_start: Tensor,
-    doc_end: Tensor,
+    first_keys: Tensor,
+    query_stops: Tensor,
     over_all: Tensor,
     over_matching: Tensor,
-    reach: int,
     d_over_all: Tensor,
     d_over_matching: Tensor,
 ) -> tuple[Tensor, Tensor]:
     d_q, d_k = _gradients(q)
-    inputs = (q, k, next_tokens, targets, reach)
+    inputs = (q, k, next_tokens, targets)
     terms = tuple(over_all.new_empty(over_all.shape) for _ in range(4))
     _run(
         pointer_dq_kernel,
         "dq",
         *inputs,
-        doc_start=doc_start.contiguous(),
+        first_keys=first_keys.contiguous(),
         over_all=over_all.contiguous(),
         over_matching=over_matching.contiguous(),
         d_over_all=strided(d_over_all),
@@ -415,21 +397,20 @@ def _pointer_logsumexp_backward(
         terms=terms,
         d_queries=strided(d_q),
     )
-    doc_end = doc_end.contiguous()
-    _run(pointer_dk_kernel, "dk", *inputs, doc_end=doc_end, terms=terms, d_keys=strided(d_k))
+    query_stops = query_stops.contiguous()
+    _run(
+        pointer_dk_kernel, "dk", *inputs, query_stops=query_stops, terms=terms, d_keys=strided(d_k)
+    )
     return d_q, d_k
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.reach = inputs
-    ctx.save_for_backward(*tensors, *output)
+    ctx.save_for_backward(*inputs, *output)
 
 
 def _backward(ctx: Any, d_over_all: Tensor, d_over_matching: Tensor) -> tuple[Tensor | None, ...]:
-    d_q, d_k = _pointer_logsumexp_backward(
-        *ctx.saved_tensors, ctx.reach, d_over_all, d_over_matching
-    )
-    return d_q, d_k, None, None, None, None, None
+    d_q, d_k = _pointer_logsumexp_backward(*ctx.saved_tensors, d_over_all, d_over_matching)
+    return d_q, d_k, None, None, None, None
 
 
 _pointer_logsumexp.register_fake(_outputs)
@@ -452,7 +433,5 @@ def pointer_logsumexp(
     if dim > MAX_DIM:
         raise ValueError(f"q must have at most {MAX_DIM} channels, got {dim}")
     q, k = q.to(contract.autocast_dtype(q)), k.to(contract.autocast_dtype(k))
-    doc_start, doc_end = document_bounds(resets, q)
     reach = length if reach is None else min(reach, length)
-    next_tokens = tokens.int().roll(-1, dims=1)  # a copy, so that its loads are aligned
-    return _pointer_logsumexp(q, k, next_tokens, targets.int(), doc_start, doc_end, reach)
+    return _pointer_logsumexp(q, k, *pointer_indices(tokens, targets, resets, reach))

@@ -73,6 +73,7 @@ def test_refusal_names_the_argument(backend, message):
 def test_empty_tensors_give_what_eager_gives(shape):
     x, target = randn(*shape), TARGET[: shape[0], : shape[1]]
     chunks = {"resets": target.bool(), "chunk_size": 2, "local": 1}
+    scalars = {"log_scale": randn(1), "gate_bias": randn(1)}
     calls = [
         ("linear_scan", {"a": x, "b": x}),
         ("gated_scan", {"gate": x, "value": x, "logits": True, "gate_bias": randn(shape[2])}),
@@ -87,6 +88,11 @@ def test_empty_tensors_give_what_eager_gives(shape):
         ("pooled_attention", dict.fromkeys("qkv", x[:, :, None]) | chunks),
         ("pooled_attention", dict.fromkeys("qkv", x[..., None]) | chunks),
         ("pointer_logsumexp", {"q": x, "k": x, "tokens": target, "targets": target}),
+        ("pointer_norm", {"packed": randn(*shape[:2], 9), "dim": 4} | scalars),
+        (
+            "mixture_loss",
+            {"x": x, "weight": randn(3, shape[2]), "target": target, "other": randn(*shape[:2])},
+        ),
         ("add_rms_norm", {"x": x, "residual": x, "weight": randn(shape[2])}),
     ]
     for name, arguments in calls:

@@ -70,10 +70,11 @@ def test_ptxas_drops_no_value_of_a_cast_to_fp8(target):
 @pytest.mark.full
 def test_the_pointer_runs_on_hoppers_tensor_cores_and_spills_no_register():
     found = build("sm_90", "pointer")
-    assert len(found) == 3
-    for name, counts in found.items():
-        assert counts["matmuls"] > 0, name
-        assert counts["spills"] == 0, name
+    for name in ("forward", "dq", "dk"):
+        assert found[f"pointer_{name}_kernel"]["matmuls"] > 0, name
+    for name in ("forward", "dq", "dk", "indices", "norm_forward", "norm_backward"):
+        assert found[f"pointer_{name}_kernel"]["spills"] == 0, name
+    assert found["finalize_loss_kernel"]["spills"] == found["fp8_settle_loss_kernel"]["spills"] == 0
 
 
 @pytest.mark.full

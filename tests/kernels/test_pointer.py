@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import reference
-from cases import indices, pointer_inputs
+from cases import CASES, chance, indices, pointer_inputs
 from comparison import DEVICE, assert_close, evaluate, leaves, randn
-from gatefuse.kernels import fused
+from gatefuse.kernels import eager, fused
+from gatefuse.kernels.fused import _pointer_indices
 
 
 def test_equal_scores_count_the_visible_and_the_matching_keys(backend):
@@ -80,6 +81,25 @@ def test_reach_is_exact_at_the_edges_of_tiles(backend, reach):
     assert_close(got["output 0"], wanted["output 0"])
     assert_close(got["output 1"], wanted["output 1"])
     assert_close(got["d_k"], wanted["d_k"], 4e-3)
+
+
+@pytest.mark.parametrize(
+    ("reach", "frequency"), [(1, 0.3), (40, 0.02), (64, 0.005), (None, 0.005), (None, 0.3)]
+)
+def test_documents_are_found_however_many_steps_the_search_takes(monkeypatch, reach, frequency):
+    monkeypatch.setattr(_pointer_indices, "SPAN", 16)
+    arguments = pointer_inputs(torch.bfloat16, 2, 257, 16)
+    resets = chance(frequency, 257, 2).T
+    resets[0, [63, 192]] = True
+    arguments |= {"k": torch.zeros_like(arguments["k"]), "resets": resets, "reach": reach}
+    got, wanted = (evaluate(backend.pointer_logsumexp, arguments) for backend in (fused, eager))
+    for name, tolerance in {"output 0": 1e-5, "output 1": 1e-5, "d_k": 5e-3}.items():
+        assert_close(got[name], wanted[name], tolerance)
+
+
+def test_norm_gives_its_scalars_gradients_that_the_optimiser_can_load_as_vectors():
+    got = evaluate(fused.pointer_norm, CASES["pointer_norm-odd"](torch.float32))
+    assert got["d_log_scale"].data_ptr() % 16 == got["d_gate_bias"].data_ptr() % 16 == 0
 
 
 def test_fused_refuses_more_channels_than_a_program_holds():

@@ -208,7 +208,7 @@ def test_a_step_uses_an_op_of_every_switch():
     spied = dataclasses.replace(ops, **{name: spy(name) for name in names})
     for config in (dataclasses.replace(CONFIG, pointer_reach=0), GATED):
         gradients(LanguageModel(config, VOCAB, ops=spied).to(DEVICE))
-    composites = {"packed_scan", "swiglu_mlp", "qk_norm", "mixture_loss"}
+    composites = {"packed_scan", "swiglu_mlp", "qk_norm", "mixture_loss", "pointer_norm"}
     assert used == {
         *composites,
         "softmax",

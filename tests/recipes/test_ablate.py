@@ -30,7 +30,7 @@ from running import (
 )
 
 GPU = DEVICE == "cuda"
-SCAN = fused.packed_scan
+SCAN, POINTER_NORM = fused.packed_scan, fused.pointer_norm
 
 
 def dropped_carry(packed, bias, state, resets, activation):
@@ -138,6 +138,42 @@ def test_planted_fault_fails_the_verdict(ablation, fault, monkeypatch, arms_in_t
     assert results["parity"]["passed"] is False
     assert "first step: worst gradient" in results["parity"]["reason"]
     assert "the op at fault is scan (fused);" in results["parity"]["reason"]
+
+
+WRONG_POINTER = """
+from gatefuse.kernels import eager, register_backend
+
+def wrong(q, k, *ids, **options):
+    return eager.pointer_logsumexp(q, k + 0.2 * (k - k.detach()), *ids, **options)
+
+register_backend("mine", pointer_logsumexp=wrong)
+"""
+
+
+def test_wrong_gradient_in_a_plugins_pointer_fails_the_verdict(ablation, arms_in_this_process):
+    Path("mine.py").write_text(WRONG_POINTER)
+    variants = ("plugins=[mine.py]", "ablate.arms=[eager,eager+mine_pointer]")
+    assert command(*ablation, *variants, "train.steps=1", "run_dir=run") == 1
+    reason = read_json(Path("run/results.json"))["parity"]["reason"]
+    assert "the op at fault is pointer (mine);" in reason
+    assert "eager+mine_pointer, first step: worst gradient" in reason
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("scalar", ["log_scale", "gate_bias"])
+def test_wrong_gradient_of_one_scalar_of_the_pointer_fails_the_verdict(
+    ablation, scalar, monkeypatch, arms_in_this_process
+):
+    def wrong(packed, log_scale, gate_bias, dim):
+        scalars = {"log_scale": log_scale, "gate_bias": gate_bias}
+        scalars[scalar] = 1.5 * scalars[scalar] - 0.5 * scalars[scalar].detach()
+        return POINTER_NORM(packed, dim=dim, **scalars)
+
+    monkeypatch.setattr(fused, "pointer_norm", wrong)
+    assert command(*ablation, "train.steps=1", "run_dir=run") == 1
+    reason = read_json(Path("run/results.json"))["parity"]["reason"]
+    assert "the op at fault is pointer (fused);" in reason
+    assert f"first step: worst gradient (pointer.{scalar})" in reason
 
 
 def test_arms_that_fail_or_lack_memory_are_reported_and_the_others_finish(

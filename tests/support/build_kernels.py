@@ -4,7 +4,7 @@ The ops run on CPU tensors, with each launch replaced by a compilation of exactl
 Prints, as JSON, the shared memory of each kernel's builds: for all `cases`, for the `matmuls`, or
 for wide `heads`. `lengths` compiles nothing, and prints how many builds fifty lengths would need.
 `fp8` prints the instructions of the fp8 kernels that read an undefined value, and `pointer` how
-many warpgroup matmuls and register spills the copy pointer's kernels have.
+many warpgroup matmuls and register spills the kernels of the pointer and its loss have.
 """
 
 import collections
@@ -18,7 +18,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cases import CASES, FP8_CASES, fp8_sites, function, packed_heads, pointer_inputs, targets
+from cases import (
+    CASES,
+    FP8_CASES,
+    fp8_sites,
+    function,
+    mixture_inputs,
+    packed_heads,
+    pointer_inputs,
+    targets,
+)
 from comparison import evaluate, randn
 from gatefuse.kernels import fused
 
@@ -162,7 +171,12 @@ def instructions(target, run):
 
 
 def run_pointer():
-    evaluate(fused.pointer_logsumexp, pointer_inputs(torch.bfloat16, 2, 256, 128))
+    arguments = pointer_inputs(torch.bfloat16, 2, 256, 128, documents=[(0, 9)])
+    evaluate(fused.pointer_logsumexp, arguments)
+    run_cases(["pointer_norm"], torch.bfloat16)
+    arguments = mixture_inputs(torch.bfloat16, 64, 384, 1024)
+    evaluate(fused.mixture_loss, arguments)
+    evaluate(fused.fp8_loss, arguments | {"sites": fp8_sites("fp8_loss")})
 
 
 def run_newton_schulz():

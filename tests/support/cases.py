@@ -91,6 +91,11 @@ def _projected(dtype, batch, length, heads, head_dim, rope):
     }
 
 
+def _pointer_projection(packed, dim):
+    scalars = {name: randn(1, dtype=packed.dtype) for name in ("log_scale", "gate_bias")}
+    return {"packed": packed, **scalars, "dim": dim}
+
+
 def _float_mask(dtype):
     return randn(5, 1, 19, dtype=dtype).masked_fill(chance(0.3, 5, 1, 19), -math.inf)
 
@@ -175,6 +180,8 @@ CASES = {
         **pointer_inputs(d, 1, 192, 5),
         "k": randn(1, 5, 192, dtype=d).mT,
     },
+    "pointer_norm": lambda d: _pointer_projection(randn(2, 131, 272, dtype=d, scale=3), 128),
+    "pointer_norm-odd": lambda d: _pointer_projection(randn(1, 13, 9, dtype=d).mT, 5),
     "qk_norm": lambda d: _projected(d, 2, 21, 2, 6, rope=True),
     "qk_norm-blocks": lambda d: _projected(d, 1, 531, 2, 63, rope=False),
     "cross_entropy": lambda d: {

@@ -79,6 +79,7 @@ def test_mixer_with_no_state_generates_by_reading_again_and_a_broken_property_wa
         *[("scan", "gated_scan"), ("scan", "linear_scan"), ("swiglu", "swiglu")],
         *[("loss", "linear_cross_entropy"), ("loss", "cross_entropy"), ("softmax", "softmax")],
         *[("pool", "segment_mean"), ("norm", "add_rms_norm"), ("softmax", "pooled_attention")],
+        ("pointer", "pointer_logsumexp"),
     ],
 )
 def test_replaced_op_really_runs_in_place_of_the_fused_one(small, switch, op):
