@@ -577,13 +577,15 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def pointer_norm(
     packed: Tensor, log_scale: Tensor, gate_bias: Tensor, dim: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The copy pointer's `q`, `k` and gate, out of `packed` `[..., 2·dim + 1 + padding]`.
+    """The copy pointer's `q`, `k` and gate, out of `packed` `[B, T, 3·dim + 1 + padding]`.
 
-    `q` and `k` get an RMS norm, and `q` the factor `exp(log_scale)`. The gate gets its bias, and is
-    fp32, or fp64 for fp64 input. `log_scale` and `gate_bias` have the shape `[1]`.
+    That holds `q`, `a`, `b` and the gate, and `k[t] = a[t] + b[t + 1]`. No query sees the last key,
+    whose `b` wraps. `q` and `k` get an RMS norm, and `q` the factor `exp(log_scale)`. The gate gets
+    its bias, and is fp32, or fp64 for fp64 input. `log_scale` and `gate_bias` have the shape `[1]`.
     """
     wide = packed.to(contract.accumulator(packed.dtype))
-    q, k, rest = wide.split([dim, dim, packed.shape[-1] - 2 * dim], dim=-1)
+    q, a, b, rest = wide.split([dim, dim, dim, packed.shape[2] - 3 * dim], dim=2)
+    k = a + b.roll(-1, dims=1)
     q, k = (x * (x.square().mean(-1, keepdim=True) + QK_EPS).rsqrt() for x in (q, k))
     q = q * log_scale.to(wide.dtype).exp()
     return q.to(packed.dtype), k.to(packed.dtype), rest[..., 0] + gate_bias.to(wide.dtype)

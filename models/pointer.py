@@ -1,7 +1,8 @@
 """The copy pointer: the next token comes from the softmax, or is copied from the document so far.
 
 This is a pointer sentinel mixture (Merity et al., 2016). Each token after a document's first is an
-entry: its id, under the key of the position before it. A position sees its last `reach` entries.
+entry. Its key is made from the position before it, which says what the token followed, and from its
+own, which says what the token is. A position sees its last `reach` entries.
 
     s[j] = q·k[j] / √dim, for the entry of token j + 1
     p(y) = (exp(gate)·softmax(logits)[y] + Σ exp(s[j])·[token j + 1 is y]) / (exp(gate) + Σ exp(s))
@@ -27,6 +28,7 @@ from .states import zeros_beside
 HEAD_DIM = 128
 GATE_COLUMNS = 16  # the gate, and then zeros that keep the projection's output aligned
 GATE_BIAS = 8.0  # so that training starts on the softmax
+OWN_KEY_SCALE = 0.5  # of the first weights for the part of a key that says what its token is
 NO_ID = -1  # of an entry that cannot be copied
 QUERY_BLOCK = 256  # positions that are scored together, so that memory stays bounded
 FIXED_POINT = 2.0**60  # a probability of 1, as an integer
@@ -45,8 +47,8 @@ class PointerCache(NamedTuple):
 
     keys: Tensor  # [B, entries, dim], the newest last
     ids: Tensor  # [B, entries]
-    last_key: Tensor  # [B, 1, dim], which awaits the next token
-    has_begun: Tensor  # [B, 1]: whether there is a last key
+    last: Tensor  # [B, 1, columns]: the last position's projection, for the next token's key
+    has_begun: Tensor  # [B, 1]: whether there is a last position
 
 
 class PointerRing(NamedTuple):
@@ -54,7 +56,7 @@ class PointerRing(NamedTuple):
 
     keys: Tensor
     ids: Tensor
-    last_key: Tensor
+    last: Tensor
     mask: Tensor  # [B, entries]: 0, or -inf for a slot that is not to be read
     written: Tensor  # [1], entries so far
 
@@ -68,30 +70,42 @@ class Pointer(nn.Module):
         self.reach = config.pointer_reach
         self.width = config.width
         self.dim = min(HEAD_DIM, config.width)
-        self.project = linear(config.width, 2 * self.dim + GATE_COLUMNS, config.width**-0.5)
-        nn.init.zeros_(self.project.weight[2 * self.dim :])
+        self.columns = 3 * self.dim + GATE_COLUMNS  # q, the two parts of a key, and the gate
+        self.project = linear(config.width, self.columns, config.width**-0.5)
+        with torch.no_grad():
+            self.project.weight[2 * self.dim : 3 * self.dim] *= OWN_KEY_SCALE
+            self.project.weight[3 * self.dim :] = 0
         self.log_scale = nn.Parameter(torch.zeros(1))  # of the scores
         self.gate_bias = nn.Parameter(torch.full((1,), GATE_BIAS))
         set_role(self.project.weight, "head")  # type: ignore[arg-type]
         record_roles(self)
 
     @traceable
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`q` and `k` `[B, T, dim]`, and the gate `[B, T]`."""
-        return self.ops.pointer_norm(self.project(hidden), self.log_scale, self.gate_bias, self.dim)
+    def forward(
+        self, hidden: Tensor, last: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """`q` and `k` `[B, T, dim]`, the gate `[B, T]`, and the projection that they come from.
+
+        With `last`, the projection of the position before these, each starts with that position.
+        """
+        packed = self.project(hidden)
+        if last is not None:
+            packed = torch.cat([last.to(packed), packed], dim=1)
+        q, k, gate = self.ops.pointer_norm(packed, self.log_scale, self.gate_bias, self.dim)
+        return q, k, gate, packed
 
     def flops(self, seq_len: int) -> float:
         """Of a token's forward and backward pass, in a sequence of one document."""
         most = min(self.reach, seq_len - 1)
         mean_keys = most - most * (most + 1) / (2 * seq_len)
-        forward = 2 * (2 * self.dim + 1) * self.width + 2 * self.dim * mean_keys
+        forward = 2 * (3 * self.dim + 1) * self.width + 2 * self.dim * mean_keys
         return (3 if self.gate_bias.requires_grad else 1) * forward
 
     def sums(
         self, hidden: Tensor, tokens: Tensor, targets: Tensor, resets: Tensor | None
     ) -> PointerSums:
         """Over whole sequences, as in training."""
-        q, k, gate = self(hidden)
+        q, k, gate, _ = self(hidden)
         sums = self.ops.pointer_logsumexp(q, k, tokens, targets, resets=resets, reach=self.reach)
         return PointerSums(gate, *sums)
 
@@ -103,25 +117,26 @@ class Pointer(nn.Module):
         cache: PointerCache | PointerRing | None = None,
     ) -> "tuple[Candidates | StepCandidates, PointerCache | PointerRing]":
         """What each position may copy, and the cache after them. `ids` may hold `NO_ID`."""
-        q, k, gate = self(hidden)
-        q, k = q.to(gate.dtype), k.to(gate.dtype)
+        if cache is None:
+            cache = self.prefill_state(len(ids))
+        q, k, gate, packed = self(hidden, cache.last)
+        q, k, gate = q[:, 1:].to(gate.dtype), k[:, :-1].to(gate.dtype), gate[:, 1:]
         ids = ids.to(q.device, torch.int64)
         resets = torch.zeros_like(ids, dtype=torch.bool) if resets is None else resets.to(q.device)
         if isinstance(cache, PointerRing):
+            cache.last.copy_(packed[:, -1:])
             return _step(q, k, gate, ids, resets, cache)
-        if cache is None:
-            cache = self.prefill_state(len(ids))
         cache = PointerCache(*(part.to(q.device) for part in cache))
 
         has_key = torch.cat([cache.has_begun, torch.ones_like(resets[:, 1:])], dim=1) & ~resets
         ids = torch.cat([cache.ids, ids.masked_fill(~has_key, NO_ID)], dim=1)
-        keys = torch.cat([cache.keys.to(k), cache.last_key.to(k), k[:, :-1]], dim=1)
+        keys = torch.cat([cache.keys.to(k), k], dim=1)
         documents = F.pad(resets.cumsum(1), (cache.ids.shape[1], 0))
         open_ids = ids.masked_fill(documents != documents[:, -1:], NO_ID)
         after = PointerCache(
             keys[:, -self.reach :],
             open_ids[:, -self.reach :],
-            k[:, -1:],
+            packed[:, -1:].to(gate.dtype),
             torch.ones_like(cache.has_begun),
         )
         return Candidates(q, gate, keys, ids, documents, self.reach), after
@@ -136,7 +151,7 @@ class Pointer(nn.Module):
         return PointerCache(
             zeros_beside(self.gate_bias, batch, entries, self.dim),
             zeros_beside(self.gate_bias, batch, entries, dtype=torch.int64) + NO_ID,
-            zeros_beside(self.gate_bias, batch, 1, self.dim),
+            zeros_beside(self.gate_bias, batch, 1, self.columns),
             zeros_beside(self.gate_bias, batch, 1, dtype=torch.bool),
         )
 
@@ -155,7 +170,7 @@ class Pointer(nn.Module):
         return PointerRing(
             F.pad(cache.keys, (0, 0, 0, room)),
             F.pad(cache.ids.clamp(min=0), (0, room)),
-            cache.last_key.clone(memory_format=torch.contiguous_format),
+            cache.last.clone(memory_format=torch.contiguous_format),
             F.pad(mask, (0, room), value=-math.inf),
             written.clone(),
         )
@@ -243,10 +258,9 @@ def _step(
     q: Tensor, k: Tensor, gate: Tensor, ids: Tensor, resets: Tensor, ring: PointerRing
 ) -> tuple[StepCandidates, PointerRing]:
     slot = ring.written % ring.ids.shape[1]
-    ring.keys.index_copy_(1, slot, ring.last_key)
+    ring.keys.index_copy_(1, slot, k)
     ring.ids.index_copy_(1, slot, ids)
     ring.mask.index_fill_(1, slot, 0.0).masked_fill_(resets, -math.inf)
-    ring.last_key.copy_(k)
     ring.written.add_(1)
     with torch.autocast(q.device.type, enabled=False):
         scores = torch.baddbmm(ring.mask[:, None], q, ring.keys.mT, alpha=score_scale(q.shape[2]))

@@ -1,10 +1,11 @@
 """What the copy pointer does between its projection and its scores.
 
-Forward    q' = exp(τ)·q·r,  k' = k·r,  where r = 1/rms(x) for each;  gate' = gate + bias
+Forward    k[t] = a[t] + b[t+1],  q' = exp(τ)·q·r,  k' = k·r,  where r = 1/rms(x) for each;
+           gate' = gate + bias
 Backward   dx = r·(g - x·r·mean(g·x·r)),  with g = exp(τ)·dq' for q, and dk' for k,
-           dτ = Σ dq'·q',  dbias = Σ dgate'
+           da[t] = db[t+1] = dk[t],  dτ = Σ dq'·q',  dbias = Σ dgate'
 
-It moves 4 tensors of the size of `q` forward. Backward it moves 6, and writes the projection's
+It moves 5 tensors of the size of `q` forward. Backward it moves 8, and writes the projection's
 whole gradient, with zeros for its padding.
 """
 
@@ -52,7 +53,13 @@ def _norm_backward(
     return rstd * (grad_out - y * (along / DIM)[:, None]), along
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _next_row(row: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """A sequence's first position follows its last, so that every row follows exactly one."""
+    return tl.where((row + 1) % length == 0, row + 1 - length, row + 1)
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
 def pointer_norm_forward_kernel(
     packed: tl.tuple,
     log_scale: tl.tensor,
@@ -61,6 +68,7 @@ def pointer_norm_forward_kernel(
     keys: tl.tuple,
     gates: tl.tensor,
     rows: tl.tensor,
+    length: tl.tensor,
     DIM: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -69,8 +77,9 @@ def pointer_norm_forward_kernel(
     row, column = block_offsets(tl.program_id(0), BLOCK_M), block_offsets(0, BLOCK_D)
     mask = (row < rows)[:, None] & (column < DIM)[None, :]
     q, _ = _normed(load(packed, row, column, mask, ACC_DTYPE), DIM)
-    k, _ = _normed(load(packed, row, DIM + column, mask, ACC_DTYPE), DIM)
-    gate_column = tl.cast(2 * DIM, tl.int64)
+    a = load(packed, row, DIM + column, mask, ACC_DTYPE)
+    k, _ = _normed(a + load(packed, _next_row(row, length), 2 * DIM + column, mask, ACC_DTYPE), DIM)
+    gate_column = tl.cast(3 * DIM, tl.int64)
     gate = tl.load(packed[0] + row * packed[1] + gate_column * packed[2], row < rows, other=0.0)
     gate = upcast(gate, ACC_DTYPE) + upcast(tl.load(gate_bias), ACC_DTYPE)
     store(queries, row, column, mask, q * tl.exp(upcast(tl.load(log_scale), ACC_DTYPE)))
@@ -78,7 +87,7 @@ def pointer_norm_forward_kernel(
     tl.store(gates + row, gate, row < rows)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "length"])
 def pointer_norm_backward_kernel(
     packed: tl.tuple,
     log_scale: tl.tensor,
@@ -88,6 +97,7 @@ def pointer_norm_backward_kernel(
     d_packed: tl.tuple,  # out
     partials: tl.tensor,  # out: [programs, 2·SPACING], of dτ and dbias
     rows: tl.tensor,
+    length: tl.tensor,
     DIM: tl.constexpr,
     REST: tl.constexpr,  # the gate's column and the padding
     SPACING: tl.constexpr,
@@ -99,17 +109,20 @@ def pointer_norm_backward_kernel(
     row, column = block_offsets(tl.program_id(0), BLOCK_M), block_offsets(0, BLOCK_D)
     mask = (row < rows)[:, None] & (column < DIM)[None, :]
     q = load(packed, row, column, mask, ACC_DTYPE)
+    next_row = _next_row(row, length)
     k = load(packed, row, DIM + column, mask, ACC_DTYPE)
+    k += load(packed, next_row, 2 * DIM + column, mask, ACC_DTYPE)
     scale = tl.exp(upcast(tl.load(log_scale), ACC_DTYPE))
     d_q, d_log_scale = _norm_backward(q, load(d_queries, row, column, mask, ACC_DTYPE) * scale, DIM)
     d_k, _ = _norm_backward(k, load(d_keys, row, column, mask, ACC_DTYPE), DIM)
     d_gate = tl.load(d_gates[0] + row * d_gates[1], row < rows, other=0.0)
     store(d_packed, row, column, mask, d_q)
     store(d_packed, row, DIM + column, mask, d_k)
+    store(d_packed, next_row, 2 * DIM + column, mask, d_k)
 
     rest = block_offsets(0, BLOCK_REST)
     d_rest = tl.where((rest == 0)[None, :], d_gate[:, None], 0.0)
-    store(d_packed, row, 2 * DIM + rest, (row < rows)[:, None] & (rest < REST)[None, :], d_rest)
+    store(d_packed, row, 3 * DIM + rest, (row < rows)[:, None] & (rest < REST)[None, :], d_rest)
     slot = tl.arange(0, 2 * SPACING)
     sums = tl.where(slot < SPACING, tl.sum(d_log_scale, axis=0), tl.sum(d_gate, axis=0))
     tl.store(partials + block_offsets(tl.program_id(0), 2 * SPACING), sums)
@@ -119,10 +132,12 @@ def _launch_arguments(packed: Tensor, log_scale: Tensor, dim: int) -> tuple[int,
     """The number of programs, and the arguments that both kernels share."""
     block_d = next_power_of_2(dim, 16, 2**30)
     block_m = rows_per_block(BLOCK_SIZE, block_d)
-    return cdiv(len(packed), block_m), {
-        "packed": strided(packed),
+    batch, length, _ = packed.shape
+    return cdiv(batch * length, block_m), {
+        "packed": strided(as_rows(packed)),
         "log_scale": log_scale,
-        "rows": len(packed),
+        "rows": batch * length,
+        "length": length,
         "DIM": dim,
         "ACC_DTYPE": acc_dtype_of(packed.dtype),
         "BLOCK_M": block_m,
@@ -133,9 +148,9 @@ def _launch_arguments(packed: Tensor, log_scale: Tensor, dim: int) -> tuple[int,
 def _outputs(
     packed: Tensor, log_scale: Tensor, gate_bias: Tensor, dim: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    rows = packed.shape[0]
-    gate = packed.new_empty(rows, dtype=contract.accumulator(packed.dtype))
-    return packed.new_empty(rows, dim), packed.new_empty(rows, dim), gate
+    shape = packed.shape[:2]
+    gate = packed.new_empty(shape, dtype=contract.accumulator(packed.dtype))
+    return packed.new_empty(*shape, dim), packed.new_empty(*shape, dim), gate
 
 
 @custom_op
@@ -149,8 +164,8 @@ def _pointer_norm(
         programs,
         packed.device,
         gate_bias=gate_bias,
-        queries=strided(q),
-        keys=strided(k),
+        queries=strided(as_rows(q)),
+        keys=strided(as_rows(k)),
         gates=gate,
         **shared,
     )
@@ -167,18 +182,18 @@ def _pointer_norm_backward(
     packed: Tensor, log_scale: Tensor, d_q: Tensor, d_k: Tensor, d_gate: Tensor
 ) -> tuple[Tensor, Tensor]:
     d_packed, d_scalars = _gradients(packed)
-    dim = d_q.shape[1]
-    rest = packed.shape[1] - 2 * dim
+    dim = d_q.shape[2]
+    rest = packed.shape[2] - 3 * dim
     programs, shared = _launch_arguments(packed, log_scale, dim)
     partials = d_scalars.new_empty(programs, len(d_scalars))
     launch(
         pointer_norm_backward_kernel,
         programs,
         packed.device,
-        d_queries=strided(d_q),
-        d_keys=strided(d_k),
-        d_gates=strided(d_gate),
-        d_packed=strided(d_packed),
+        d_queries=strided(as_rows(d_q)),
+        d_keys=strided(as_rows(d_k)),
+        d_gates=strided(d_gate.flatten()),
+        d_packed=strided(as_rows(d_packed)),
         partials=partials,
         **shared,
         REST=rest,
@@ -208,6 +223,4 @@ def pointer_norm(
     packed: Tensor, log_scale: Tensor, gate_bias: Tensor, dim: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `eager.pointer_norm`."""
-    q, k, gate = _pointer_norm(as_rows(packed), log_scale, gate_bias, dim)
-    shape = packed.shape[:-1]
-    return q.view(*shape, dim), k.view(*shape, dim), gate.view(shape)
+    return _pointer_norm(packed, log_scale, gate_bias, dim)

@@ -57,8 +57,8 @@ def test_distribution_sums_to_1_and_matches_a_loop_over_tokens(reach):
     model = build(reach=reach).double()
     tokens, resets, _ = text()
     hidden, own = model(tokens, resets)[0], model.pointer
-    q, k, gate = (hidden @ own.project.weight.T)[..., : 2 * WIDTH + 1].split(WIDTH, dim=2)
-    q, k = (F.rms_norm(x, [WIDTH], eps=1e-6) for x in (q, k))
+    q, before, itself, gate = (hidden @ own.project.weight.T)[..., : 3 * WIDTH + 1].split(WIDTH, 2)
+    q, k = (F.rms_norm(x, [WIDTH], eps=1e-6) for x in (q, before[:, :-1] + itself[:, 1:]))
     wanted = (gate + own.gate_bias).exp() * (hidden @ model.embedding.weight.T).softmax(2)
     for b, t in itertools.product(range(2), range(30)):
         for j in range(max(t - reach, 0), t):

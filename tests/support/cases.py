@@ -180,8 +180,8 @@ CASES = {
         **pointer_inputs(d, 1, 192, 5),
         "k": randn(1, 5, 192, dtype=d).mT,
     },
-    "pointer_norm": lambda d: _pointer_projection(randn(2, 131, 272, dtype=d, scale=3), 128),
-    "pointer_norm-odd": lambda d: _pointer_projection(randn(1, 13, 9, dtype=d).mT, 5),
+    "pointer_norm": lambda d: _pointer_projection(randn(2, 131, 400, dtype=d, scale=3), 128),
+    "pointer_norm-odd": lambda d: _pointer_projection(randn(1, 18, 9, dtype=d).mT, 5),
     "qk_norm": lambda d: _projected(d, 2, 21, 2, 6, rope=True),
     "qk_norm-blocks": lambda d: _projected(d, 1, 531, 2, 63, rope=False),
     "cross_entropy": lambda d: {

@@ -128,9 +128,10 @@ def pointer_logsumexp(q, k, tokens, targets, resets=None, reach=None):
 
 
 def pointer_norm(packed, log_scale, gate_bias, dim):
-    q, k = packed[..., :dim], packed[..., dim : 2 * dim]
+    following = [*range(1, packed.shape[1]), 0]
+    q, k = packed[..., :dim], packed[..., dim : 2 * dim] + packed[:, following, 2 * dim : 3 * dim]
     q, k = (x / (x.square().sum(-1, keepdim=True) / dim + 1e-6).sqrt() for x in (q, k))
-    return q * log_scale.exp(), k, packed[..., 2 * dim] + gate_bias
+    return q * log_scale.exp(), k, packed[..., 3 * dim] + gate_bias
 
 
 def cross_entropy(logits, target, ignore_index=-100, reduction="mean", label_smoothing=0, z_loss=0):
