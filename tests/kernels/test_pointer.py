@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import reference
 from cases import CASES, chance, indices, pointer_inputs
@@ -95,6 +97,15 @@ def test_documents_are_found_however_many_steps_the_search_takes(monkeypatch, re
     got, wanted = (evaluate(backend.pointer_logsumexp, arguments) for backend in (fused, eager))
     for name, tolerance in {"output 0": 1e-5, "output 1": 1e-5, "d_k": 5e-3}.items():
         assert_close(got[name], wanted[name], tolerance)
+
+
+@given(st.integers(1, 3), st.integers(1, 140), st.none() | st.integers(1, 150), st.floats(0, 0.2))
+def test_any_length_reach_and_documents_match_the_reference(batch, length, reach, frequency):
+    arguments = pointer_inputs(torch.float32, batch, length, 16)
+    arguments |= {"resets": chance(frequency, batch, length), "reach": reach}
+    got = evaluate(fused.pointer_logsumexp, arguments)
+    for name, wanted in evaluate(reference.pointer_logsumexp, arguments, torch.float64).items():
+        assert_close(got[name], wanted)
 
 
 def test_norm_gives_its_scalars_gradients_that_the_optimiser_can_load_as_vectors():

@@ -86,7 +86,8 @@ def test_true_kernels_pass_and_only_a_gpu_shows_a_speedup(passed):
     page = (passed / "report.html").read_text(encoding="utf-8")
     assert "</h1>\n<p>Parity passed. " in page
     repeat = shlex.split(html.unescape(re.search("<pre>(.*)</pre>", page)[1]))[1:]
-    assert settings_of(*repeat, f"run_dir={passed}").as_dict() == read_config(passed)
+    repeated = Job.prepare(settings_of(*repeat, f"run_dir={passed}"))  # the data decides an `auto`
+    assert repeated.settings.as_dict() == read_config(passed)
     assert page.count('src="data:image/svg') == page.count("src=") == (5 if GPU else 3)
 
 
