@@ -133,6 +133,13 @@ def test_last_steps_take_their_share_of_the_run(small, finished, fraction, wante
     assert (summary["train_loss"] is None) == (fraction == 0) == bool(summary["train_sampled_loss"])
 
 
+@pytest.mark.parametrize(("count", "wanted"), [("48", "F" + "sssssF"), ("null", "FFFFFF")])
+def test_full_softmax_is_warmed_up_in_the_first_step_if_others_sample(small, passes, count, wanted):
+    train(*small, f"train.sampled_classes={count}")
+    training = [classes for is_training, _, classes in passes if is_training]
+    assert "".join("F" if classes is None else "s" for classes in training) == wanted
+
+
 def test_run_that_ends_on_sampled_steps_can_diverge(small):
     arguments = (*small, "train.sampled_classes=48", "train.full_softmax_fraction=0")
     assert f"guessing gives {math.log(48):.4g}" in refusal(*arguments, "optimizer.lr=9")
