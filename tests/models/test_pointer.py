@@ -216,7 +216,8 @@ def test_it_starts_on_the_softmax_and_stays_with_adamw_and_out_of_fp8():
     model = LanguageModel(ModelConfig(256, 1, 16, 0), VOCAB)
     own = model.pointer
     assert own.project.weight[:256].std().item() == pytest.approx(256**-0.5, rel=0.05)
-    assert not own.project.weight[256:].any()
+    assert own.project.weight[256:384].std().item() == pytest.approx(256**-0.5 / 2, rel=0.05)
+    assert not own.project.weight[384:].any()
     assert (own.gate_bias.item(), own.log_scale.item()) == (8, 0)
     assert roles_of(own) == {"project.weight": "head", "gate_bias": "vector", "log_scale": "vector"}
     assert not [name for name in Fp8Scales(model, torch.device("cpu")).matmuls if "pointer" in name]
@@ -231,4 +232,4 @@ def test_reach_0_and_classifiers_have_no_parameters_for_it():
 def test_flops_count_its_projection_and_the_keys_that_it_sees():
     more = flops_per_token(build(), 10) - flops_per_token(build(reach=0), 10)
     keys = sum(min(t, REACH) for t in range(10)) / 10
-    assert more == pytest.approx(6 * WIDTH * (2 * WIDTH + 1) + 6 * WIDTH * keys)
+    assert more == pytest.approx(6 * WIDTH * (3 * WIDTH + 1) + 6 * WIDTH * keys)
