@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from ..models.pointer import PointerCache
+from ..models.pointer import PointerCache, PointerRing
 from ..models.states import State, map_tensors
 from .rows import Rows
 
@@ -40,7 +40,7 @@ class StateLayer(DynamicLayer):
     def reset(self) -> None:
         self.rows: Rows | None = None
         self.state: State | None = None
-        self.pointer: PointerCache | None = None  # which counts only beside a state
+        self.pointer: PointerCache | PointerRing | None = None  # it counts only beside a state
 
     def can_continue(self, whole: Rows) -> bool:
         """Not if the mask has changed, or if new padding follows a sequence's text."""

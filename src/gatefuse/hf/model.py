@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from ..kernels import select
 from ..models.config import ModelConfig
 from ..models.layers import INIT_STD
-from ..models.pointer import Pointer, ids_of
+from ..models.pointer import Candidates, Pointer, StepCandidates, ids_of
 from ..models.registry import require_patches
 from ..models.states import State, map_tensors
 from ..models.trunk import Trunk
@@ -25,7 +25,7 @@ from .rows import Rows, reorder, restarts
 class Read(NamedTuple):
     output: BaseModelOutputWithPast
     added: dict[str, Tensor]  # the layers' losses
-    candidates: Any  # of the pointer, or None
+    candidates: Candidates | StepCandidates | None  # of the pointer
     positions: Tensor  # [B, new tokens]: where each stands among the candidates' positions
 
 
