@@ -181,7 +181,7 @@ def test_resume_is_exact_before_at_and_after_the_switch(sampled):
     ],
 )
 def test_warming_up_moves_neither_fp8s_scales_nor_dropout(sampled, option):
-    kernels = "kernels=fused" if DEVICE == "cuda" else "kernels.loss=fused"
+    kernels = "kernels=fused" if DEVICE == "cuda" else "kernels.swiglu=fused"
     arguments = (*sampled, "precision=fp8", kernels, "model.dropout=0.1", "model.layers=1", option)
     arguments += ("train.steps=3", "train.batch_size=2", "train.seq_len=16")
     arguments += ("train.validation_tokens=32",)
