@@ -30,13 +30,14 @@ def fp8_recurrence(
     w_out: Tensor,
     resets: Tensor | None,
     activation: str,
+    state_shift: Tensor | None,
     sites: Sequence[Tensor],
     scan: Callable[..., tuple[Tensor, Tensor]],
     linear: Callable[..., Tensor] = fp8_linear,
 ) -> Tensor:
     """`sites` are three for each linear layer. `scan` is a `packed_scan`."""
     in_sites, out_sites = sites[:3], sites[3:6]
-    y, _ = scan(linear(x, w_in, in_sites), gate_bias, None, resets, activation)
+    y, _ = scan(linear(x, w_in, in_sites), gate_bias, None, resets, activation, state_shift)
     return linear(y, w_out, out_sites)
 
 

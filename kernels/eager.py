@@ -463,15 +463,26 @@ def packed_scan(
     state: Tensor | None,
     resets: Tensor | None,
     activation: str,
+    state_shift: Tensor | None,
     scan: Callable[..., tuple[Tensor, Tensor]] = gated_scan,
 ) -> tuple[Tensor, Tensor]:
-    """The `activation` of the output gate is "silu", or "sigmoid", which is doubled."""
+    """The `activation` of the output gate is "silu", or "sigmoid", which is doubled.
+
+    With `state_shift` `[D]`, the output takes in that share of the state before each token.
+    """
     gate, value, out_gate = packed.chunk(3, dim=-1)
     options = {"resets": resets, "logits": True, "gate_bias": gate_bias}
-    if activation == "silu":
+    if activation == "silu" and state_shift is None:
         return scan(gate, value, state, **options, out_gate=out_gate)
-    c, state = scan(gate, value, state, **options)
-    return c * (2 * torch.sigmoid(out_gate)), state
+    c, final_state = scan(gate, value, state, **options)
+    if state_shift is not None:
+        first = c.new_zeros(len(c), c.shape[2]) if state is None else state.to(c.dtype)
+        before = torch.cat([first[:, None], c], dim=1)[:, :-1]
+        if resets is not None:
+            before = before.masked_fill(resets[..., None], 0)
+        c = torch.lerp(c, before, state_shift.to(c.dtype))
+    factor = F.silu(out_gate) if activation == "silu" else 2 * torch.sigmoid(out_gate)
+    return c * factor, final_state
 
 
 def swiglu_mlp(
@@ -513,10 +524,12 @@ def fp8_recurrence(
     w_out: Tensor,
     resets: Tensor | None,
     activation: str,
+    state_shift: Tensor | None,
     sites: Sequence[Tensor],
 ) -> Tensor:
-    weights = w_in, gate_bias, w_out
-    return _eager_fp8.fp8_recurrence(x, *weights, resets, activation, sites, packed_scan)
+    return _eager_fp8.fp8_recurrence(
+        x, w_in, gate_bias, w_out, resets, activation, state_shift, sites, packed_scan
+    )
 
 
 def fp8_mlp(

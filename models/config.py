@@ -52,6 +52,7 @@ class ModelConfig:
     output_gate: str = "sigmoid"  # of the recurrence: sigmoid, which is doubled, or silu
     # in tokens, of the recurrence's fastest and slowest channel at the start of training
     time_constants: list[float] = field(default_factory=lambda: [1.3, 32.0])
+    state_shift: bool = True  # the recurrence's output takes in a share of the state before a token
 
     def __post_init__(self) -> None:
         for name, least in MINIMUM.items():

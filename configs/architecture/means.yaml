@@ -11,3 +11,4 @@ model:
   pooled_recency: 0.0
   output_gate: silu
   time_constants: [2.0, 256.0]
+  state_shift: false

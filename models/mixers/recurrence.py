@@ -17,6 +17,7 @@ class Recurrence(nn.Module):
     """`W_out·(c·f(o))`, where `c[t] = (1 - g)·c[t-1] + g·m` and `g = sigmoid(z + b)`.
 
     `output_gate` names `f`. `b` starts with the channels' time constants spread between the two.
+    With `state_shift`, the output reads a learned mix of `c[t]` and `c[t-1]` in place of `c[t]`.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Recurrence(nn.Module):
         out_std: float = INIT_STD,
         output_gate: str = "silu",
         time_constants: Sequence[float] = (2.0, 256.0),
+        state_shift: bool = False,
     ) -> None:
         super().__init__()
         self.ops = ops or select()
@@ -36,6 +38,7 @@ class Recurrence(nn.Module):
         fastest, slowest = map(math.log, time_constants)
         spread = torch.linspace(fastest, slowest, width).exp()
         self.gate_bias = nn.Parameter(torch.logit(1 / spread))
+        self.state_shift = nn.Parameter(torch.full((width,), 0.5)) if state_shift else None
 
     @classmethod
     def from_config(cls, config: ModelConfig, *, ops: Ops) -> "Recurrence":
@@ -45,6 +48,7 @@ class Recurrence(nn.Module):
             out_std=output_std(config),
             output_gate=config.output_gate,
             time_constants=config.time_constants,
+            state_shift=config.state_shift,
         )
         return initialised(layer, config, output=layer.out)
 
@@ -57,11 +61,11 @@ class Recurrence(nn.Module):
         self, x: Tensor, resets: Tensor | None = None, state: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """`x` is `[B, T, width]`, `resets` marks document starts, and `state` is `c[-1]`."""
+        readout = self.output_gate, self.state_shift
         project, out = fp8_sites(self.project), fp8_sites(self.out)
         if project and out and state is None:  # the same as below, but the scan writes fp8
             weights = self.project.weight, self.gate_bias, self.out.weight
             sites = [*project.of_matmul(), *out.of_matmul()]
-            return self.ops.fp8_recurrence(x, *weights, resets, self.output_gate, sites), None
-        packed = self.project(x)
-        y, state = self.ops.packed_scan(packed, self.gate_bias, state, resets, self.output_gate)
+            return self.ops.fp8_recurrence(x, *weights, resets, *readout, sites), None
+        y, state = self.ops.packed_scan(self.project(x), self.gate_bias, state, resets, *readout)
         return self.out(y), state

@@ -37,6 +37,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "pointer_reach": 0,
         "output_gate": "silu",
         "time_constants": [2.0, 256.0],
+        "state_shift": False,
     },
     "data": {"split": "position"},
     "optimizer": {"matrix_lr_scale": 3.33, "vector_lr_scale": 1.67, "options": {}},

@@ -29,8 +29,8 @@ def exact_loss(x, weight, target, sites, other=None):
 EXACT = {
     "fp8_linear": lambda x, weight, sites: x @ weight.T,
     "fp8_mlp": lambda x, up_weight, down_weight, sites: eager.swiglu_mlp(x, up_weight, down_weight),
-    "fp8_recurrence": lambda x, w_in, gate_bias, w_out, resets, activation, sites: (
-        eager.packed_scan(x @ w_in.T, gate_bias, None, resets, activation)[0] @ w_out.T
+    "fp8_recurrence": lambda x, w_in, gate_bias, w_out, resets, activation, state_shift, sites: (
+        eager.packed_scan(x @ w_in.T, gate_bias, None, resets, activation, state_shift)[0] @ w_out.T
     ),
     "fp8_loss": exact_loss,
 }

@@ -263,7 +263,7 @@ def test_weights_start_as_designed():
     for layer in (block.recurrence.out, block.pooled.out, block.mlp.down):
         assert layer.weight.std().item() == pytest.approx(0.02 / 4, rel=0.05)
     time_constants = 1 / block.recurrence.gate_bias.sigmoid()
-    assert_close(time_constants, 2 ** torch.linspace(1, 8, 128))
+    assert_close(time_constants, 1.3 * (32 / 1.3) ** torch.linspace(0, 1, 128))
 
 
 def test_zero_init_starts_every_block_as_the_identity():

@@ -33,18 +33,18 @@ GPU = DEVICE == "cuda"
 SCAN, POINTER_NORM = fused.packed_scan, fused.pointer_norm
 
 
-def dropped_carry(packed, bias, state, resets, activation):
+def dropped_carry(packed, bias, state, resets, *readout):
     """The gradient does not pass from the second half of a sequence to the first."""
     (early, late), (early_resets, late_resets) = packed.chunk(2, 1), resets.chunk(2, 1)
-    first, state = SCAN(early, bias, state, early_resets, activation)
-    second, state = SCAN(late, bias, state.detach(), late_resets, activation)
+    first, state = SCAN(early, bias, state, early_resets, *readout)
+    second, state = SCAN(late, bias, state.detach(), late_resets, *readout)
     return torch.cat([first, second], 1), state
 
 
-def missed_reset(packed, bias, state, resets, activation):
+def missed_reset(packed, bias, state, resets, *readout):
     """The right values, with the gradient of one long document."""
-    right, final = SCAN(packed, bias, state, resets, activation)
-    wrong, _ = SCAN(packed, bias, state, None, activation)
+    right, final = SCAN(packed, bias, state, resets, *readout)
+    wrong, _ = SCAN(packed, bias, state, None, *readout)
     return right.detach() + (wrong - wrong.detach()), final
 
 

@@ -29,6 +29,7 @@ RELEASE_2_DEFAULTS = [
     "model.pooled_recency=0",
     "model.output_gate=silu",
     "model.time_constants=[2,256]",
+    "model.state_shift=false",
 ]
 STOPPED = [pytest.param(name, marks=INTERPRETS) if "fp8" in name else name for name in METRICS]
 

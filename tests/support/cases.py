@@ -46,12 +46,13 @@ def model_scan(dtype, batch, length, width, activation="sigmoid"):
         "state": randn(batch, width, dtype=dtype),
         "resets": chance(0.01, batch, length),
         "activation": activation,
+        "state_shift": randn(width, dtype=dtype) if activation == "sigmoid" else None,
     }
 
 
 def _sliced_scan(dtype):
     arguments = model_scan(dtype, 1, 70, 19)
-    del arguments["activation"]
+    del arguments["activation"], arguments["state_shift"]
     gate, value, out_gate = arguments.pop("packed").chunk(3, dim=-1)
     return {"gate": gate, "value": value, "out_gate": out_gate, "logits": True, **arguments}
 
@@ -254,6 +255,7 @@ def _fp8_recurrence(batch, length, width, activation="sigmoid"):
         "w_out": randn(width, width, scale=0.2),
         "resets": (torch.rand(batch, length) < 0.05).to(DEVICE),
         "activation": activation,
+        "state_shift": randn(width).sigmoid() if activation == "sigmoid" else None,
     }
 
 

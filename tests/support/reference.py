@@ -23,9 +23,13 @@ def gated_scan(gate, value, state=None, resets=None, logits=False, gate_bias=0, 
     return c if out_gate is None else c * out_gate * out_gate.sigmoid(), final
 
 
-def packed_scan(packed, gate_bias, state, resets, activation):
+def packed_scan(packed, gate_bias, state, resets, activation, state_shift):
     gate, value, out_gate = packed.chunk(3, -1)
     c, final = gated_scan(gate, value, state, resets, True, gate_bias)
+    if state_shift is not None:
+        before = [0 * final if state is None else state, *c.unbind(1)][:-1]
+        before = torch.stack(before, 1) * (1 if resets is None else ~resets[..., None])
+        c = (1 - state_shift) * c + state_shift * before
     return c * {"silu": out_gate, "sigmoid": 2}[activation] * out_gate.sigmoid(), final
 
 

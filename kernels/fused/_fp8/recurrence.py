@@ -23,10 +23,9 @@ from ...fp8 import (
     weight_gradient,
     written,
 )
-from .._column_sum import column_sum
 from .._launch import launch, mutating_op, refuse_second_derivative
-from .._scan.kernels import scan_backward_kernel, scan_forward_kernel
-from .._scan.ops import STEPS, as_sequence, packed_scan, prepare, scan_outputs
+from .._scan.kernels import scan_forward_kernel
+from .._scan.ops import STEPS, as_sequence, launch_backward, packed_scan, prepare, scan_outputs
 from .cast import empty_operand, fp8_cast, fp8_linear
 
 
@@ -49,13 +48,19 @@ def _outputs(packed: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, T
 
 @mutating_op("site")
 def _fp8_scan(
-    packed: Tensor, gate_bias: Tensor, resets: Tensor | None, activation: str, site: Tensor
+    packed: Tensor,
+    gate_bias: Tensor,
+    state_shift: Tensor | None,
+    resets: Tensor | None,
+    activation: str,
+    site: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     final_state, checkpoints, *y_operand = _outputs(packed)
     y = Operand(*y_operand)
     gate, _value, _out_gate = packed.chunk(3, dim=2)
     (y_sequence,) = _sequences(y, gate, site)
-    programs, shared = prepare([packed], gate_bias, resets, "logits", activation, fp8=True)
+    inputs = (gate_bias, state_shift, resets)
+    programs, shared = prepare([packed], *inputs, "logits", activation, fp8=True)
     launch(
         scan_forward_kernel,
         programs,
@@ -70,43 +75,44 @@ def _fp8_scan(
     return final_state, checkpoints, *y
 
 
-def _gradients(packed: Tensor, gate_bias: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _gradients(
+    packed: Tensor, gate_bias: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     d_packed = empty_operand(packed, packed.shape[:2].numel(), packed.shape[2], E5M2)
-    return gate_bias.new_empty(gate_bias.shape, dtype=torch.float32), *d_packed
+    d_bias = gate_bias.new_empty(gate_bias.shape, dtype=torch.float32)
+    return d_bias, torch.empty_like(d_bias), *d_packed
 
 
 @mutating_op("site")
 def _fp8_scan_backward(
     packed: Tensor,
     gate_bias: Tensor,
+    state_shift: Tensor | None,
     resets: Tensor | None,
     activation: str,
     checkpoints: Tensor,
     d_y: Tensor,
     site: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    d_bias, *d_packed_operand = _gradients(packed, gate_bias)
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    d_bias, d_shift, *d_packed_operand = _gradients(packed, gate_bias)
     d_packed = Operand(*d_packed_operand)
-    programs, shared = prepare([packed], gate_bias, resets, "logits", activation, d_y, fp8=True)
-    partials = d_bias.new_empty(len(d_y) * shared["splits"], len(d_bias))
+    inputs = (gate_bias, state_shift, resets)
+    programs, shared = prepare([packed], *inputs, "logits", activation, d_y, fp8=True)
     d_gate, d_value, d_out_gate = _sequences(d_packed, d_y, site)
-    launch(
-        scan_backward_kernel,
+    launch_backward(
         programs,
-        d_y.device,
+        {"d_bias": d_bias, "d_shift": None if state_shift is None else d_shift},
         checkpoints=checkpoints,
         d_y=as_sequence(d_y),
         d_final_state=None,
         d_gate=d_gate,
         d_value=d_value,
         d_out_gate=d_out_gate,
-        d_bias=partials,
         d_state=None,
         unit=d_packed.unit,
         **shared,
     )
-    column_sum(partials, out=d_bias)
-    return d_bias, *d_packed
+    return d_bias, d_shift, *d_packed
 
 
 _fp8_scan.register_fake(_outputs)
@@ -120,6 +126,7 @@ class _Recurrence(torch.autograd.Function):
         x: Tensor,
         w_in: Tensor,
         bias: Tensor,
+        shift: Tensor | None,
         w_out: Tensor,
         resets: Tensor | None,
         activation: str,
@@ -133,9 +140,9 @@ class _Recurrence(torch.autograd.Function):
         x8 = Operand(x_rows, x_columns, x_unit)
         in8, out8 = fp8_cast(w_in, E4M3, in_site), fp8_cast(w_out, E4M3, out_site)
         packed = project(x8, in8, dtype).unflatten(0, x.shape[:2])
-        _, checkpoints, *y_operand = _fp8_scan(packed, bias, resets, activation, y_site)
+        _, checkpoints, *y_operand = _fp8_scan(packed, bias, shift, resets, activation, y_site)
         y8 = Operand(*y_operand)
-        for_scan = (packed, bias, resets, checkpoints)
+        for_scan = (packed, bias, shift, resets, checkpoints)
         for_in = (x8.columns, x8.unit, in8.columns, in8.unit)
         for_out = (y8.columns, y8.unit, out8.columns, out8.unit)
         ctx.save_for_backward(*for_scan, *for_in, *for_out)
@@ -144,22 +151,22 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        packed, bias, resets, checkpoints, *for_matmuls = ctx.saved_tensors
+        packed, bias, shift, resets, checkpoints, *for_matmuls = ctx.saved_tensors
         x_columns, x_unit, in_columns, in_unit, *for_out = for_matmuls
         y_columns, y_unit, out_columns, out_unit = for_out
         shape, dtype = d_output.shape, d_output.dtype
 
         g = fp8_cast(d_output.flatten(0, 1), E5M2, ctx.d_output_site)
         d_y = input_gradient(g, out_columns, out_unit, dtype).view(shape)
-        d_bias, *d_packed_operand = _fp8_scan_backward(
-            packed, bias, resets, ctx.activation, checkpoints, d_y, ctx.d_packed_site
+        d_bias, d_shift, *d_packed_operand = _fp8_scan_backward(
+            packed, bias, shift, resets, ctx.activation, checkpoints, d_y, ctx.d_packed_site
         )
         d_packed = Operand(*d_packed_operand)
         d_x = input_gradient(d_packed, in_columns, in_unit, dtype).view(shape)
         d_w_in = weight_gradient(d_packed, x_columns, x_unit)
         d_w_out = weight_gradient(g, y_columns, y_unit)
         no_gradients = [None] * 10  # for the resets, the activation, the operand and the sites
-        return d_x, d_w_in, d_bias, d_w_out, *no_gradients
+        return d_x, d_w_in, d_bias, None if shift is None else d_shift, d_w_out, *no_gradients
 
 
 def fp8_recurrence(
@@ -169,6 +176,7 @@ def fp8_recurrence(
     w_out: Tensor,
     resets: Tensor | None,
     activation: str,
+    state_shift: Tensor | None,
     sites: Sequence[Tensor],
 ) -> Tensor:
     x_site, *other_sites = sites
@@ -177,7 +185,16 @@ def fp8_recurrence(
     needs_padding = length % STEPS or batch * length % MULTIPLE or width % MULTIPLE
     if needs_padding:
         return _eager_fp8.fp8_recurrence(
-            x, w_in, gate_bias, w_out, resets, activation, sites, packed_scan, fp8_linear
+            x,
+            w_in,
+            gate_bias,
+            w_out,
+            resets,
+            activation,
+            state_shift,
+            sites,
+            packed_scan,
+            fp8_linear,
         )
-    weights = w_in, gate_bias, w_out
+    weights = w_in, gate_bias, state_shift, w_out
     return _Recurrence.apply(x.node, *weights, resets, activation, *x.operand, *other_sites)

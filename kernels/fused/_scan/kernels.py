@@ -78,6 +78,23 @@ def _reduce_steps(a: tl.tuple, b: tl.tuple, REVERSE: tl.constexpr) -> tuple[tl.t
 
 
 @triton.jit
+def _reduce_gradient(
+    gates: tl.tuple, flags: tl.tuple, d_read: tl.tuple, shift: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each segment as one step in reverse. With a shift, that is `p ← a·p + (a + g·shift)·d`."""
+    g, a = gates
+    if shift is None:
+        return _reduce_steps(a, d_read, True)
+    else:
+        decays, inputs = (), ()
+        for step in tl.static_range(len(a) - 1, -1, -1):
+            share = tl.where(flags[step] != 0, 0.0, a[step] + g[step] * shift)
+            decays += (a[step],)
+            inputs += (share * d_read[step],)
+        return _reduce_steps(decays, inputs, False)
+
+
+@triton.jit
 def _shuffle_xor(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
     """Row `i` of the result is row `i ^ DISTANCE` of `x`.
 
@@ -179,6 +196,7 @@ def scan_reduce_kernel(
     source: tl.tuple,  # the values, or in reverse the output's gradient
     out_gate: tl.tuple,
     gate_bias: tl.tensor,
+    state_shift: tl.tensor,
     resets: tl.tuple,
     aggregates: tl.tensor,  # out: [B, splits, 2, D], each split as one step (a, b)
     length: tl.tensor,
@@ -198,6 +216,9 @@ def scan_reduce_kernel(
     COORDS: tl.constexpr = 4 if WHOLE else 5  # only a masked tile needs the width
     batch, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
     bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
+    shift = None
+    if state_shift is not None:
+        shift = _load_state(state_shift, 0, segment, channel, width, ACC_DTYPE)
     STRIDE: tl.constexpr = -SEGMENTS * STEPS if REVERSE else SEGMENTS * STEPS
     first_tile = (split + 1) * tiles_per_split - 1 if REVERSE else split * tiles_per_split
     first = (first_tile * SEGMENTS + segment) * STEPS
@@ -212,8 +233,11 @@ def scan_reduce_kernel(
         )
         g, a = _load_gates(gate, bias, coords, flags, FORM)
         b = load_tile(source, coords, STEPS, ACC_DTYPE)
-        b = _gate_output(b, out_gate, coords, ACTIVATION) if REVERSE else _multiply(g, b)
-        decay, acc = _reduce_steps(a, b, REVERSE)
+        if REVERSE:
+            d_read = _gate_output(b, out_gate, coords, ACTIVATION)
+            decay, acc = _reduce_gradient((g, a), flags, d_read, shift)
+        else:
+            decay, acc = _reduce_steps(a, _multiply(g, b), False)
         _, carry = _scan_segments(decay, acc, carry, REVERSE)
         decays *= decay
 
@@ -229,7 +253,8 @@ def scan_forward_kernel(
     gate: tl.tuple,
     value: tl.tuple,
     out_gate: tl.tuple,
-    gate_bias: tl.tensor,  # [D]
+    gate_bias: tl.tensor,  # [D], like state_shift
+    state_shift: tl.tensor,
     state: tl.tensor,  # [B, D]
     resets: tl.tuple,
     aggregates: tl.tensor,
@@ -253,6 +278,9 @@ def scan_forward_kernel(
     COORDS: tl.constexpr = 4 if WHOLE else 5  # only a masked tile needs the width
     batch, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
     bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
+    shift = None
+    if state_shift is not None:
+        shift = _load_state(state_shift, 0, segment, channel, width, ACC_DTYPE)
     carry = _load_state(state, batch, segment, channel, width, ACC_DTYPE)
     carry = _apply_aggregates(carry, aggregates, batch * splits, split, segment, channel, width, 1)
 
@@ -272,11 +300,12 @@ def scan_forward_kernel(
         b = _multiply(g, load_tile(value, coords, STEPS, ACC_DTYPE))
         decay, acc = _reduce_steps(a, b, False)
         c, carry = _scan_segments(decay, acc, carry, False)
-        states = ()
+        read = ()
         for step in tl.static_range(STEPS):
+            previous = tl.where(flags[step] != 0, 0.0, c)
             c = a[step] * c + b[step]
-            states += (c,)
-        peak = store_tile(y, coords, _gate_output(states, out_gate, coords, ACTIVATION), peak)
+            read += (c if state_shift is None else c + shift * (previous - c),)
+        peak = store_tile(y, coords, _gate_output(read, out_gate, coords, ACTIVATION), peak)
 
     if unit is not None:
         record_peak(y[6], unit, tl.max(peak))
@@ -290,15 +319,17 @@ def scan_backward_kernel(
     value: tl.tuple,
     out_gate: tl.tuple,
     gate_bias: tl.tensor,
+    state_shift: tl.tensor,
     resets: tl.tuple,
     checkpoints: tl.tensor,
     aggregates: tl.tensor,
     d_y: tl.tuple,
     d_final_state: tl.tensor,
-    d_gate: tl.tuple,  # out, like the five below; each is None where it is not needed
+    d_gate: tl.tuple,  # out, like the six below; each is None where it is not needed
     d_value: tl.tuple,
     d_out_gate: tl.tuple,
-    d_bias: tl.tensor,  # [B, splits, D], to be summed
+    d_bias: tl.tensor,  # [B, splits, D], to be summed, like d_shift
+    d_shift: tl.tensor,
     d_state: tl.tensor,
     unit: tl.tensor,
     length: tl.tensor,
@@ -317,6 +348,9 @@ def scan_backward_kernel(
     COORDS: tl.constexpr = 4 if WHOLE else 5  # only a masked tile needs the width
     batch, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
     bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
+    shift = None
+    if state_shift is not None:
+        shift = _load_state(state_shift, 0, segment, channel, width, ACC_DTYPE)
     carry = _load_state(d_final_state, batch, segment, channel, width, ACC_DTYPE)
     last_split = batch * splits + splits - 1
     carry = _apply_aggregates(
@@ -326,7 +360,8 @@ def scan_backward_kernel(
     BLOCK_T: tl.constexpr = SEGMENTS * STEPS
     tiles = (length + BLOCK_T - 1) // BLOCK_T
     last = tl.minimum((split + 1) * tiles_per_split, tiles) - 1
-    d_bias_acc, peak = tl.full(carry.shape, 0, ACC_DTYPE), tl.full(carry.shape, 0, ACC_DTYPE)
+    zeros = tl.full(carry.shape, 0, ACC_DTYPE)
+    d_bias_acc, d_shift_acc, peak = zeros, zeros, zeros
     next_flags = load_resets(resets, batch, last * BLOCK_T + segment * STEPS, length, STEPS)
     for iteration in tl.range(last + 1 - split * tiles_per_split, num_stages=NUM_STAGES):
         tile = last - iteration
@@ -340,41 +375,51 @@ def scan_backward_kernel(
         decay, acc = _reduce_steps(a, _multiply(g, v), False)
         c = _load_state(checkpoints, batch * tiles + tile, segment, channel, width, ACC_DTYPE)
         c, _ = _scan_segments(decay, acc, c, False)
-        states, gate_grads = (), ()
+        read, slopes = (), ()  # of c, by a or by g; or with logits by log g, which is c's change
         for step in tl.static_range(STEPS):
             previous = tl.where(flags[step] != 0, 0.0, c)
-            grad = previous if FORM == "linear" else v[step] - previous
-            gate_grads += (grad * g[step] * (1 - g[step]) if FORM == "logits" else grad,)
+            slope = previous if FORM == "linear" else v[step] - previous
+            slopes += (slope * g[step] if FORM == "logits" else slope,)
             c = a[step] * c + g[step] * v[step]
-            states += (c,)
+            read += (c if state_shift is None else c - shift * slopes[step],)
 
-        d_c = load_tile(d_y, coords, STEPS, ACC_DTYPE)
+        d_read = load_tile(d_y, coords, STEPS, ACC_DTYPE)
         if out_gate is not None:
             raw = load_tile(out_gate, coords, STEPS, ACC_DTYPE)
             factors, out_gate_grads = (), ()
             for step in tl.static_range(STEPS):
                 factor, grad = _activation_and_grad(raw[step], ACTIVATION)
                 factors += (factor,)
-                out_gate_grads += (grad * states[step],)
-            peak = store_tile(d_out_gate, coords, _multiply(d_c, out_gate_grads), peak)
-            d_c = _multiply(d_c, factors)
+                out_gate_grads += (grad * read[step],)
+            peak = store_tile(d_out_gate, coords, _multiply(d_read, out_gate_grads), peak)
+            d_read = _multiply(d_read, factors)
 
         # Scan the gradient in reverse.
-        decay, acc = _reduce_steps(a, d_c, True)
+        decay, acc = _reduce_gradient((g, a), flags, d_read, shift)
         d_prev, carry = _scan_segments(decay, acc, carry, True)
-        h = ()
+        h, d_gates = (), ()
         for step in tl.static_range(STEPS - 1, -1, -1):
-            h = (d_c[step] + d_prev,) + h
-            d_prev = a[step] * h[0]
-            d_bias_acc += h[0] * gate_grads[step]
-        peak = store_tile(d_gate, coords, _multiply(gate_grads, h), peak)
+            d_both = d_read[step] + d_prev
+            if state_shift is None:
+                h = (d_both,) + h
+                d_prev = a[step] * d_both
+            else:
+                h = (d_both - shift * d_read[step],) + h
+                d_prev = tl.where(flags[step] != 0, 0.0, d_both - g[step] * h[0])
+                d_shift_acc -= d_read[step] * slopes[step]
+            slope = slopes[step] * (1 - g[step]) if FORM == "logits" else slopes[step]
+            d_gates = (slope * h[0],) + d_gates
+            d_bias_acc += d_gates[0]
+        peak = store_tile(d_gate, coords, d_gates, peak)
         peak = store_tile(d_value, coords, _multiply(g, h), peak)
 
     if unit is not None:
         record_peak(d_gate[6], unit, tl.max(peak))
+    partial = (batch * splits + split) * width + channel
     if d_bias is not None:
-        pointer = d_bias + (batch * splits + split) * width + channel
-        tl.store(pointer, tl.sum(d_bias_acc, axis=0, keep_dims=True), channel < width)
+        tl.store(d_bias + partial, tl.sum(d_bias_acc, axis=0, keep_dims=True), channel < width)
+    if d_shift is not None:
+        tl.store(d_shift + partial, tl.sum(d_shift_acc, axis=0, keep_dims=True), channel < width)
     if d_state is not None:
         if split == 0:
             writer = (segment == 0) & (channel < width)

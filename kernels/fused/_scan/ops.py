@@ -3,6 +3,8 @@
 Forward    c[t] = a[t]·c[t-1] + b[t],  y = c·f(o),  with a = 0 at a reset; f is silu or 2·sigmoid
 Backward   h[t] = dy[t]·f(o[t]) + a[t+1]·h[t+1],  da = h·c[t-1],  db = h,  do = dy·c·f'(o)
 Gated      a = 1 - g,  b = g·v,  so dg = h·(v - c[t-1]) and dv = h·g
+Shifted    y reads c[t] - s·Δ, where Δ = c[t] - c[t-1]. With d = dy·f(o) and p the gradient that
+           c[t] gets from later steps:  h = p + (1 - s)·d,  p[t-1] = p + d - g·h,  ds = -Σ d·Δ
 
 It moves 3 tensors forward and 5 backward, or 4 and 7 with the output gate. `c` is not saved: the
 backward pass recomputes it from one state per tile. Where sequences and channels are too few to
@@ -129,6 +131,7 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
 def prepare(
     sequences: list[Tensor],
     gate_bias: Tensor | None,
+    state_shift: Tensor | None,
     resets: Tensor | None,
     form: str,
     activation: str,
@@ -143,7 +146,7 @@ def prepare(
     programs, shared = _launch_arguments(gate, config, dtype, form, reverse)
     shared["gate"], shared["out_gate"] = as_sequence(gate), as_sequence(out_gate)
     shared["ACTIVATION"] = activation
-    shared["gate_bias"] = _contiguous(gate_bias)
+    shared["gate_bias"], shared["state_shift"] = _contiguous(gate_bias), _contiguous(state_shift)
     shared["resets"] = None if resets is None else strided(resets.view(torch.int8))
     shared["aggregates"] = None
     if shared["splits"] > 1:
@@ -173,13 +176,14 @@ def scan_outputs(
 def _scan(
     sequences: list[Tensor],
     gate_bias: Tensor | None,
+    state_shift: Tensor | None,  # only with "logits"
     state: Tensor | None,
     resets: Tensor | None,
     form: str,  # "linear", "gated" or "logits"
     activation: str,  # of the output gate
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, final_state, checkpoints = scan_outputs(sequences)
-    programs, shared = prepare(sequences, gate_bias, resets, form, activation)
+    programs, shared = prepare(sequences, gate_bias, state_shift, resets, form, activation)
     launch(
         scan_forward_kernel,
         programs,
@@ -197,14 +201,25 @@ def _scan(
 def _gradients(
     sequences: list[Tensor], checkpoints: Tensor, needs_grad: list[bool], *_: Any
 ) -> list[Tensor]:
-    """Buffers for the gradients of the sequences, bias and state; empty where not needed."""
+    """Buffers for the gradients of the sequences, bias, shift and state; empty where not needed."""
     batch, _tiles, width = checkpoints.shape
-    shapes = [*(sequence.shape for sequence in sequences), (width,), (batch, width)]
-    likes = [*sequences, checkpoints, checkpoints]
+    shapes = [*(sequence.shape for sequence in sequences), (width,), (width,), (batch, width)]
+    likes = [*sequences, checkpoints, checkpoints, checkpoints]
     return [
         like.new_empty(shape if needed else (0,))
         for like, shape, needed in zip(likes, shapes, needs_grad, strict=True)
     ]
+
+
+def launch_backward(programs: int, summed: dict[str, Tensor | None], **arguments: Any) -> None:
+    """`summed` holds the gradients `[D]` to which every sequence and split adds, by their names."""
+    checkpoints = arguments["checkpoints"]
+    shape = (len(checkpoints) * arguments["splits"], arguments["width"])
+    partials = {name: None if out is None else out.new_empty(shape) for name, out in summed.items()}
+    launch(scan_backward_kernel, programs, checkpoints.device, **partials, **arguments)
+    for out, parts in zip(summed.values(), partials.values(), strict=True):
+        if out is not None and parts is not None:
+            column_sum(parts, out=out)
 
 
 @custom_op
@@ -213,6 +228,7 @@ def _scan_backward(
     checkpoints: Tensor,
     needs_grad: list[bool],
     gate_bias: Tensor | None,
+    state_shift: Tensor | None,
     resets: Tensor | None,
     form: str,
     activation: str,
@@ -220,28 +236,22 @@ def _scan_backward(
     d_final_state: Tensor | None,
 ) -> list[Tensor]:
     gradients = _gradients(sequences, checkpoints, needs_grad)
-    *d_sequences, d_bias, d_state = _keep(gradients, needs_grad)
+    *d_sequences, d_bias, d_shift, d_state = _keep(gradients, needs_grad)
     d_gate, d_value, d_out_gate = _unpack(d_sequences)
-    programs, shared = prepare(sequences, gate_bias, resets, form, activation, d_y)
-    batch, _, width = d_y.shape
-    bias_partials = None if d_bias is None else d_bias.new_empty(batch * shared["splits"], width)
-    launch(
-        scan_backward_kernel,
+    programs, shared = prepare(sequences, gate_bias, state_shift, resets, form, activation, d_y)
+    launch_backward(
         programs,
-        d_y.device,
+        {"d_bias": d_bias, "d_shift": d_shift},
         checkpoints=checkpoints,
         d_y=as_sequence(d_y),
         d_final_state=_contiguous(d_final_state),
         d_gate=as_sequence(d_gate),
         d_value=as_sequence(d_value),
         d_out_gate=as_sequence(d_out_gate),
-        d_bias=bias_partials,
         d_state=d_state,
         unit=None,
         **shared,
     )
-    if d_bias is not None and bias_partials is not None:
-        column_sum(bias_partials, out=d_bias)
     return gradients
 
 
@@ -252,10 +262,11 @@ def _keep(gradients: list[Tensor], needs_grad: list[bool]) -> list[Tensor | None
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    sequences, gate_bias, state, resets, *ctx.options = inputs
-    ctx.needs_grad = [x is not None and x.requires_grad for x in (*sequences, gate_bias, state)]
+    sequences, gate_bias, state_shift, state, resets, *ctx.options = inputs
+    differentiable = (*sequences, gate_bias, state_shift, state)
+    ctx.needs_grad = [x is not None and x.requires_grad for x in differentiable]
     _y, _final_state, checkpoints = output
-    ctx.save_for_backward(checkpoints, gate_bias, resets, *sequences)
+    ctx.save_for_backward(checkpoints, gate_bias, state_shift, resets, *sequences)
     ctx.mark_non_differentiable(checkpoints)
     ctx.set_materialize_grads(False)
 
@@ -263,15 +274,14 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 def _backward(
     ctx: Any, d_y: Tensor | None, d_final_state: Tensor | None, _: None
 ) -> tuple[Any, ...]:
-    checkpoints, gate_bias, resets, *sequences = ctx.saved_tensors
+    checkpoints, gate_bias, state_shift, resets, *sequences = ctx.saved_tensors
     if d_y is None:
         gate, _value, _out_gate = _unpack(sequences)
         d_y = torch.zeros_like(gate)
-    gradients = _scan_backward(
-        sequences, checkpoints, ctx.needs_grad, gate_bias, resets, *ctx.options, d_y, d_final_state
-    )
-    *d_sequences, d_bias, d_state = _keep(gradients, ctx.needs_grad)
-    return d_sequences, d_bias, d_state, None, None, None
+    inputs = (gate_bias, state_shift, resets, *ctx.options)
+    gradients = _scan_backward(sequences, checkpoints, ctx.needs_grad, *inputs, d_y, d_final_state)
+    *d_sequences, d_bias, d_shift, d_state = _keep(gradients, ctx.needs_grad)
+    return d_sequences, d_bias, d_shift, d_state, None, None, None
 
 
 _scan.register_fake(scan_outputs)
@@ -284,7 +294,7 @@ def linear_scan(
 ) -> tuple[Tensor, Tensor]:
     """`c[t] = a[t]·c[t-1] + b[t]` and the final state. See `eager.linear_scan`."""
     contract.check_scan(state, resets, a=a, b=b)
-    y, final_state, _ = _scan([a, b], None, state, resets, "linear", "silu")
+    y, final_state, _ = _scan([a, b], None, None, state, resets, "linear", "silu")
     return y, final_state
 
 
@@ -303,15 +313,20 @@ def gated_scan(
     contract.check_gates(gate, logits, gate_bias, out_gate)
     sequences = [gate, value] if out_gate is None else [gate, value, out_gate]
     form = "logits" if logits else "gated"
-    y, final_state, _ = _scan(sequences, gate_bias, state, resets, form, "silu")
+    y, final_state, _ = _scan(sequences, gate_bias, None, state, resets, form, "silu")
     return y, final_state
 
 
 def packed_scan(
-    packed: Tensor, gate_bias: Tensor, state: Tensor | None, resets: Tensor | None, activation: str
+    packed: Tensor,
+    gate_bias: Tensor,
+    state: Tensor | None,
+    resets: Tensor | None,
+    activation: str,
+    state_shift: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The model's scan of one projection, whose gradient is written packed and needs no `cat`."""
     gate, _value, _out_gate = _unpack([packed])
     contract.check_scan(state, resets, x=gate)
-    y, final_state, _ = _scan([packed], gate_bias, state, resets, "logits", activation)
+    y, final_state, _ = _scan([packed], gate_bias, state_shift, state, resets, "logits", activation)
     return y, final_state

@@ -65,7 +65,8 @@ def _workload(
 
     def projection() -> tuple[Any, ...]:
         resets = torch.rand(shape[:2], device=device) < 1 / 512
-        return normal(*shape[:2], 3 * width), normal(width).float() - 3, None, resets, "sigmoid"
+        bias, shift = normal(width).float() - 3, normal(width).float().sigmoid()
+        return normal(*shape[:2], 3 * width), bias, None, resets, "sigmoid", shift
 
     def head() -> tuple[Any, ...]:
         return normal(*shape[:2]), normal(width, shape[1], std=0.02), classes()
