@@ -20,6 +20,7 @@ from .fp8 import Written
 from .tokens import (
     CLASS_MULTIPLE,
     QK_EPS,
+    SHORTEST_PERIOD,
     chunk_reach,
     document_bounds,
     max_choices,
@@ -588,20 +589,40 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def pointer_norm(
-    packed: Tensor, log_scale: Tensor, gate_bias: Tensor, dim: int
+    packed: Tensor,
+    log_scale: Tensor,
+    gate_bias: Tensor,
+    dim: int,
+    pairs: int,
+    first: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The copy pointer's `q`, `k` and gate, out of `packed` `[B, T, 3·dim + 1 + padding]`.
 
     That holds `q`, `a`, `b` and the gate, and `k[t] = a[t] + b[t + 1]`. No query sees the last key,
     whose `b` wraps. `q` and `k` get an RMS norm, and `q` the factor `exp(log_scale)`. The gate gets
     its bias, and is fp32, or fp64 for fp64 input. `log_scale` and `gate_bias` have the shape `[1]`.
+
+    RoPE turns the first `pairs` pairs of neighbouring channels, each with twice the period of the
+    one before. Whole periods keep it exact at any position. Positions count from `first` `[B]`.
     """
     wide = packed.to(contract.accumulator(packed.dtype))
     q, a, b, rest = wide.split([dim, dim, dim, packed.shape[2] - 3 * dim], dim=2)
     k = a + b.roll(-1, dims=1)
     q, k = (x * (x.square().mean(-1, keepdim=True) + QK_EPS).rsqrt() for x in (q, k))
+    time = torch.arange(packed.shape[1], device=packed.device)
+    position = time if first is None else first[:, None] + time
+    periods = SHORTEST_PERIOD * 2 ** torch.arange(pairs, device=packed.device)
+    angles = (position[..., None] % periods).to(wide.dtype) * math.tau / periods
+    q, k = _with_turned_pairs(q, angles), _with_turned_pairs(k, angles)
     q = q * log_scale.to(wide.dtype).exp()
     return q.to(packed.dtype), k.to(packed.dtype), rest[..., 0] + gate_bias.to(wide.dtype)
+
+
+def _with_turned_pairs(x: Tensor, angles: Tensor) -> Tensor:
+    stop = 2 * angles.shape[-1]
+    even, odd, cos, sin = x[..., 0:stop:2], x[..., 1:stop:2], angles.cos(), angles.sin()
+    turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
+    return torch.cat([turned.flatten(2), x[..., stop:]], dim=2)
 
 
 def pooled_step(

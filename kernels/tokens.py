@@ -10,6 +10,7 @@ from .contract import accumulator
 IGNORED = -100  # the target that the composites do not score
 QK_EPS = 1e-6
 ROPE_BASE = 1e4
+SHORTEST_PERIOD = 128  # in tokens, of the copy pointer's RoPE
 CLASS_MULTIPLE = 64  # matmuls are several times slower at a size such as 50,257
 
 

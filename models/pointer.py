@@ -26,6 +26,7 @@ from .roles import record_roles, set_role
 from .states import zeros_beside
 
 HEAD_DIM = 128
+ROPE_PAIRS = 8  # of channels, with periods of 128 to 16,384 tokens
 GATE_COLUMNS = 16  # the gate, and then zeros that keep the projection's output aligned
 GATE_BIAS = 8.0  # so that training starts on the softmax
 OWN_KEY_SCALE = 0.5  # of the first weights for the part of a key that says what its token is
@@ -48,7 +49,7 @@ class PointerCache(NamedTuple):
     keys: Tensor  # [B, entries, dim], the newest last
     ids: Tensor  # [B, entries]
     last: Tensor  # [B, 1, columns]: the last position's projection, for the next token's key
-    has_begun: Tensor  # [B, 1]: whether there is a last position
+    position: Tensor  # [B], of the last token; -1 before the first
 
 
 class PointerRing(NamedTuple):
@@ -57,6 +58,7 @@ class PointerRing(NamedTuple):
     keys: Tensor
     ids: Tensor
     last: Tensor
+    position: Tensor
     mask: Tensor  # [B, entries]: 0, or -inf for a slot that is not to be read
     written: Tensor  # [1], entries so far
 
@@ -70,6 +72,7 @@ class Pointer(nn.Module):
         self.reach = config.pointer_reach
         self.width = config.width
         self.dim = min(HEAD_DIM, config.width)
+        self.pairs = min(ROPE_PAIRS, self.dim // 4) if config.pointer_rope else 0
         self.columns = 3 * self.dim + GATE_COLUMNS  # q, the two parts of a key, and the gate
         self.project = linear(config.width, self.columns, config.width**-0.5)
         with torch.no_grad():
@@ -82,16 +85,18 @@ class Pointer(nn.Module):
 
     @traceable
     def forward(
-        self, hidden: Tensor, last: Tensor | None = None
+        self, hidden: Tensor, cache: PointerCache | PointerRing | None = None
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """`q` and `k` `[B, T, dim]`, the gate `[B, T]`, and the projection that they come from.
 
-        With `last`, the projection of the position before these, each starts with that position.
+        With a `cache`, each starts with the last position that it has read.
         """
-        packed = self.project(hidden)
-        if last is not None:
-            packed = torch.cat([last.to(packed), packed], dim=1)
-        q, k, gate = self.ops.pointer_norm(packed, self.log_scale, self.gate_bias, self.dim)
+        packed, first = self.project(hidden), None
+        if cache is not None:
+            packed = torch.cat([cache.last.to(packed), packed], dim=1)
+            first = cache.position.to(packed.device)
+        scalars = self.log_scale, self.gate_bias
+        q, k, gate = self.ops.pointer_norm(packed, *scalars, self.dim, self.pairs, first)
         return q, k, gate, packed
 
     def flops(self, seq_len: int) -> float:
@@ -119,16 +124,18 @@ class Pointer(nn.Module):
         """What each position may copy, and the cache after them. `ids` may hold `NO_ID`."""
         if cache is None:
             cache = self.prefill_state(len(ids))
-        q, k, gate, packed = self(hidden, cache.last)
+        q, k, gate, packed = self(hidden, cache)
         q, k, gate = q[:, 1:].to(gate.dtype), k[:, :-1].to(gate.dtype), gate[:, 1:]
         ids = ids.to(q.device, torch.int64)
         resets = torch.zeros_like(ids, dtype=torch.bool) if resets is None else resets.to(q.device)
         if isinstance(cache, PointerRing):
             cache.last.copy_(packed[:, -1:])
+            cache.position.add_(1)
             return _step(q, k, gate, ids, resets, cache)
         cache = PointerCache(*(part.to(q.device) for part in cache))
 
-        has_key = torch.cat([cache.has_begun, torch.ones_like(resets[:, 1:])], dim=1) & ~resets
+        has_begun = cache.position[:, None] >= 0
+        has_key = torch.cat([has_begun, torch.ones_like(resets[:, 1:])], dim=1) & ~resets
         ids = torch.cat([cache.ids, ids.masked_fill(~has_key, NO_ID)], dim=1)
         keys = torch.cat([cache.keys.to(k), k], dim=1)
         documents = F.pad(resets.cumsum(1), (cache.ids.shape[1], 0))
@@ -137,7 +144,7 @@ class Pointer(nn.Module):
             keys[:, -self.reach :],
             open_ids[:, -self.reach :],
             packed[:, -1:].to(gate.dtype),
-            torch.ones_like(cache.has_begun),
+            cache.position + hidden.shape[1],
         )
         return Candidates(q, gate, keys, ids, documents, self.reach), after
 
@@ -152,7 +159,7 @@ class Pointer(nn.Module):
             zeros_beside(self.gate_bias, batch, entries, self.dim),
             zeros_beside(self.gate_bias, batch, entries, dtype=torch.int64) + NO_ID,
             zeros_beside(self.gate_bias, batch, 1, self.columns),
-            zeros_beside(self.gate_bias, batch, 1, dtype=torch.bool),
+            zeros_beside(self.gate_bias, batch, dtype=torch.int64) - 1,
         )
 
     def for_steps(self, cache: PointerCache | PointerRing, steps: int) -> PointerRing:
@@ -171,6 +178,7 @@ class Pointer(nn.Module):
             F.pad(cache.keys, (0, 0, 0, room)),
             F.pad(cache.ids.clamp(min=0), (0, room)),
             cache.last.clone(memory_format=torch.contiguous_format),
+            cache.position.clone(),
             F.pad(mask, (0, room), value=-math.inf),
             written.clone(),
         )

@@ -35,6 +35,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "embedding_norm": False,
         "zero_init": False,
         "pointer_reach": 0,
+        "pointer_rope": True,
         "output_gate": "silu",
         "time_constants": [2.0, 256.0],
         "state_shift": False,

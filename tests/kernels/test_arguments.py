@@ -88,7 +88,7 @@ def test_empty_tensors_give_what_eager_gives(shape):
         ("pooled_attention", dict.fromkeys("qkv", x[:, :, None]) | chunks),
         ("pooled_attention", dict.fromkeys("qkv", x[..., None]) | chunks),
         ("pointer_logsumexp", {"q": x, "k": x, "tokens": target, "targets": target}),
-        ("pointer_norm", {"packed": randn(*shape[:2], 13), "dim": 4} | scalars),
+        ("pointer_norm", {"packed": randn(*shape[:2], 13), "dim": 4, "pairs": 1} | scalars),
         (
             "mixture_loss",
             {"x": x, "weight": randn(3, shape[2]), "target": target, "other": randn(*shape[:2])},

@@ -31,7 +31,7 @@ OPS = {
     "pointer_logsumexp": lambda x: fused.pointer_logsumexp(
         x[..., :128], x[..., -128:], last_of(x, x.shape[1]), last_of(x, x.shape[1])
     ),
-    "pointer_norm": lambda x: fused.pointer_norm(x, *x.new_zeros(2, 1), x.shape[2] // 3 - 1),
+    "pointer_norm": lambda x: fused.pointer_norm(x, *x.new_zeros(2, 1), x.shape[2] // 3 - 1, 2),
     "add_rms_norm": lambda x: fused.add_rms_norm(x, None, x.new_ones(x.shape[-1])),
 }
 

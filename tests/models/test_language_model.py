@@ -185,7 +185,8 @@ def test_residual_stream_is_narrow_only_under_bf16(precision, in_fp32, stream):
 def test_compiling_ahead_compiles_every_kernel_and_loads_none(monkeypatch):
     from triton.knobs import runtime
 
-    model, compiled, loaded = build("fused", dataclasses.replace(CONFIG, pooled_window=5)), [], []
+    unusual = dataclasses.replace(CONFIG, width=5 * CONFIG.pooled_head_dim)  # in no other test
+    model, compiled, loaded = build("fused", unusual), [], []
     monkeypatch.setattr(runtime, "jit_post_compile_hook", lambda **facts: compiled.append(facts))
     monkeypatch.setattr(runtime, "kernel_load_start_hook", lambda *facts: loaded.append(facts))
     model.ops.compile_ahead(lambda: gradients(model))

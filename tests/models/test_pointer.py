@@ -52,6 +52,14 @@ def gradients(model, loss):
     return torch.autograd.grad(loss, list(model.parameters()))
 
 
+def turned(x, pairs):
+    periods = 128 * 2 ** torch.arange(WIDTH // 2, device=DEVICE).double()
+    periods[pairs:] = math.inf
+    turns = torch.arange(x.shape[1], device=DEVICE)[:, None] / periods
+    numbers = torch.view_as_complex(x.unflatten(2, (-1, 2))) * torch.exp(2j * math.pi * turns)
+    return torch.view_as_real(numbers).flatten(2)
+
+
 @pytest.mark.parametrize("reach", [1, REACH, 10**9])
 def test_distribution_sums_to_1_and_matches_a_loop_over_tokens(reach):
     model = build(reach=reach).double()
@@ -59,6 +67,7 @@ def test_distribution_sums_to_1_and_matches_a_loop_over_tokens(reach):
     hidden, own = model(tokens, resets)[0], model.pointer
     q, before, itself, gate = (hidden @ own.project.weight.T)[..., : 3 * WIDTH + 1].split(WIDTH, 2)
     q, k = (F.rms_norm(x, [WIDTH], eps=1e-6) for x in (q, before[:, :-1] + itself[:, 1:]))
+    q, k = (turned(x, WIDTH // 4) for x in (q, k))
     wanted = (gate + own.gate_bias).exp() * (hidden @ model.embedding.weight.T).softmax(2)
     for b, t in itertools.product(range(2), range(30)):
         for j in range(max(t - reach, 0), t):

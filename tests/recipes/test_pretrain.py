@@ -130,10 +130,11 @@ def test_first_run_on_a_cpu_learns_and_ends_with_commands_that_work(capsys):
     assert [settings_of(*each).recipe for each in commands] == ["generate", "ablate", "pretrain"]
 
 
-def test_best_and_periodic_models_are_kept(small):
+def test_best_and_periodic_models_are_kept(small, tmp_path):
     keys = ("train.keep_best=true", "train.keep_every=2", "train.validate_every=2")
-    schedule = ("optimizer.lr=0.5", "optimizer.warmup_fraction=1")  # which ends too high
-    run_dir = train(*small, *keys, *schedule)
+    unlike = tmp_path / "unlike.txt"  # no training text has these letters, so their loss rises
+    unlike.write_text("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+    run_dir = train(*small, *keys, f"data.valid={unlike}")
     losses = metric(run_dir, "val/loss")
     assert min(losses) < losses[-1]
     assert sorted(path.name for path in (run_dir / "models").iterdir()) == [

@@ -173,7 +173,6 @@ def instructions(target, run):
 def run_pointer():
     arguments = pointer_inputs(torch.bfloat16, 2, 256, 128, documents=[(0, 9)])
     evaluate(fused.pointer_logsumexp, arguments)
-    run_cases(["pointer_norm"], torch.bfloat16)
     arguments = mixture_inputs(torch.bfloat16, 64, 384, 1024)
     evaluate(fused.mixture_loss, arguments)
     evaluate(fused.fp8_loss, arguments | {"sites": fp8_sites("fp8_loss")})

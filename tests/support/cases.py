@@ -92,9 +92,9 @@ def _projected(dtype, batch, length, heads, head_dim, rope):
     }
 
 
-def _pointer_projection(packed, dim):
+def _pointer_projection(packed, dim, **rope):
     scalars = {name: randn(1, dtype=packed.dtype) for name in ("log_scale", "gate_bias")}
-    return {"packed": packed, **scalars, "dim": dim}
+    return {"packed": packed, **scalars, "dim": dim, **rope}
 
 
 def _float_mask(dtype):
@@ -181,8 +181,12 @@ CASES = {
         **pointer_inputs(d, 1, 192, 5),
         "k": randn(1, 5, 192, dtype=d).mT,
     },
-    "pointer_norm": lambda d: _pointer_projection(randn(2, 131, 400, dtype=d, scale=3), 128),
-    "pointer_norm-odd": lambda d: _pointer_projection(randn(1, 18, 9, dtype=d).mT, 5),
+    "pointer_norm": lambda d: _pointer_projection(
+        randn(2, 131, 400, dtype=d, scale=3), 128, pairs=8
+    ),
+    "pointer_norm-odd": lambda d: _pointer_projection(
+        randn(2, 18, 9, dtype=d).mT, 5, pairs=2, first=torch.tensor([-1, 2**40 + 77], device=DEVICE)
+    ),
     "qk_norm": lambda d: _projected(d, 2, 21, 2, 6, rope=True),
     "qk_norm-blocks": lambda d: _projected(d, 1, 531, 2, 63, rope=False),
     "cross_entropy": lambda d: {

@@ -131,10 +131,16 @@ def pointer_logsumexp(q, k, tokens, targets, resets=None, reach=None):
     return log_sum(visible.to(q.device)), log_sum(matching.to(q.device))
 
 
-def pointer_norm(packed, log_scale, gate_bias, dim):
+def pointer_norm(packed, log_scale, gate_bias, dim, pairs, first=None):
     following = [*range(1, packed.shape[1]), 0]
     q, k = packed[..., :dim], packed[..., dim : 2 * dim] + packed[:, following, 2 * dim : 3 * dim]
     q, k = (x / (x.square().sum(-1, keepdim=True) / dim + 1e-6).sqrt() for x in (q, k))
+    position = torch.arange(q.shape[1], device=q.device) + (0 if first is None else first[:, None])
+    q, k = q.clone(), k.clone()
+    for x, pair in itertools.product((q, k), range(pairs)):
+        turn = torch.exp(2j * math.pi * (position.double() / (128 * 2**pair)).frac())
+        turned = (x[..., 2 * pair] + 1j * x[..., 2 * pair + 1]) * turn
+        x[..., 2 * pair], x[..., 2 * pair + 1] = turned.real, turned.imag
     return q * log_scale.exp(), k, packed[..., 3 * dim] + gate_bias
 
 
