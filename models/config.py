@@ -49,9 +49,7 @@ class ModelConfig:
     mlps: list[str] = field(default_factory=lambda: ["swiglu"])  # repeated over the blocks
     mlp_options: dict[str, Any] = field(default_factory=dict)  # NAME.KEY, for a plugin's MLP
     pointer_reach: int = 2048  # tokens that the copy pointer can see; 0 turns it off
-    pointer_rope: bool = (
-        True  # RoPE on some of the pointer's channels, so that it can tell distance
-    )
+    pointer_rope: bool = True  # on some of the pointer's channels, so that it can tell distance
     output_gate: str = "sigmoid"  # of the recurrence: sigmoid, which is doubled, or silu
     # in tokens, of the recurrence's fastest and slowest channel at the start of training
     time_constants: list[float] = field(default_factory=lambda: [1.3, 32.0])
