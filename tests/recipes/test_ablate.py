@@ -165,10 +165,10 @@ def test_wrong_gradient_in_a_plugins_pointer_fails_the_verdict(ablation, arms_in
 def test_wrong_gradient_of_one_scalar_of_the_pointer_fails_the_verdict(
     ablation, scalar, monkeypatch, arms_in_this_process
 ):
-    def wrong(packed, log_scale, gate_bias, dim):
+    def wrong(packed, log_scale, gate_bias, *sizes):
         scalars = {"log_scale": log_scale, "gate_bias": gate_bias}
         scalars[scalar] = 1.5 * scalars[scalar] - 0.5 * scalars[scalar].detach()
-        return POINTER_NORM(packed, dim=dim, **scalars)
+        return POINTER_NORM(packed, *scalars.values(), *sizes)
 
     monkeypatch.setattr(fused, "pointer_norm", wrong)
     assert command(*ablation, "train.steps=1", "run_dir=run") == 1
