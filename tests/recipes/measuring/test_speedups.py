@@ -79,7 +79,7 @@ def test_only_the_arms_that_parity_needs_train_to_the_end():
     settings = replace(settings, trainer=replace(settings.trainer, accelerator="gpu"))
     steps = {arm.name: arm.steps for arm in arms.plan(settings)}
     assert {name for name in steps if steps[name] == 500} == {"eager", "eager+compile", "fused"}
-    assert [count for count in steps.values() if count != 500] == [40] * 8
+    assert [count for count in steps.values() if count != 500] == [40] * 9
 
 
 def test_every_metric_that_a_panel_names_is_logged(results, small):

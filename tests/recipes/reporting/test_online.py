@@ -42,7 +42,7 @@ def steps(server):
 
 
 def test_resume_continues_the_run_and_a_new_start_shows_every_step(server, online):
-    assert "not finite" in refusal(*online, "optimizer.lr=1e30")
+    assert "not finite" in refusal(*online, "optimizer.lr=1e30", "train.steps=6")
     (failed,) = steps(server)
     train(*online)
     train(*online, "train.steps=5")
