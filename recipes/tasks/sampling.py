@@ -15,6 +15,7 @@ from .task import IGNORED, Batches
 FIRST_BATCHES = 8  # whose distinct targets are counted
 HEADROOM = 1.4  # classes for each distinct target
 MULTIPLE = 2048  # whole tiles for every matmul
+SMALLEST_SHARE = 1 / 6  # of the vocabulary; fewer would save little more, and are untried
 LARGEST_SHARE = 0.5  # of the vocabulary; above it, sampling saves too little
 STREAM = 2**31  # keeps these draws apart from the others that a seed and a step decide
 
@@ -45,7 +46,7 @@ def classes_of(
 def automatic_count(batches: Batches, vocab_size: int) -> int | None:
     """None where sampling would not pay."""
     wanted = HEADROOM * statistics.fmean(_distinct_targets(batches, vocab_size))
-    count = math.ceil(wanted / MULTIPLE) * MULTIPLE
+    count = math.ceil(max(wanted, SMALLEST_SHARE * vocab_size) / MULTIPLE) * MULTIPLE
     return count if count <= LARGEST_SHARE * vocab_size else None
 
 

@@ -206,7 +206,7 @@ def test_extended_run_moves_its_switch_to_the_new_end(small):
     ("distinct", "vocabulary", "wanted"),
     [
         *((4000, 16384, 6144), (6200, 32768, 10240), (6200, 50257, 10240)),
-        *((6200, 16384, None), (90, 257, None)),
+        *((500, 50257, 10240), (6200, 16384, None), (90, 257, None)),
     ],
 )
 def test_auto_leaves_room_above_the_targets_where_that_pays(distinct, vocabulary, wanted):
@@ -220,10 +220,10 @@ def test_auto_is_stored_and_is_for_pretraining_from_scratch(small, finished, mon
 
     assert read_config(finished)["train"]["sampled_classes"] is None
     monkeypatch.setattr(sampling, "MULTIPLE", 16)
-    assert stored("run_dir=run") == 32
+    assert stored("run_dir=run") == 48
     assert stored(f"checkpoint={finished}", "run_dir=tuned") is None
     monkeypatch.setattr(sampling, "MULTIPLE", 64)
-    assert stored("run_dir=run", "train.sampled_classes=auto", "train.steps=7") == 32
+    assert stored("run_dir=run", "train.sampled_classes=auto", "train.steps=7") == 48
     shutil.copytree(finished, "plain")
     assert stored("run_dir=plain", "train.sampled_classes=auto", "train.steps=7") is None
     assert "cannot change train.sampled_classes" in refusal(
