@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 TEXT = "arrives as typed, with no syntax read in it"
 PATHS = "one such text, or a list of them"
 FIXED = "a resume cannot change it"
+STEERED = "a resume may change it, though the rest of its section is fixed"
 TOKENS = "a resume may change it, such as a path, as long as the tokens stay the same"
 MACHINE = "belongs to the machine, so a resume decides it afresh"
 LOCAL = "never taken from a file or from a stored run"

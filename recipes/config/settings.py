@@ -14,6 +14,7 @@ from .marks import (
     FIXED,
     LOCAL,
     MACHINE,
+    STEERED,
     TEXT,
     TOKENS,
     BelowOne,
@@ -134,7 +135,7 @@ class TokenizerSettings:
 class OptimizerSettings:
     name: str = MISSING  # adamw, muon, tuned or a plugin's; set by `optimizer=`
     options: Annotated[dict[str, Any], PLUGIN] = field(default_factory=dict)  # a plugin's keywords
-    lr: Positive[float] = 1e-3  # the peak learning rate
+    lr: Annotated[Positive[float], STEERED] = 1e-3  # the peak learning rate
     matrix_lr_scale: Annotated[Positive[float], TUNED] = 3.33  # tuned: multiplies lr for Muon
     vector_lr_scale: Annotated[Positive[float], TUNED] = 1.67  # tuned: and for gains and biases
     beta1: BelowOne = 0.9  # AdamW's decay of the first moment

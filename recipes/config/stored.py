@@ -14,7 +14,7 @@ from ..base.errors import UserError, reason
 from ..base.machine import user_path
 from ..base.terminal import note, warn
 from .arguments import by_key, for_shell, holds, key_of, unknown_key, within
-from .marks import FIXED, LOCAL, MACHINE, PATHS, TEXT, TOKENS
+from .marks import FIXED, LOCAL, MACHINE, PATHS, STEERED, TEXT, TOKENS
 from .mixtures import with_source_keys
 from .settings import (
     DEFAULTS,
@@ -161,8 +161,9 @@ def from_file(file: str, typed: Values) -> Values:
 def handed_on(run: StoredRun, given: Values) -> StoredRun:
     """The part of `run` that still counts, under the keys that are `given` now."""
     describing = [*marked(FIXED, TOKENS), *PRESETS, "checkpoint", "config"]
-    describes_a_run = any(within(key, *describing) for key in given)
     resumes = run.has_checkpoint and given.get("recipe") in (None, *TRAINING_RECIPES)
+    steering = marked(STEERED) if resumes else []
+    describes_a_run = any(within(key, *describing) and key not in steering for key in given)
     if describes_a_run and not resumes:
         return StoredRun()
     earlier = run.from_file | by_key(run.overrides)
@@ -219,12 +220,12 @@ def changes_since(stored: dict[str, Any], settings: Settings, same_tokens: bool)
     if settings.checkpoint and not _is_one_model(before["checkpoint"], settings.checkpoint):
         fixed.append("checkpoint")
     refused = [
-        f"{key} ({old} to {new})" for key, (old, new) in changes.items() if within(key, *fixed)
+        f"{key} ({old} to {new})"
+        for key, (old, new) in changes.items()
+        if within(key, *fixed) and key not in marked(STEERED)
     ]
     if not same_tokens and not any(within(key, *marked(TOKENS)) for key in changes):
         refused.append("the data or the tokenizer: the tokens differ")
-    if now["train.steps"] < before["train.steps"]:
-        refused.append(f"train.steps downwards ({before['train.steps']} to {now['train.steps']})")
     if refused:
         raise UserError(
             f"{settings.run_dir} holds a run, and a resume cannot change {', '.join(refused)}. "

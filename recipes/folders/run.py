@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..base import atomic, machine, migrate, ownership
-from ..base.formats import VERSIONS, read_json
+from ..base.formats import VERSIONS, Record, read_json
 from ..base.machine import user_path
 from ..config.settings import Settings, flatten
 from ..config.stored import StoredRun, as_yaml, read_yaml
@@ -91,6 +91,14 @@ class RunFolder:
                 if json.loads(line)["step"] <= step:
                     kept.append(line + "\n")
         atomic.write_text(path, "".join(kept))
+
+    def amend_metrics(self, row: Record) -> None:
+        """Adds the row of the last step, joined to any that this step has already."""
+        path = self.claim("metrics.jsonl")
+        rows = list(atomic.JsonLines(path))
+        if rows and rows[-1]["step"] == row["step"]:
+            row = rows.pop() | row
+        atomic.write_json_lines(path, [*rows, row])
 
     def forget_logs(self) -> None:
         """For a variant of an ablation that runs again. It has no weights to lose."""

@@ -67,10 +67,26 @@ class RunLog(contextlib.ExitStack):
         if step:
             changed = "".join(f"; {key} from {old} to {new}" for key, (old, new) in changes.items())
             say(f"Resuming at step {step}{changed}")
-            resume = {"step": step, "changes": changes}
-            atomic.append_json_lines(self.folder.claim("resumes.jsonl"), [resume])
+            self._record(changes)
         else:
             ownership.remove(self.folder.path, ["resumes.jsonl"])  # of a run that was here before
+
+    def _record(self, changes: Record) -> None:
+        resume = {"step": self.state.step, "changes": changes}
+        atomic.append_json_lines(self.folder.claim("resumes.jsonl"), [resume])
+
+    def end_moved(self, before: int) -> None:
+        if self.speaks:
+            steps = self.state.settings.train.steps
+            say(f"The run will end at step {steps:,}, and not at {before:,}")
+            self.folder.write_settings(self.state.settings)
+            self._record({"train.steps": [before, steps]})
+            self.progress.end_at(steps)
+
+    def amend(self, row: Record) -> None:
+        """For a step that an earlier process took. wandb has its scores from the summary."""
+        if self.speaks:
+            self.folder.amend_metrics(row)
 
     def write(self, rows: list[Record]) -> None:
         if self.speaks:

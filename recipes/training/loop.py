@@ -3,7 +3,7 @@
 from ...models import LanguageModel
 from ..base.errors import Stopped
 from ..base.formats import Record
-from ..base.terminal import say
+from ..base.terminal import say, warn
 from ..folders import checkpoints
 from . import preflight
 from .budget import steps_for_seconds
@@ -38,8 +38,7 @@ def train(
         model = model or initial_model(job)
         clear_memory(fabric.device)
 
-        every = job.settings.train
-        last_step = last_step or every.steps
+        last_step = last_step or job.settings.train.steps
         stores = arm is None
         checkpoint, changes = starting_point(job, fabric)
         state = TrainState(job, fabric, model, checkpoint)
@@ -48,17 +47,21 @@ def train(
         with stop_signal(fabric) as signal_received:
             log.begin(state, last_step, changes)
             profiler = Profiler(state, last_step)
+            if state.step == last_step and "train.steps" in changes:
+                _end_at_the_checkpoint(state, metrics, log)
 
-            for step in range(state.step + 1, last_step + 1):
-                with profiler.tracing(step, metrics):
+            while state.step < last_step:
+                with profiler.tracing(state.step + 1, metrics):
                     metrics.start_clock()
                     losses = state.backward(state.next_batch())
                     grad_norm, lr = state.update()
                     metrics.record(losses, grad_norm, lr)
 
+                end_has_moved = metrics.last_step != last_step  # by `bring_end_forward`
+                step, last_step, every = state.step, metrics.last_step, state.settings.train
                 signal = signal_received()
                 validates = is_due(step, every.validate_every, last_step)
-                saves = signal or is_due(step, every.checkpoint_every, last_step)
+                saves = signal or end_has_moved or is_due(step, every.checkpoint_every, last_step)
                 keeps = every.keep_every and step % every.keep_every == 0
                 # Metrics are read late, so the GPU has work queued while the host logs them.
                 rows = metrics.rows(through=step if validates or saves or keeps else None)
@@ -81,15 +84,50 @@ def train(
             if stores:
                 _save_model(state, "model")
             summary = log.finish(figures)
+            if fabric.is_global_zero:
+                _note_a_sampled_end(state.job, summary)
             if fabric.is_global_zero and job.folder.holds("best"):
                 _name_the_best(job, summary)
             return state, metrics.steps, summary
+
+
+def bring_end_forward(steps: int, state: TrainState, metrics: Metrics, log: RunLog) -> None:
+    """Ends a running job after so many `steps` in all, as a resume with that budget would.
+
+    Every rank calls this just after the same step, and the first rank's number counts. A step that
+    has passed means this one, and a later end changes nothing. The loop then saves a checkpoint.
+    """
+    before = metrics.last_step
+    steps = max(state.fabric.broadcast(steps), state.step)
+    if steps < before:
+        state.end_at(steps)
+        metrics.last_step = steps
+        log.end_moved(before)
+
+
+def _end_at_the_checkpoint(state: TrainState, metrics: Metrics, log: RunLog) -> None:
+    """What the last step does, for a resume whose budget is the steps that the run has taken."""
+    scores = metrics.add_scores(state.validate())
+    log.amend({"step": state.step, **metrics.spent_by(state.step), **scores})
+    metrics.require_no_divergence()
+    if state.job.keeps_best and metrics.improved:
+        _save_model(state, "best")
+    _save_checkpoint(state, metrics)
 
 
 def _name_the_best(job: Job, summary: Record) -> None:
     if summary["val_best_loss"] != summary["val_loss"]:
         best = f"The lowest validation loss was {summary['val_best_loss']:.4f}"
         say(f"{best}: that model is in {job.folder / 'best'}")
+
+
+def _note_a_sampled_end(job: Job, summary: Record) -> None:
+    has_ended = summary["steps"] == job.settings.train.steps  # a variant may stop sooner
+    if has_ended and summary.get("train_sampled_loss") and job.settings.train.full_softmax_fraction:
+        warn(
+            "the run has ended on a sampled softmax, which leaves rare tokens too likely: "
+            "a larger budget would end it with steps that score every class"
+        )
 
 
 def _save_model(state: TrainState, name: str) -> None:

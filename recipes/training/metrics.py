@@ -14,6 +14,7 @@ from ..base.errors import UserError
 from ..base.formats import Record
 from ..tasks.objective import loss_name
 from . import hardware
+from .job import Job
 from .sharding import whole
 from .state import TrainState
 from .timing import WARMUP_STEPS, Pace, Timestamp, after_warmup, mfu, throughput
@@ -96,7 +97,6 @@ class Metrics:
 
     def __init__(self, state: TrainState, last_step: int, stored: Record) -> None:
         self.state = state
-        self.job = state.job
         self.device = state.fabric.device
         self.last_step = last_step
         self.previous: Timestamp | None = None
@@ -106,6 +106,10 @@ class Metrics:
         self.latest: Record = dict.fromkeys(CLOCKS, 0.0) | stored  # of every metric
         self.improved = False  # whether the last validation was the best
         self.seconds_at_peak = _seconds_at_peak(state)
+
+    @property
+    def job(self) -> Job:
+        return self.state.job
 
     def start_clock(self) -> None:
         self.previous = self.previous or Timestamp(self.device)
@@ -145,18 +149,26 @@ class Metrics:
 
     def require_no_divergence(self) -> None:
         """At the last step. A run that overfits has a high validation loss alone, and passes."""
-        is_sampled = self.steps[-1].is_sampled
-        last = [step.loss for step in self.steps[-LAST_STEPS:] if step.is_sampled == is_sampled]
-        final = statistics.median(last)
+        final, is_sampled = self._final_loss()
         guessing = self.state.model.loss_of_guessing()
         validates_badly = (self.latest.get("val/loss") or math.inf) > guessing
         if is_sampled:
             guessing = math.log(self.job.settings.train.sampled_classes)
-        if final > FAR_ABOVE * max(guessing, self.latest["first_loss"]) and validates_badly:
+        if final > FAR_ABOVE * max(guessing, self.latest.get("first_loss", 0)) and validates_badly:
             raise _diverged(
                 f"the run has diverged: its loss ends at {final:.4g}, and guessing gives "
                 f"{guessing:.4g}"
             )
+
+    def _final_loss(self) -> tuple[float, bool]:
+        """With whether it is of a sampled softmax."""
+        if not self.steps:
+            stored = self.latest["figures"]
+            sampled = stored.get("train_sampled_loss")
+            return (stored["train_loss"], False) if sampled is None else (sampled, True)
+        is_sampled = self.steps[-1].is_sampled
+        last = [step.loss for step in self.steps[-LAST_STEPS:] if step.is_sampled == is_sampled]
+        return statistics.median(last), is_sampled
 
     def _is_logged(self, step: int) -> bool:
         train = self.job.settings.train
@@ -188,14 +200,20 @@ class Metrics:
             "train/grad_norm": step.grad_norm,
             "train/fp8_overflows": step.fp8_overflows,
             **step.from_layers,
-            "train/tokens": step.number * self.job.step_tokens,
-            "train/epochs": self.job.batches.epochs(step.number),
-            **{clock: self.latest[clock] for clock in CLOCKS},
+            **self.spent_by(step.number),
             "perf/tokens_per_second": throughput(paces, self.job.step_tokens),
             "perf/mfu": mfu(paces),
             "perf/peak_memory_bytes": hardware.peak_memory(self.device),
         }
         return {name: value for name, value in row.items() if value is not None}
+
+    def spent_by(self, step: int) -> Record:
+        """The budget in each unit, for the last step that was reported."""
+        return {
+            "train/tokens": step * self.job.step_tokens,
+            "train/epochs": self.job.batches.epochs(step),
+            **{clock: self.latest[clock] for clock in CLOCKS},
+        }
 
     def add_scores(self, scores: Record) -> Record:
         """Returns what a validation adds to its row. Only the summary holds a table of scores."""
@@ -208,6 +226,8 @@ class Metrics:
         if by_source := named.pop("val/loss_by_source", None):
             named |= {"by_source": by_source} | {f"val/loss/{n}": v for n, v in by_source.items()}
         self.latest |= named | {"val/best_loss": best}
+        if not self.steps:  # the run ends at the step of its checkpoint
+            self.latest["figures"] = self.latest["figures"] | self._scores()
         return {key: self.latest[key] for key in (*named, "val/best_loss") if "/" in key}
 
     def figures(self) -> Record:
@@ -219,15 +239,20 @@ class Metrics:
             "steps": last.number,
             "train_loss": None if last.is_sampled else last.loss,
             "train_sampled_loss": last.loss if last.is_sampled else None,
-            **{f"val_{name}": self.latest.get(f"val/{name}") for name in SCORES},
-            "val_loss_by_source": self.latest.get("by_source"),
-            "confusion": self.latest.get("confusion"),
+            **self._scores(),
             "fp8_overflows": last.fp8_overflows,
             "tokens_per_second": throughput(paces, self.job.step_tokens),
             "mfu": mfu(paces),
             "peak_memory_bytes": hardware.peak_memory(self.device),
             "first_step_seconds": self.steps[0].seconds,
             "steady_seconds": self.latest["perf/steady_seconds"],
+        }
+
+    def _scores(self) -> Record:
+        return {
+            **{f"val_{name}": self.latest.get(f"val/{name}") for name in SCORES},
+            "val_loss_by_source": self.latest.get("by_source"),
+            "confusion": self.latest.get("confusion"),
         }
 
     def _paces(self) -> dict[str, Pace]:

@@ -1,6 +1,5 @@
-"""The optimisers, and their learning rate as a pure function of the step."""
+"""The optimisers: which weights each one takes, their step and their stored state."""
 
-import math
 from collections import Counter
 
 import torch
@@ -118,18 +117,6 @@ def take_step(optimizer: Optimizer, lr: float, clip: Tensor, scaler: torch.GradS
         if weight.grad is not None:
             weight.grad.mul_(clip)
     scaler.step(optimizer)
-
-
-def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    """For step `step` of `steps`, counted from 1."""
-    warmup = round(settings.warmup_fraction * steps)
-    if step <= warmup:
-        return settings.lr * step / warmup
-    if settings.schedule == "cosine":
-        height = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-    else:
-        height = min((steps - step) / max(settings.decay_fraction * steps, 1), 1)
-    return settings.lr * (settings.final_lr_fraction + (1 - settings.final_lr_fraction) * height)
 
 
 def state_by_name(model: nn.Module, optimizers: list[Optimizer]) -> Record:

@@ -84,7 +84,8 @@ def require_unchanged(settings: Settings, changes: Record) -> None:
 
     def matters(key: str) -> bool:
         follows_the_machine = within(key, *marked(MACHINE)) and not within(key, *typed)
-        return not (follows_the_machine or within(key, *HARMLESS))
+        follows_the_budget = key == "train.validate_every" and "train.steps" in changes
+        return not (follows_the_machine or follows_the_budget or within(key, *HARMLESS))
 
     if refused := [
         f"{key} ({old} to {new})" for key, (old, new) in changes.items() if matters(key)

@@ -29,10 +29,22 @@ def starting_point(job: Job, fabric: Fabric) -> tuple[Record | None, Record]:
     _require_same_plugins(job, checkpoint)
     same_tokens = checkpoint["data_fingerprint"] == job.corpus.fingerprint
     try:
-        return checkpoint, changes_since(checkpoint["settings"], job.settings, same_tokens)
+        changes = changes_since(checkpoint["settings"], job.settings, same_tokens)
     except UserError as error:
         cause = "" if same_tokens else migrate.why_tokens_may_differ(checkpoint)
         raise UserError(f"{error}{cause}") from None
+    _require_budget_for(job, checkpoint["step"])
+    return checkpoint, changes
+
+
+def _require_budget_for(job: Job, taken: int) -> None:
+    steps = job.settings.train.steps
+    if steps < taken:
+        raise UserError(
+            f"{job.folder} holds a run that has taken {taken:,} steps, and this budget is of "
+            f"{steps:,}: give train.steps={taken} to end it there, a larger budget, or another "
+            "run_dir"
+        )
 
 
 def _require_same_plugins(job: Job, checkpoint: Record) -> None:

@@ -28,6 +28,7 @@ from .job import Job
 from .parallel import is_distributed, parallel_for
 from .perturbing import Perturbations
 from .repeatable import repeatable_embeddings
+from .schedule import Schedule
 from .step_kinds import Inputs, StepGraphs, examples_of, warm_up
 
 
@@ -71,6 +72,7 @@ class TrainState:
         self.optimizers = optimizer.build_optimizers(
             model, settings.optimizer, model.ops, graphs, is_shared, self.roles
         )
+        self.schedule = Schedule.of(settings, checkpoint)
         self.scaler = torch.GradScaler(fabric.device.type, enabled=dtype == torch.float16)
         self.graphs: StepGraphs | None = None
         self.best = BestModel(job.task, model, settings.train.final_model == "best")
@@ -150,7 +152,7 @@ class TrainState:
         for each in self.optimizers:
             self.scaler.unscale_(each)
         norm, clip = optimizer.norm_and_clip(self.model, settings.clip)
-        lr = optimizer.learning_rate(settings, self.step, self.settings.train.steps)
+        lr = self.schedule.at(self.step)
         # The scaler looks for an overflow in each optimiser's own gradients, before clipping.
         overflowed = self.scaler.is_enabled() and len(self.optimizers) > 1 and not norm.isfinite()
         if not overflowed:
@@ -162,6 +164,12 @@ class TrainState:
         if self.graphs is None:  # a graph overwrites its gradients in place
             self.model.zero_grad()
         return norm, lr
+
+    def end_at(self, steps: int) -> None:
+        """Between two steps. Only an earlier end is sure to need no new kind of step."""
+        self.job = self.job.with_steps(steps)
+        self.settings = self.job.settings
+        self.schedule = self.schedule.changed(self.step, self.settings.optimizer.lr, steps)
 
     def validate(self) -> Record:
         share = (self.job.micro_batch_size, self.fabric.global_rank, self.fabric.world_size)
@@ -179,6 +187,7 @@ class TrainState:
             "state_dict": sharding.gathered(self.objective.state_dict()),
             "roles": self.roles,
             "optimizer": optimizer.state_by_name(self.model, self.optimizers),
+            "schedule": self.schedule.to_stored(),
             "scaler": self.scaler.state_dict(),
             "fp8": self.fp8.state_dict() if self.fp8 else None,
             "settings": self.settings.as_dict(),

@@ -96,10 +96,12 @@ def _circumstances(summary: Record, values: Record) -> Record:
 
 
 def _earlier_budgets(folder: RunFolder) -> list[str]:
-    """A run that was extended has had another schedule than one that had its budget at once."""
+    """A run that was steered has had another schedule than one that had its settings at once."""
     budgets = []
     for resume in JsonLines(folder / "resumes.jsonl") if folder.holds("resumes.jsonl") else []:
         before = {key: old for key, (old, _) in resume["changes"].items() if old is not None}
         if changed := [key for key in BUDGETS if key in before]:
             budgets.append(f"{changed[-1]}={before[changed[-1]]}")  # steps follow from the others
+        if "optimizer.lr" in before:
+            budgets.append(f"optimizer.lr={before['optimizer.lr']}")
     return budgets

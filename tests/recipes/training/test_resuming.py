@@ -283,8 +283,7 @@ FORBIDDEN = {
     "data.max_tokens=3000": "data.max_tokens",
     "seed=1": "seed",
     "train.batch_size=8": "train.batch_size",
-    "optimizer.lr=0.1": "optimizer.lr",
-    "train.steps=3": "train.steps",
+    "optimizer.beta1=0.5": "optimizer.beta1",
 }
 
 

@@ -13,7 +13,7 @@ from gatefuse.recipes.config.settings import OptimizerSettings
 from gatefuse.recipes.tasks import NextToken
 from gatefuse.recipes.tasks.objective import Objective
 from gatefuse.recipes.training import hardware
-from gatefuse.recipes.training.optimizer import learning_rate
+from gatefuse.recipes.training.schedule import learning_rate
 from gatefuse.recipes.training.state import initial_model
 from running import (
     metric,
