@@ -35,6 +35,7 @@ from gatefuse.recipes.base.terminal import say
 from gatefuse.recipes.config.settings import Settings
 from gatefuse.recipes.data.loading import load
 from gatefuse.recipes.reporting.tables import ABSENT, Table, number, show
+from gatefuse.recipes.tasks.demand import needed_for
 from gatefuse.recipes.tasks.mixing import batches_of
 from gatefuse.recipes.tasks.next_token import NextToken
 from gatefuse.recipes.training import hardware
@@ -58,7 +59,8 @@ class Built(NamedTuple):
 
 
 def read(settings: Settings) -> Text:
-    data = load(settings.data, settings.tokenizer, Path(str(settings.cache_dir)))
+    needed = needed_for(settings.data, settings.train, 0)
+    data = load(settings.data, settings.tokenizer, Path(str(settings.cache_dir)), needed=needed)
     train, size = settings.train, data.tokenizer.vocab_size
     rows = batches_of(NextToken(), data, train.seq_len, train.batch_size, settings.seed)
     batches = [

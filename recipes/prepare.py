@@ -5,22 +5,27 @@ from pathlib import Path
 from . import tasks
 from .base import atomic
 from .base.formats import VERSIONS, Record
-from .base.terminal import say
+from .base.terminal import say, warn
 from .config.settings import Settings
 from .data.loading import describe, load, note_doubts
-from .data.mixture import Data, Mixture, corpora_of
+from .data.mixture import Data, Mixture, corpora_of, is_whole
 from .folders.model import StoredModel
 from .folders.run import RunFolder
+from .tasks.demand import needed_for, tokens_of_budget
 
 
 def run(settings: Settings) -> Record:
     start = StoredModel.open(settings.checkpoint) if settings.checkpoint else None
     columns = tasks.kind_for(settings, settings.prepare.recipe).columns(settings.data)
     tokenizer = start.tokenizer if start else settings.tokenizer
-    data = load(columns, tokenizer, Path(str(settings.cache_dir)))
+    tokens = tokens_of_budget(settings.train)
+    needed = needed_for(columns, settings.train, tokens)
+    data = load(columns, tokenizer, Path(str(settings.cache_dir)), needed=needed)
     for corpus in corpora_of(data):
         say(f"Data: {describe(corpus)}")
     note_doubts(data)
+    if tokens == 0 and not is_whole(data):
+        warn("a budget of time does not say how far to read the hub's text: give train.tokens")
 
     results = {
         "format_version": VERSIONS["prepared"],

@@ -40,7 +40,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "time_constants": [2.0, 256.0],
         "state_shift": False,
     },
-    "data": {"split": "position"},
+    "data": {"split": "position", "read": "all"},
     "optimizer": {"matrix_lr_scale": 3.33, "vector_lr_scale": 1.67, "options": {}},
     "train": {
         "min_steps": None,

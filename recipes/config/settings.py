@@ -116,11 +116,18 @@ class DataSettings:
     revision: Annotated[Text, HUB] = None  # hub: a branch, tag or commit
     train_split: Annotated[str, TEXT, HUB] = "train"  # hub: the split to train on
     valid_split: Annotated[Text, HUB] = None  # hub: without it, a part of `train_split` is held out
+    # hub: read as far as the run's budget needs, or all of it, which is then shuffled as a whole
+    read: Annotated[str, one_of("needed", "all"), HUB] = "needed"
     document_start: Annotated[Text, HUB] = None  # hub: a regex for the row that begins a document
     dtype: Annotated[str | None, one_of("uint16", "uint32")] = None  # tokens: of a raw .bin
     boundary_id: NonNegative[int | None] = None  # tokens: between documents; by default end-of-text
     sources: dict[str, Any] = field(default_factory=dict)  # mixture: NAME.weight, NAME.source, ...
     task: str = field(default="pretrain", metadata=NOT_A_KEY)  # that the records are read for
+
+    @property
+    def is_read_on_demand(self) -> bool:
+        """Other tasks must see every record first, to know the labels or to pack them."""
+        return self.source == "hub" and self.read == "needed" and self.task == "pretrain"
 
 
 @dataclass(frozen=True)

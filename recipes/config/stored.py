@@ -190,9 +190,33 @@ def handed_on(run: StoredRun, given: Values) -> StoredRun:
         if not within(key, *marked(MACHINE, LOCAL))
         and (not within(key, *replaced) or is_what_its_group_meant(key))
     }
+    if "data.sources" not in values and "data" in given and earlier.get("data") == given["data"]:
+        values["data.sources"] = _what_presets_meant(stored["data.sources"], earlier, given)
     overrides = [each for each in run.overrides if is_repeated(key_of(each))]
     repeated = {key: value for key, value in run.from_file.items() if is_repeated(key)}
     return StoredRun(values, overrides, repeated)
+
+
+def _what_presets_meant(sources: Values, earlier: Values, given: Values) -> Values:
+    """A mixture's source that is chosen again keeps the values that its preset gave it."""
+    then, now = _source_keys(earlier), _source_keys(given)
+    kept = {}
+    for name, own in sources.items():
+        preset = f"data.sources.{name}.source"
+        if preset in now and now[preset] == then.get(preset):
+            kept[name] = {key: own[key] for key in own if f"data.sources.{name}.{key}" not in then}
+    return kept
+
+
+def _source_keys(given: Values) -> Values:
+    """With a dotted key for each of a source's values, also where they were given nested."""
+    values: Values = {}
+    for key, value in given.items():
+        if within(key, "data.sources") and isinstance(value, dict):
+            values |= _source_keys({f"{key}.{name}": each for name, each in value.items()})
+        else:
+            values[key] = value
+    return values
 
 
 def _is_one_model(earlier: str | None, now: str) -> bool:

@@ -38,6 +38,7 @@ class Origin:
     max_tokens: int | None
     marks: str  # in hexadecimal, with spaces between them
     held_out: str  # the `scored_text`
+    read: str = "all"
 
 
 def marks_in(keys: np.ndarray) -> np.ndarray:
@@ -57,6 +58,8 @@ class Corpus:
     described: str = ""  # the files and the columns that were read
     task: str = "pretrain"  # that it was read for: `pretrain` also for plain text among chats
     origin: Origin | None = None  # None where only the validation data was read
+    is_read_on_demand: bool = False  # then nothing but the length of `train` depends on the budget
+    is_whole: bool = True  # or else the source may have more text after `train`
 
     @property
     def scored_text(self) -> str:

@@ -1,7 +1,7 @@
 """From the `data.*` keys to tokens: text through the cache, ready shards, or a mixture of them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,12 +32,18 @@ def load(
     cache_dir: Path,
     *,
     only_valid: bool = False,
+    needed: Mapping[str, int] | None = None,
 ) -> Data:
-    """With `only_valid`, a training split is left empty where validation has data of its own."""
+    """With `only_valid`, a training split is left empty where validation has data of its own.
+
+    A source that is read on demand gives the training tokens `needed` of it, by default all.
+    """
     sources = sources_as_read(data, cache_dir)
     compared = [name for name in sources if sources[name].split == "content"]
     unweighted = [name for name in compared if name != ONLY and not data.sources[name]["weight"]]
     untrained = list(sources) if only_valid else unweighted
+
+    counts = dict.fromkeys(sources, 0) if only_valid else needed or {}
 
     texts = {}
     for name, source in sources.items():
@@ -64,7 +70,7 @@ def load(
     corpora = {}
     for name, text in texts.items():
         with about(name):
-            corpora[name] = tokenised(text, tokenizer, cache_dir)
+            corpora[name] = tokenised(text, tokenizer, cache_dir, counts.get(name))
     corpora |= _shards_apart(shards, [corpora[name] for name in compared if name in texts])
 
     for name, source in sources.items():
@@ -152,7 +158,9 @@ def _origin(name: str, corpus: Corpus, source: Text | Shards) -> Origin:
         keys, has_valid = opening_keys(data, corpus.tokenizer), source.has_valid
     marks = " ".join(f"{mark:08x}" for mark in marks_in(keys)[:MARKS])
     fraction = None if has_valid else data.valid_fraction
-    return Origin(name, data.task, data.split, fraction, data.max_tokens, marks, corpus.scored_text)
+    rule = data.split, fraction, data.max_tokens
+    read = "needed" if corpus.is_read_on_demand else "all"
+    return Origin(name, data.task, *rule, marks, corpus.scored_text, read)
 
 
 def _check_shards(data: DataSettings, wanted: TokenizerSettings | Tokenizer) -> None:
@@ -192,6 +200,8 @@ def describe(corpus: Corpus) -> str:
     ids = corpus.train.tokens[1:SHOWN].tolist()
     start = corpus.tokenizer.model.decode(ids, skip_special_tokens=False)
     source = f"{corpus.name}: {corpus.described}" if corpus.described else corpus.name
+    if not corpus.is_whole:
+        source = f"the start of {source}"
     return (
         f"{len(corpus.train.tokens):,} training tokens in {corpus.train.documents:,} "
         f"documents and {len(corpus.valid.tokens):,} for validation, from {source}\n"

@@ -35,5 +35,12 @@ class Mixture:
 Data = Corpus | Mixture
 
 
+def is_whole(data: Data) -> bool:
+    """Whether every source that is trained on has been read to its end, or to its cap."""
+    if isinstance(data, Mixture):
+        return all(corpus.is_whole for name, corpus in data.corpora.items() if data.shares[name])
+    return data.is_whole
+
+
 def corpora_of(data: Data) -> list[Corpus]:
     return list(data.corpora.values()) if isinstance(data, Mixture) else [data]

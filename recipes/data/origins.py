@@ -63,7 +63,7 @@ def as_in_run(data: DataSettings, run: Record | None, given: Container[str]) -> 
         if same and (then.valid or then.valid_split):
             raise _trained_on(source, "the run held none of it out")
         if same:
-            keys["max_tokens"] = then.max_tokens
+            keys |= {"max_tokens": then.max_tokens, "read": then.read}
         for key in list(keys):
             if f"data.{key}" in given or f"data.sources.{name}.{key}" in given:
                 del keys[key]
@@ -90,7 +90,7 @@ def _with_keys(data: DataSettings, name: str, keys: dict[str, Any]) -> DataSetti
 
 
 def _rule(origin: Origin) -> dict[str, Any]:
-    rule = {"split": origin.split, "max_tokens": origin.max_tokens}
+    rule = {"split": origin.split, "max_tokens": origin.max_tokens, "read": origin.read}
     return rule | ({"valid_fraction": origin.valid_fraction} if origin.valid_fraction else {})
 
 

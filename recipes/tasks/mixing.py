@@ -17,6 +17,17 @@ from .task import Batches, Rows, Task
 MANY_EPOCHS = 4  # past about this many, repeated text teaches much less than new text
 
 
+def sequences_by_source(shares: dict[str, Fraction], sequences: int) -> dict[str, int]:
+    """Each source takes its part of what those before it left, so no count ever falls."""
+    counts = {}
+    left, share_left = sequences, Fraction(1)
+    for name, share in shares.items():
+        counts[name] = math.floor(left * share / share_left + Fraction(1, 2)) if share else 0
+        left -= counts[name]
+        share_left -= share
+    return counts
+
+
 class MixedBatches:
     """Sources take turns in a fixed order, so each has its share of the sequences at every step."""
 
@@ -32,14 +43,7 @@ class MixedBatches:
                 self.sources[name] = task.batches(mixture.corpora[name], seq_len, 1, own_seed)
 
     def sequences_read(self, steps: int) -> dict[str, int]:
-        """Each source takes its part of what those before it left, so no count ever falls."""
-        counts = {}
-        left, share_left = steps * self.batch_size, Fraction(1)
-        for name, share in self.shares.items():
-            counts[name] = math.floor(left * share / share_left + Fraction(1, 2))
-            left -= counts[name]
-            share_left -= share
-        return counts
+        return sequences_by_source(self.shares, steps * self.batch_size)
 
     def __getitem__(self, step: int) -> np.ndarray:
         before, after = self.sequences_read(step), self.sequences_read(step + 1)

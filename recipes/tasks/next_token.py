@@ -18,7 +18,7 @@ from ..config.settings import EvaluateSettings
 from ..data.corpus import Corpus
 from ..reporting.scores import report_positions, report_recall
 from .loss_breakdown import loss_by_position, recall_by_distance
-from .shuffle import LazyPermutation
+from .shuffle import LazyPermutation, WindowedPermutation
 from .task import IGNORED, Batches, Rows, Scorer, Task
 
 LENGTHS = 4  # loss by position goes to this many times the trained length
@@ -114,7 +114,7 @@ class TrainingBatches:
     """Each epoch visits every sequence once, in its own order and with its own boundaries."""
 
     def __init__(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> None:
-        self.tokens = corpus.train.tokens
+        self.tokens, self.is_read_on_demand = corpus.train.tokens, corpus.is_read_on_demand
         self.seq_len, self.batch_size, self.seed = seq_len, batch_size, seed
         self.sequences = (len(self.tokens) - 1) // seq_len
         if self.sequences == 0:
@@ -124,8 +124,12 @@ class TrainingBatches:
             )
         self._order = functools.lru_cache(maxsize=2)(self._shuffle)
 
-    def _shuffle(self, epoch: int) -> tuple[np.ndarray | LazyPermutation, int]:
+    def _shuffle(
+        self, epoch: int
+    ) -> tuple[np.ndarray | LazyPermutation | WindowedPermutation, int]:
         """The order of an epoch's sequences, and where the first one starts."""
+        if self.is_read_on_demand and not epoch:  # a later epoch has the whole source
+            return WindowedPermutation(self.sequences, self.seed), 0
         random = np.random.default_rng([self.seed, epoch])
         shift = int(random.integers(self.seq_len)) if epoch else 0
         # Text of any size keeps the listed order, on which its stored runs resume.

@@ -1,6 +1,7 @@
 """What a training run needs before its loop starts: its data, its task, and where it starts."""
 
 import bisect
+import hashlib
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,13 +14,15 @@ from ..base.errors import UserError
 from ..base.formats import Record, digest
 from ..config.arguments import for_shell
 from ..config.plugins import patching, require_registered, source_digests
-from ..config.settings import Settings
+from ..config.settings import Settings, TokenizerSettings
 from ..data.corpus import Origin
 from ..data.loading import load
 from ..data.mixture import Data, corpora_of
+from ..data.tokens.tokenizer import Tokenizer
 from ..folders.model import StoredModel, starting_model
 from ..folders.run import SETTINGS_FILES, RunFolder
 from ..tasks import sampling
+from ..tasks.demand import needed_for, tokens_of_budget
 from ..tasks.mixing import MixedRows, batches_of, held_out_of
 from ..tasks.next_token import with_cap_unit
 from ..tasks.task import Batches, Rows, Task
@@ -42,7 +45,8 @@ class Job:
         tokenizer = start.tokenizer if start else settings.tokenizer
         kind = tasks.kind_for(settings, settings.training_recipe)
         train = settings.train
-        corpus = load(kind.columns(settings.data), tokenizer, Path(str(settings.cache_dir)))
+        needed = needed_for(settings.data, train, tokens_of_budget(train))
+        corpus = _read(settings, tokenizer, needed)
         task = with_cap_unit(kind.of(corpus, settings.data), train.validation_unit)
         batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
         validation = held_out_of(task, corpus, train.seq_len, train.validation_tokens)
@@ -58,7 +62,18 @@ class Job:
     def with_steps(self, steps: int) -> "Job":
         train = self.settings.train
         every = math.ceil(steps / train.validations) if train.validations else train.validate_every
-        return self.with_train(steps=steps, validate_every=every)
+        return self.with_train(steps=steps, validate_every=every).reading(steps * self.step_tokens)
+
+    def reading(self, tokens: int) -> "Job":
+        """With hub sources read far enough to train on so many `tokens`, or else to their end."""
+        settings, train = self.settings, self.settings.train
+        needed = needed_for(settings.data, train, tokens)
+        counts = zip(corpora_of(self.corpus), needed.values(), strict=True)
+        if all(corpus.is_whole or len(corpus.train.tokens) >= count for corpus, count in counts):
+            return self
+        corpus = _read(settings, self.start.tokenizer if self.start else settings.tokenizer, needed)
+        batches = batches_of(self.task, corpus, train.seq_len, train.batch_size, settings.seed)
+        return replace(self, corpus=corpus, batches=batches)
 
     def with_train(self, **keys: Any) -> "Job":
         train = replace(self.settings.train, **keys)
@@ -122,6 +137,12 @@ class Job:
         own = [corpus.origin for corpus in corpora_of(self.corpus) if corpus.origin]
         return list(dict.fromkeys(own + (self.start.origins if self.start else [])))
 
+    def batch_digest(self, step: int) -> str | None:
+        """Of `step`, counted from 1. A fingerprint covers only the start of text read on demand."""
+        if not any(corpus.is_read_on_demand for corpus in corpora_of(self.corpus)):
+            return None
+        return hashlib.sha256(self.batches[step - 1].tobytes()).hexdigest()
+
     def classes_of(self, step: int, batch: np.ndarray) -> np.ndarray | None:
         """Those that `step`, counted from 1, scores on its whole `batch`; None for all."""
         return sampling.classes_of(self.settings, self.corpus.tokenizer.vocab_size, step, batch)
@@ -140,6 +161,13 @@ class Job:
         if self.settings.trainer.accelerator == "gpu":
             return "gpu"
         return "interpreter" if "fused" in self.settings.kernels.per_op().values() else "cpu"
+
+
+def _read(
+    settings: Settings, tokenizer: TokenizerSettings | Tokenizer, needed: dict[str, int]
+) -> Data:
+    data = tasks.kind_for(settings, settings.training_recipe).columns(settings.data)
+    return load(data, tokenizer, Path(str(settings.cache_dir)), needed=needed)
 
 
 def _sampled_classes(job: Job) -> int | None:

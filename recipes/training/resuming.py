@@ -34,6 +34,7 @@ def starting_point(job: Job, fabric: Fabric) -> tuple[Record | None, Record]:
         cause = "" if same_tokens else migrate.why_tokens_may_differ(checkpoint)
         raise UserError(f"{error}{cause}") from None
     _require_budget_for(job, checkpoint["step"])
+    _require_same_last_batch(job, checkpoint)
     return checkpoint, changes
 
 
@@ -44,6 +45,16 @@ def _require_budget_for(job: Job, taken: int) -> None:
             f"{job.folder} holds a run that has taken {taken:,} steps, and this budget is of "
             f"{steps:,}: give train.steps={taken} to end it there, a larger budget, or another "
             "run_dir"
+        )
+
+
+def _require_same_last_batch(job: Job, checkpoint: Record) -> None:
+    """Text that was added or removed anywhere before it has moved its tokens."""
+    if checkpoint.get("last_batch") not in (None, job.batch_digest(checkpoint["step"])):
+        raise UserError(
+            f"the hub's text has changed since the run in {job.folder} read it: give the "
+            "data.revision or the cache_dir that it had. To start a new run from it, give another "
+            f"run_dir and {for_shell('checkpoint', job.folder)}"
         )
 
 

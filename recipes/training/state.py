@@ -198,6 +198,7 @@ class TrainState:
             "best": self.best.kept,
             "origins": [vars(origin) for origin in self.job.origins],
             "data_fingerprint": self.job.corpus.fingerprint,
+            "last_batch": self.job.batch_digest(self.step),
         }
 
     def _load(self, checkpoint: Record) -> None:

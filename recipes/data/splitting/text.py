@@ -22,6 +22,7 @@ from .content import COPIES, MANY_DOCUMENTS, WHOLE, Choice, HeldOut, Tail
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 REACH = 6  # characters for each of `data.max_tokens`, within which documents are held out
+HEAD = 5 * 10**7  # characters, within which a source that is read on demand holds documents out
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,17 @@ class Text:
         sources = {split: self._identity_of(source) for split, source in self.sources.items()}
         fraction = None if "valid" in sources else data.valid_fraction
         elsewhere = digest(sorted(self.elsewhere.items()))
-        return [sources, data.split, fraction, data.max_tokens, elsewhere]
+        identity = [sources, data.split, fraction, data.max_tokens, elsewhere]
+        return [*identity, HEAD] if self.is_read_on_demand else identity
+
+    @property
+    def is_read_on_demand(self) -> bool:
+        return self.data.is_read_on_demand and "train" in self.sources
+
+    @property
+    def readings(self) -> list[str]:
+        """The splits whose `pieces` are read, in order. One that may be read further comes last."""
+        return ["valid", "train"] if self.is_read_on_demand else list(self.sources)
 
     def _identity_of(self, source: Source) -> list[Any]:
         data = self.data
@@ -51,7 +62,8 @@ class Text:
 
     @property
     def _reach(self) -> float | None:
-        return self.data.max_tokens and REACH * self.data.max_tokens
+        reach = self.data.max_tokens and REACH * self.data.max_tokens
+        return min(reach or HEAD, HEAD) if self.is_read_on_demand else reach
 
     def keys(self, source: Source, characters: float | None = None) -> np.ndarray:
         """Those of the documents of one of its sources, as `content.keys_of` reads them."""
@@ -99,7 +111,7 @@ class Text:
         if "train" not in self.sources or not held_out:
             return self
         keys = np.fromiter(held_out, np.uint64)
-        if not self.data.max_tokens:  # or else the reading may end anywhere
+        if not self._reach:  # or else the reading may end anywhere
             keys = np.intersect1d(keys, self.keys_in_reach())
         elsewhere = dict(self.elsewhere)
         for key in keys.tolist():
@@ -107,7 +119,25 @@ class Text:
         return replace(self, elsewhere=elsewhere)
 
     def pieces(self, split: str, notes: Counter[str]) -> Iterator[Piece]:
-        """Those of that split's source."""
+        """Those of one of the `readings`."""
+        if not self.is_read_on_demand or "valid" in self.sources:
+            return self._of_source(split, notes)
+        if split == "valid":
+            return replace(self, elsewhere={})._held_out_of_head()
+        return (piece for piece in self._of_source(split, notes) if piece.split == split)
+
+    def _held_out_of_head(self) -> Iterator[Piece]:
+        """They are the same however far the training text is read."""
+        left, has_any = self._reach or 0, False
+        for piece in self._of_source("train", Counter()):
+            if piece.first and left <= 0 and has_any:
+                return
+            left -= len(piece.text)
+            if piece.split == "valid":
+                has_any = True
+                yield piece
+
+    def _of_source(self, split: str, notes: Counter[str]) -> Iterator[Piece]:
         source, by_content = self.sources[split], self.data.split == "content"
         if "valid" not in self.sources:
             if by_content:

@@ -1,10 +1,16 @@
-"""An entry of the token cache: a folder that is named by everything that shaped its tokens."""
+"""An entry of the token cache: a folder that is named by everything that shaped its tokens.
+
+Text that is read on demand has entries `NAME-COUNT`, each with at least so many training tokens or
+with all. A longer one starts with the tokens of a shorter one, and is built on a copy of it.
+"""
 
 import contextlib
+import hashlib
 import secrets
 import shutil
 import socket
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +27,54 @@ from ..tokens.tokenizer import Tokenizer
 from .writing import PROGRESS, CannotResume, file_types, tokenise
 
 METADATA = "corpus.json"
+OPENING = 4096  # training tokens that are always read, and that stand for all in a fingerprint
+EVERYTHING = 10**18  # tokens
 
 
-def tokenised(text: Text, tokenizer: Tokenizer, cache_dir: Path) -> Corpus:
-    """The corpus from the cache, tokenised first if it is not there."""
+def tokenised(text: Text, tokenizer: Tokenizer, cache_dir: Path, needed: int | None) -> Corpus:
+    """The corpus from the cache, tokenised first if it is not there.
+
+    Of text that is read on demand, it has the `needed` training tokens; None means all.
+    """
     name = digest([VERSIONS["corpus"], text.identity, tokenizer.to_json()])[:24]
-    folder = atomic.make_folder(cache_dir, "cache_dir") / name
+    stem = atomic.make_folder(cache_dir, "cache_dir") / name
+    if not text.is_read_on_demand:
+        return _entry(stem, text, tokenizer, None)
+    count = EVERYTHING if needed is None else max(needed, OPENING)
+    held = _shortest_entry(stem, count)
+    corpus = _entry(stem.with_name(f"{name}-{held}"), text, tokenizer, held)
+    return _first_tokens(corpus, count, text.data.max_tokens)
+
+
+def _shortest_entry(stem: Path, count: int) -> int:
+    """The count in the name of an entry that serves for `count` tokens, or else `count` itself."""
+    serving = []
+    for file in stem.parent.glob(f"{stem.name}-*/{METADATA}"):
+        with contextlib.suppress(ValueError, KeyError):  # a draft, or a damaged entry
+            held = int(file.parent.name.removeprefix(f"{stem.name}-"))
+            if held >= count or read_json(file, "corpus")["is_whole"]:
+                serving.append(held)
+    return min(serving, default=count)
+
+
+def _first_tokens(corpus: Corpus, count: int, max_tokens: int | None) -> Corpus:
+    """The same from any entry that serves, with a fingerprint that is the same for any `count`."""
+    whole = corpus.train
+    offsets = whole.offsets[: whole.offsets.searchsorted(count)]
+    opening, valid = (
+        hashlib.sha256(tokens.tobytes()).hexdigest()
+        for tokens in (whole.tokens[:OPENING], corpus.valid.tokens[:])
+    )
+    return replace(
+        corpus,
+        train=Split(whole.tokens[:count], len(offsets), opening, offsets=offsets),
+        fingerprint=digest([opening, valid, max_tokens]),
+        is_read_on_demand=True,
+        is_whole=len(whole.tokens) < count,
+    )
+
+
+def _entry(folder: Path, text: Text, tokenizer: Tokenizer, enough: int | None) -> Corpus:
     was_there = folder.exists()
 
     def build(is_locked: bool) -> None:
@@ -34,9 +82,9 @@ def tokenised(text: Text, tokenizer: Tokenizer, cache_dir: Path) -> Corpus:
             shutil.rmtree(folder, ignore_errors=True)
         # A lock holds at least within a node, so there a draft under the node's name is free.
         writer = digest(socket.gethostname())[:16] if is_locked else secrets.token_hex(8)
-        _build(folder, folder.with_suffix(f".{writer}"), text, tokenizer)
+        _build(folder, folder.with_suffix(f".{writer}"), text, tokenizer, enough)
 
-    lock = cache_folder(cache_dir / "locks") / name
+    lock = cache_folder(folder.parent / "locks") / folder.name
     return open_or_build(lock, lambda: _open(folder, text, tokenizer), build)
 
 
@@ -69,17 +117,20 @@ def _split(stem: Path, tokenizer: Tokenizer, metadata: Record) -> Split:
     return Split(**arrays, **{key: metadata[key] for key in facts})
 
 
-def _build(folder: Path, draft: Path, text: Text, tokenizer: Tokenizer) -> None:
+def _build(folder: Path, draft: Path, text: Text, tokenizer: Tokenizer, enough: int | None) -> None:
     """Fills `draft`, and renames it. If this is stopped, the draft keeps the work done so far."""
     try:
         _copy_furthest_draft(folder, draft)
         try:
-            metadata = tokenise(text, tokenizer, cache_folder(draft))
+            metadata = tokenise(text, tokenizer, cache_folder(draft), enough)
         except CannotResume:
             shutil.rmtree(draft)
-            metadata = tokenise(text, tokenizer, cache_folder(draft))
+            metadata = tokenise(text, tokenizer, cache_folder(draft), enough)
         atomic.write_json(draft / METADATA, metadata)
-        (draft / PROGRESS).unlink(missing_ok=True)
+        if metadata["is_whole"]:
+            (draft / PROGRESS).unlink(missing_ok=True)
+        else:  # a longer entry goes on from here
+            atomic.write_json(draft / PROGRESS, metadata)
         draft.rename(folder)
     except (OSError, UserError) as error:
         if not (folder / METADATA).exists():  # or else another writer was first, and cleared up
@@ -97,8 +148,9 @@ def _drafts(folder: Path) -> list[Path]:
 
 def _copy_furthest_draft(folder: Path, draft: Path) -> None:
     """Its writer may be alive. That only appends, and `tokenise` checks what the progress lists."""
+    of_this_text = folder.parent.glob(f"{folder.name.partition('-')[0]}?*")  # shorter entries too
     with contextlib.suppress(OSError):  # a draft may go at any moment
-        others = [other for other in _drafts(folder) if (other / PROGRESS).exists()]
+        others = [other for other in of_this_text if (other / PROGRESS).exists()]
         if others and draft not in others:
             furthest = max(others, key=lambda other: (other / "train.tokens").stat().st_size)
             shutil.copyfile(furthest / PROGRESS, cache_folder(draft) / PROGRESS)

@@ -126,8 +126,11 @@ class SplitWriter:
 Writers = dict[str, SplitWriter]  # by split
 
 
-def tokenise(text: Text, tokenizer: Tokenizer, folder: Path) -> Record:
-    """Fills `folder`, and returns its metadata."""
+def tokenise(text: Text, tokenizer: Tokenizer, folder: Path, enough: int | None) -> Record:
+    """Fills `folder`, and returns its metadata.
+
+    It stops after the piece that brings `enough` training tokens, so a later call can go on.
+    """
     saved: Record = {"train": {}, "valid": {}}
     with contextlib.suppress(UserError):  # absent or damaged
         saved = read_json(folder / PROGRESS, "corpus")
@@ -135,8 +138,9 @@ def tokenise(text: Text, tokenizer: Tokenizer, folder: Path) -> Record:
     limit = text.data.max_tokens
     writers = {each: SplitWriter(folder / each, tokenizer, limit, saved[each]) for each in SPLITS}
     skipped: Counter[str] = Counter()
-    for split in text.sources:
-        _fill(writers, text, split, skipped, folder)
+    is_whole = True
+    for split in text.readings:
+        is_whole &= _fill(writers, text, split, skipped, folder, enough)
     if any(writer.is_behind for writer in writers.values()):
         raise CannotResume
     if skipped[COPIES] and not writers["train"].tokens:
@@ -146,11 +150,18 @@ def tokenise(text: Text, tokenizer: Tokenizer, folder: Path) -> Record:
             f"{text.sources['train'].name} is too short for both training and validation: "
             "add text, raise data.max_tokens or name separate validation data"
         )
-    return _save(writers) | {"skipped": skipped}
+    return _save(writers) | {"skipped": skipped, "is_whole": is_whole}
 
 
-def _fill(writers: Writers, text: Text, split: str, skipped: Counter[str], folder: Path) -> None:
-    """Reads the source of `split` until the split is full, and any held-out part has begun."""
+def _fill(
+    writers: Writers,
+    text: Text,
+    split: str,
+    skipped: Counter[str],
+    folder: Path,
+    enough: int | None,
+) -> bool:
+    """Reads until the split is full and any held-out part has begun. False if it stops sooner."""
     own, pieces = writers[split], text.pieces(split, skipped)
     with counter(f"Tokenising ({split})", "tokens") as advance:
         advance(own.tokens)
@@ -162,8 +173,11 @@ def _fill(writers: Writers, text: Text, split: str, skipped: Counter[str], folde
             for piece, ids in zip(batch, encoded, strict=True):
                 writers[piece.split].add(piece, ids)
                 if own.is_full and ("valid" in text.sources or writers["valid"].tokens):
-                    return
+                    return True
+                if enough and writers["train"].tokens >= enough and split == "train":
+                    return False
             advance(sum(map(len, encoded)))
+    return True
 
 
 def _new_batches(pieces: Iterable[Piece], writers: Writers) -> Iterator[list[Piece]]:
