@@ -32,6 +32,14 @@ from .states import State
 # A normed embedding reaches the head nearly unchanged at first, so a token's own logit starts at
 # width × std. So does the loss, and above 41 the fused loss takes its slow path for overflows.
 MAX_OWN_LOGIT = 16
+SMALL_OWN_LOGIT = 3  # which adds less than 0.1 to the first loss, even among 257 tokens
+
+
+def embedding_std(sizes: ModelConfig) -> float:
+    if sizes.logit_init == "plain" and not sizes.embedding_norm:
+        return INIT_STD
+    own_logit = SMALL_OWN_LOGIT if sizes.logit_init == "small" else MAX_OWN_LOGIT
+    return min(INIT_STD, own_logit / sizes.width)
 
 
 class Reading(NamedTuple):
@@ -49,11 +57,10 @@ class Trunk(nn.Module):
         self.ops = ops
         self.embedding = nn.Embedding(vocab_size, sizes.width)
         set_role(self.embedding.weight, "embedding")  # type: ignore[arg-type]
+        nn.init.normal_(self.embedding.weight, std=embedding_std(sizes))
         if sizes.embedding_norm:
-            nn.init.normal_(self.embedding.weight, std=min(INIT_STD, MAX_OWN_LOGIT / sizes.width))
             self.embedding_norm: nn.Module = nn.RMSNorm(sizes.width, 1e-6, elementwise_affine=False)
         else:
-            nn.init.normal_(self.embedding.weight, std=INIT_STD)
             self.embedding_norm = nn.Identity()
         self.blocks = nn.ModuleList(
             Block(sizes, index, vocab_size, ops) for index in range(sizes.layers)
@@ -61,6 +68,8 @@ class Trunk(nn.Module):
         self.dropout = nn.Dropout(sizes.dropout)
         self.norm = AddRMSNorm(sizes.width, ops=ops)
         self.activation_checkpointing = False  # keep only each block's inputs, and run it twice
+        if sizes.logit_init == "signed":  # the terms of a token's own logit then cancel
+            nn.init.constant_(self.norm.weight[1::2], -1)
         record_roles(self)
 
     def read(

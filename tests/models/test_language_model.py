@@ -283,6 +283,16 @@ def test_first_loss_stays_far_from_overflow_at_any_width(width, own_logit):
     assert logits.diagonal().mean().item() == pytest.approx(own_logit, rel=0.02)
 
 
+@pytest.mark.parametrize("embedding_norm", [True, False])
+@pytest.mark.parametrize("logit_init", ["signed", "small"])
+@pytest.mark.parametrize("width", [32, 768, pytest.param(4096, marks=pytest.mark.full)])
+def test_first_loss_can_be_that_of_guessing_at_any_width(width, logit_init, embedding_norm):
+    config = ModelConfig(width, 1, 8, 0, embedding_norm=embedding_norm, logit_init=logit_init)
+    model, (tokens, targets) = LanguageModel(config, 257), torch.randint(257, (2, 4, 64))
+    with torch.no_grad():
+        assert model.loss(tokens, targets) == pytest.approx(model.loss_of_guessing(), abs=0.25)
+
+
 def test_flops_count_the_keys_that_attention_sees():
     recurrent = dataclasses.replace(TRANSFORMER, mixers=["recurrence"])
     more = flops_per_token(build(config=TRANSFORMER), 10) - flops_per_token(
