@@ -1,18 +1,30 @@
 """wandb: online only for a user who is logged in, never a prompt, never fatal, never a hang."""
 
+import html
 import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base.errors import reason
 from ..base.terminal import warn
 from ..config.settings import WandbSettings
 from .tables import Table
 
+SAMPLE = "val/sample"
 QUIET = {"silent": True, "console": "off"}
 PATIENCE = {"init_timeout": 30, "finish_timeout": 60, "finish_timeout_raises": True}  # seconds
+
+
+class Sample(NamedTuple):
+    prompt: str
+    continuation: str
+
+    def as_html(self) -> str:
+        prompt, continuation = map(html.escape, self)
+        text = f'<pre style="white-space: pre-wrap"><b>{prompt}</b>{continuation}</pre>'
+        return f'<meta charset="utf-8">{text}'
 
 
 def resolved(settings: WandbSettings) -> dict[str, Any]:
@@ -94,6 +106,21 @@ class Tracker:
 
     def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
         self._attempt(lambda: self.run.log(metrics, step=step, commit=True))
+
+    @property
+    def is_recording(self) -> bool:
+        """wandb's own settings may have disabled it too."""
+        return self.active and not self.run.disabled
+
+    def add_sample(self, sample: Sample, step: int) -> None:
+        """It goes out with the metrics of `step`, which must follow."""
+        import wandb
+
+        def add() -> None:
+            page = wandb.Html(sample.as_html(), inject=False, data_is_not_path=True)
+            self.run.log({SAMPLE: page}, step=step, commit=False)
+
+        self._attempt(add)
 
     def log_table(self, name: str, table: Table) -> None:
         if self.active:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from lightning.fabric import Fabric
 
 from ..base import atomic, ownership
+from ..base.errors import reason
 from ..base.formats import VERSIONS, Record
-from ..base.terminal import say
+from ..base.terminal import say, warn
 from ..config.arguments import for_shell
 from ..data.loading import describe, note_doubts
 from ..data.mixture import corpora_of
@@ -19,6 +20,7 @@ from ..reporting.tracking import Tracker
 from ..tasks.mixing import MixedBatches, by_source
 from .job import Job
 from .provenance import metadata_of, require_unchanged, running_code, stored_summary
+from .samples import can_sample, sample_of
 from .state import TrainState
 
 
@@ -59,6 +61,7 @@ class RunLog(contextlib.ExitStack):
         wandb = replace(settings.wandb, mode="disabled") if self.kept else settings.wandb
         tracker = Tracker(wandb, self.folder.path, one_of_many=one_of_many, **run)
         self.tracker = self.enter_context(tracker)
+        self.takes_samples = not self.arm and can_sample(state)
         self.progress = self.enter_context(ProgressBar(step, last_step))
 
     def _rewind(self, step: int, changes: Record) -> None:
@@ -92,8 +95,18 @@ class RunLog(contextlib.ExitStack):
         if self.speaks:
             for row in rows:
                 atomic.append_json_lines(self.folder / "metrics.jsonl", [row])
+                if "val/loss" in row and self.takes_samples and self.tracker.is_recording:
+                    self._add_sample(row["step"])
                 self.tracker.log(row, row["step"])
             self.progress.show(self.state.step, rows)
+
+    def _add_sample(self, step: int) -> None:
+        """At a validation, for which the clock has stopped."""
+        try:
+            self.tracker.add_sample(sample_of(self.state), step)
+        except Exception as error:  # a plugin's layer may train and yet not decode
+            self.takes_samples = False
+            warn(f"going on without samples of text, which failed: {reason(error)}")
 
     def stopped(self) -> None:
         if self.speaks:

@@ -1,21 +1,35 @@
-"""The saved wandb workspace. Bars are grouped by `series`: workload, GPU and commit."""
+"""The saved wandb workspace: panels to watch a run by, and the history of ablations.
+
+Bars are grouped by `series`: workload, GPU and commit.
+"""
 
 import contextlib
 from typing import Any
 
 import wandb
-from wandb_workspaces.reports.v2 import BarPlot, Config, LinePlot
+from wandb_workspaces.reports.v2 import BarPlot, Config, LinePlot, MediaBrowser
 from wandb_workspaces.workspaces import Section, Workspace
 
+from ...reporting.tracking import SAMPLE
 from .publishing import METRICS
 
 VIEW = "nw-gatefuse-v"
+TRAINING = {  # by step
+    "Loss: sampled softmax, full softmax and validation": [
+        "train/sampled_loss",
+        "train/loss",
+        "val/loss",
+    ],
+    "Learning rate": ["train/lr"],
+    "Gradient norm": ["train/grad_norm"],
+    "Tokens a second": ["perf/tokens_per_second"],
+    "MFU": ["perf/mfu"],
+}
 LINES = {
     "Training loss": ("step", "train/loss"),
     "Training loss by wall time": ("perf/train_seconds", "train/loss"),
     "Training loss with a sampled softmax": ("step", "train/sampled_loss"),
     "Validation loss": ("step", "val/loss"),
-    "Tokens a second": ("step", "perf/tokens_per_second"),
 }
 
 
@@ -35,8 +49,11 @@ def build_workspace(entity: str, project: str) -> Workspace:
         metrics: list[Any] = [f"{prefix}/{name}" for name in names]
         bars.append(BarPlot(title=title, metrics=metrics, groupby=series))
     lines: list[Any] = [LinePlot(title=title, x=x, y=[y]) for title, (x, y) in LINES.items()]
+    training: list[Any] = [LinePlot(title=title, x="step", y=[*y]) for title, y in TRAINING.items()]
+    training.append(MediaBrowser(title="Samples of text", media_keys=[SAMPLE]))
     sections = [
+        Section(name="Training", panels=training, is_open=True),
         Section(name="By commit", panels=bars, is_open=True),
         Section(name="Loss overlay", panels=lines, is_open=True),
     ]
-    return Workspace(entity=entity, project=project, name="Fused against eager", sections=sections)
+    return Workspace(entity=entity, project=project, name="gatefuse", sections=sections)

@@ -67,7 +67,7 @@ def read(tokens, data=WEB, tokenizer=BYTES, cache="cache"):
     return load(data, tokenizer, Path(cache), needed={ONLY: tokens} if tokens else None)
 
 
-@pytest.mark.parametrize("split", ["content", "position"])
+@pytest.mark.parametrize("split", ["content", pytest.param("position", marks=pytest.mark.full)])
 def test_reading_further_appends_text_and_changes_nothing_else(split):
     data, bpe = replace(WEB, split=split), TokenizerSettings("bpe", 300)
     short, longer, whole = (read(tokens, data, bpe) for tokens in (500, 9000, None))

@@ -82,15 +82,19 @@ def test_only_the_arms_that_parity_needs_train_to_the_end():
     assert [count for count in steps.values() if count != 500] == [40] * 9
 
 
-def test_every_metric_that_a_panel_names_is_logged(results, small):
+def test_every_metric_that_a_panel_names_is_logged(results, small, monkeypatch):
+    monkeypatch.setattr("gatefuse.recipes.training.hardware.peak_flops", lambda *_: 1e12)
     publish(results, WandbSettings("offline"), Path())
     train(*small, "wandb.mode=offline", "train.sampled_classes=48", "run_dir=run")
     runs = wandb_runs(Path())
-    logged = {name for run in runs for row in run["history"] for name in row}
+    logged = {name.removesuffix(".path") for run in runs for row in run["history"] for name in row}
     named = set()
     for section in build_workspace("entity", "project").sections:
         for panel in section.panels:
-            named |= {*panel.metrics} if hasattr(panel, "metrics") else {panel.x, *panel.y}
+            if hasattr(panel, "media_keys"):
+                named |= {*panel.media_keys}
+            else:
+                named |= {*panel.metrics} if hasattr(panel, "metrics") else {panel.x, *panel.y}
     assert len(named) > 25
     assert {getattr(name, "name", name) for name in named} <= logged
     (summary,) = (run for run in runs if run["job_type"] == "summary")

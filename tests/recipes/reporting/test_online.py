@@ -103,4 +103,4 @@ def test_dashboard_is_one_view_however_often_it_is_saved(server):
     assert sum("upsertView" in query for query in server.requests) == 2
     # Both rest on private names of wandb-workspaces: `_internal_id`, and `_internal_name`.
     (view,) = server.views.values()
-    assert (view["name"], view["displayName"]) == ("nw-gatefuse-v", "Fused against eager")
+    assert (view["name"], view["displayName"]) == ("nw-gatefuse-v", "gatefuse")
