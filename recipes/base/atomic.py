@@ -72,12 +72,14 @@ def write_files(folder: Path, files: dict[str, bytes]) -> None:
     """A new folder appears whole. One that is there keeps whatever else has been put into it."""
     if folder.exists():
         for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             with replacing(folder / name) as draft:
                 draft.write_bytes(content)
         return
     with replacing(folder) as draft:
         draft.mkdir(parents=True)
         for name, content in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
 
 

@@ -30,6 +30,7 @@ from ..data.corpus import Corpus, Origin
 from ..data.loading import load
 from ..data.mixture import corpora_of
 from ..data.tokens.markers import CHAT
+from ..data.tokens.stored import tokenizer_files, tokenizer_from_json, tokenizer_in
 from ..data.tokens.tokenizer import Tokenizer
 from . import checkpoints
 from .run import RunFolder
@@ -72,7 +73,7 @@ class StoredModel:
             origins = [Origin(**each) for each in stored.get("origins", [])]
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged: {reason(error)}") from None
-        tokenizer = Tokenizer.from_file(path / "tokenizer.json")
+        tokenizer = tokenizer_in(path)
         return cls(path, config, architecture, tokenizer, seq_len, task, patches, origins=origins)
 
     @classmethod
@@ -88,7 +89,7 @@ class StoredModel:
             path,
             ModelConfig(**settings["model"]),
             settings["architecture"],
-            Tokenizer.from_json(stored["tokenizer"]),
+            tokenizer_from_json(stored["tokenizer"]),
             settings["train"]["seq_len"],
             TaskSpec.from_stored(stored),
             stored["patches"],
@@ -175,11 +176,9 @@ class StoredModel:
         weights = {name: w.to("cpu", copy=True).contiguous() for name, w in weights.items()}
         files = {
             "model.safetensors": save(weights, {"format": "pt"}),
-            "tokenizer.json": self.tokenizer.to_json().encode(),
+            **tokenizer_files(self.tokenizer, self.task.name == "chat"),
             "config.json": (json.dumps(config, indent=2) + "\n").encode(),
         }
-        if self.task.name == "chat":
-            files["chat_template.jinja"] = self.tokenizer.chat_template().encode()
         atomic.write_files(self.path, files)
 
     def _keys_for_transformers(self) -> Record:

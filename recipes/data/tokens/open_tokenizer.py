@@ -1,0 +1,113 @@
+"""An open model's tokenizer. transformers loads it, and its files are kept byte for byte."""
+
+import base64
+import importlib.util
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ...base import atomic
+from ...base.errors import UserError, reason
+from ...base.formats import Record
+from .tokenizer import Tokenizer
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+GENERATION = "generation_config.json"
+FILES = (  # as glob patterns
+    *VOCABULARIES,
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja", GENERATION),
+)
+# Of the model's config.json. transformers chooses the tokenizer's class by some of them.
+CONFIG_KEYS = ("model_type", "tokenizer_class", "vocab_size", "bos_token_id", "eos_token_id")
+
+
+class OpenTokenizer(Tokenizer):
+    """It gives a text the ids that transformers gives it.
+
+    `vocab_size` counts the rows of the model's embedding, which may have more than there are
+    tokens. `stop_ids` end a generated text.
+    """
+
+    def __init__(self, files: dict[str, bytes], config: Record) -> None:
+        self.files, self.config = files, config
+        self.in_transformers = loaded = _load_in_transformers(files, config)
+        self.model = loaded.backend_tokenizer
+        self.model.no_padding()
+        self.model.no_truncation()
+        self.is_bytes = False
+        self.vocab_size = max(config.get("vocab_size", 0), max(loaded.get_vocab().values()) + 1)
+        added = self.model.get_added_tokens_decoder()
+        self.special_ids = {token for token, each in added.items() if each.special}
+        self._spellings = {}
+
+        generation = json.loads(files[GENERATION]) if GENERATION in files else config
+        ends = [*_listed(loaded.eos_token_id), *_listed(generation.get("eos_token_id"))]
+        if not ends:
+            raise ValueError("it names no end-of-text token (eos_token)")
+        self.end_of_text = ends[0]
+        self.stop_ids = set(ends)
+
+        # Only the tokenizer can say whether a text gets its BOS: many have one, and add none.
+        sample = self.model.encode("a")
+        added_before = sample.sequence_ids.index(0) if 0 in sample.sequence_ids else 0
+        if added_before > 1:
+            raise ValueError(
+                f"it starts a text with {added_before} tokens, and we take one or none"
+            )
+        self.adds_start = added_before == 1
+        starts = [*sample.ids[:added_before], *_listed(generation.get("bos_token_id")), ends[0]]
+        self.start: int = starts[0]  # if no text gets it, it still stands for an empty one
+
+    @classmethod
+    def load(cls, folder: Path, config_file: str = "config.json") -> "OpenTokenizer":
+        """From a folder as transformers saves a model."""
+        try:
+            given = json.loads((folder / config_file).read_bytes())
+            config = {key: given[key] for key in CONFIG_KEYS if given.get(key) is not None}
+            return cls(_read(folder), config)
+        except UserError:
+            raise
+        except Exception as error:  # neither library raises anything narrower
+            raise UserError(f"cannot read the tokenizer in {folder}: {reason(error)}") from None
+
+    def save(self, folder: Path) -> None:
+        """Writes the files that were loaded, `generation_config.json` among them."""
+        atomic.write_files(folder, self.files)
+
+    def to_json(self) -> str:
+        files = {name: base64.b64encode(content).decode() for name, content in self.files.items()}
+        return json.dumps({"open_model": self.config, "files": files}, sort_keys=True)
+
+    @classmethod
+    def from_json(cls, text: str) -> "OpenTokenizer":
+        stored = json.loads(text)
+        files = {name: base64.b64decode(content) for name, content in stored["files"].items()}
+        return cls(files, stored["open_model"])
+
+
+def _read(folder: Path) -> dict[str, bytes]:
+    paths = [path for pattern in FILES for path in sorted(folder.glob(pattern))]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _load_in_transformers(files: dict[str, bytes], config: Record) -> Any:
+    if not importlib.util.find_spec("transformers"):
+        raise UserError("an open model's tokenizer needs transformers: pip install transformers")
+    if files.keys().isdisjoint(VOCABULARIES):
+        raise ValueError("it has no tokenizer.json")
+    for name in files:  # a checkpoint names them, and they become paths
+        if not any(Path("/", name).match(f"/{pattern}") for pattern in FILES) or name[0] == "/":
+            raise UserError(f"{name!r} is not one of a tokenizer's files")
+    import transformers
+
+    with tempfile.TemporaryDirectory() as folder:
+        atomic.write_files(Path(folder), files | {"config.json": json.dumps(config).encode()})
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
