@@ -512,10 +512,11 @@ def fp8_norm(
     residual: Tensor | None,
     weight: Tensor,
     site: Tensor,
+    eps: float = 1e-6,
     norm: Callable[..., tuple[Tensor, Tensor]] = add_rms_norm,
 ) -> tuple[Tensor, Tensor]:
     """The norm before an fp8 layer. A fused form casts its result, at `site`."""
-    return norm(x, residual, weight)
+    return norm(x, residual, weight, eps)
 
 
 def fp8_recurrence(

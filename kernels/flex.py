@@ -56,9 +56,12 @@ def block_mask(near: Tensor, far: Tensor, chosen: Predicate | None = None) -> Bl
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, tiles: dict[str, Any], scale: float | None
 ) -> Tensor:
-    """Over `[B, T, heads, dim]`. It is fast only inside `torch.compile`."""
+    """Over `[B, T, heads, dim]`. `k` and `v` may have fewer heads. It needs `torch.compile`."""
     hopper = not torch.version.hip and torch.cuda.get_device_capability(q.device)[0] == 9
     options: Any = tiles if hopper and q.shape[3] == 64 else None
     q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-    y: Any = flex_attention(q, k, v, block_mask=mask, scale=scale, kernel_options=options)
+    is_grouped = q.shape[1] != k.shape[1]
+    y: Any = flex_attention(
+        q, k, v, block_mask=mask, scale=scale, enable_gqa=is_grouped, kernel_options=options
+    )
     return y.transpose(1, 2)

@@ -56,7 +56,7 @@ class Block(nn.Module):
         self.pairs: list[Pair] = []
         for name, layer in layers_of_block(config, index, vocab_size, ops).items():
             pair = Pair(f"{name}_norm", name, name != "mlp", takes_context(layer))
-            self.add_module(pair.norm, AddRMSNorm(config.width, ops=ops))
+            self.add_module(pair.norm, AddRMSNorm(config.width, ops=ops, eps=config.norm_eps))
             self.add_module(pair.layer, layer)
             self.pairs.append(pair)
 

@@ -17,13 +17,14 @@ from .roles import record_roles, set_role
 class Classifier(LanguageModel):
     """Takes packed sequences. A document's target stands at its last token, and -100 elsewhere.
 
-    It has no copy pointer, whatever `config` says.
+    It has no copy pointer and no untied `lm_head`, whatever `config` says.
     """
 
     def __init__(
         self, config: ModelConfig, vocab_size: int, classes: int, *, ops: Ops | None = None
     ) -> None:
         super().__init__(replace(config, pointer_reach=0), vocab_size, ops=ops)
+        self.lm_head = None
         self.head = linear(config.width, classes)
         set_role(self.head.weight, "head")  # type: ignore[arg-type]
         record_roles(self.head)

@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from .rope import check_scaling
+
+LLAMA_MIXERS = ("llama", "llama_window")
 LARGEST_HEAD = 256
 MINIMUM = {
     "width": 1,
@@ -20,6 +23,9 @@ MINIMUM = {
     "attention_window": 1,
     "attention_scale": 0,
     "pointer_reach": 0,
+    "query_heads": 0,
+    "kv_heads": 0,
+    "norm_eps": 0,
 }
 
 
@@ -39,8 +45,8 @@ class ModelConfig:
     residual_in_fp32: bool = False  # also under bf16 autocast, which is slower
     mixers: list[str] = field(default_factory=lambda: ["recurrence"])  # repeated over the blocks
     mixer_options: dict[str, Any] = field(default_factory=dict)  # NAME.KEY, for a plugin's mixer
-    attention_window: int = 256  # tokens that the mixer `window` sees
-    attention_scale: float = 1.0  # multiplies the scores of `attention` and `window`
+    attention_window: int = 256  # tokens that the mixers `window` and `llama_window` see
+    attention_scale: float = 1.0  # multiplies the scores of `attention`, `window` and `llama`
     pooled_kind: str = "index"  # index: the heads choose tokens by chunk means; means: read those
     pooled_local: int = 256  # index: the last tokens, which a query always reads
     pooled_top: int = 4  # index: the chunks that a query chooses
@@ -57,6 +63,16 @@ class ModelConfig:
     # in tokens, of the recurrence's fastest and slowest channel at the start of training
     time_constants: list[float] = field(default_factory=lambda: [1.3, 32.0])
     state_shift: bool = True  # the recurrence's output takes in a share of the state before a token
+    query_heads: int = 0  # llama: by default as many as fill the width
+    kv_heads: int = 0  # llama: heads of keys and values, for grouped queries; by default as many
+    rope_theta: float = 10000.0  # llama: the base of RoPE's periods
+    # llama: rope_type (linear, llama3 or yarn) and its keys, as in transformers
+    rope_scaling: dict[str, Any] = field(default_factory=dict)
+    qkv_bias: bool = False  # llama: biases on the queries, keys and values, as in Qwen2
+    out_bias: bool = False  # llama: a bias on the attention's output
+    qk_norm: bool = False  # llama: an RMS norm on each head's query and key, as in Qwen3
+    norm_eps: float = 1e-6  # of the RMS norms that have a gain
+    tied_head: bool = True  # the embedding also serves as the language model's head
 
     def __post_init__(self) -> None:
         for name, least in MINIMUM.items():
@@ -75,6 +91,12 @@ class ModelConfig:
         _check_layers("mixer", self.mixers, self.mixer_options)
         _check_layers("mlp", self.mlps, self.mlp_options)
         self._check_heads()
+        self._check_llama()
+
+    def head_counts(self) -> tuple[int, int]:
+        """The mixer `llama`'s heads of queries, and its heads of keys and values."""
+        queries = self.query_heads or self.width // self.pooled_head_dim
+        return queries, self.kv_heads or queries
 
     def pooled_blocks(self) -> list[int]:
         """The blocks with pooled heads, counted from 1."""
@@ -96,15 +118,25 @@ class ModelConfig:
     def _check_heads(self) -> None:
         head_dim = self.pooled_head_dim
         has_rope = "attention" in self.mixers or "window" in self.mixers
+        has_llama = any(name in LLAMA_MIXERS for name in self.mixers)
+        fills_width = self.pooled_every or has_rope or (has_llama and not self.query_heads)
         if head_dim > LARGEST_HEAD:
             wanted = f"be at most {LARGEST_HEAD}"
-        elif (self.pooled_every or has_rope) and self.width % head_dim:
+        elif fills_width and self.width % head_dim:
             wanted = f"divide model.width ({self.width})"
-        elif has_rope and head_dim % 2:
+        elif (has_rope or has_llama) and head_dim % 2:
             wanted = "be even, for RoPE"
         else:
             return
         raise ValueError(f"model.pooled_head_dim must {wanted}, got {head_dim}")
+
+    def _check_llama(self) -> None:
+        queries, shared = self.head_counts()
+        if self.kv_heads and queries % shared:
+            raise ValueError(f"model.kv_heads must divide the {queries} query heads, got {shared}")
+        if not 1 < self.rope_theta < math.inf:
+            raise ValueError(f"model.rope_theta must be above 1, got {self.rope_theta}")
+        check_scaling(self.rope_scaling)
 
 
 def _check_layers(kind: str, names: list[str], options: dict[str, Any]) -> None:

@@ -15,7 +15,6 @@ from .precision import autocast
 from .states import State, map_tensors, tensors_of
 
 KEPT_GRAPHS = 4  # each holds a state, and a pool of memory
-HEAD = "embedding.weight"
 
 Step = Callable[[Tensor], Tensor]  # from the next tokens `[B, 1]` to the logits after them
 
@@ -39,6 +38,7 @@ class DecodingGraphs:
         self.idle: dict[Any, tuple[Step, State]] = {}  # by the state's shapes, the oldest first
         self.copies: dict[str, Tensor] = {}
         self.addresses: list[int] = []
+        self.head = "embedding.weight" if model.config.tied_head else "lm_head.weight"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.model, self.end_of_text, self.dtype)  # a graph cannot be copied
@@ -62,9 +62,9 @@ class DecodingGraphs:
             is_read = name.startswith(("blocks.", "pointer."))
             if is_read and type(module) is nn.Linear and f"{name}.weight" in weights:
                 buffers[f"{name}.weight"] = torch.empty_like(module.weight, dtype=self.dtype)
-        classes, width = weights[HEAD].shape
+        classes, width = weights[self.head].shape
         padded = classes + -classes % CLASS_MULTIPLE
-        return buffers | {HEAD: weights[HEAD].new_zeros(padded, width, dtype=self.dtype)}
+        return buffers | {self.head: weights[self.head].new_zeros(padded, width, dtype=self.dtype)}
 
     def can_capture(self, state: State, tokens: Tensor) -> bool:
         """Not if a step waits for the GPU or grows its state, which only a trial step shows."""
@@ -103,7 +103,7 @@ class DecodingGraphs:
     def _forward(self) -> Callable[[Tensor, State], Prediction]:
         """It does not hold `self`, so a dropped model frees its graphs at once."""
         model, end_of_text, dtype = _Predicting(self.model), self.end_of_text, self.dtype
-        matrices = {f"model.{name}": copy for name, copy in self.copies.items() if name != HEAD}
+        matrices = {f"model.{name}": w for name, w in self.copies.items() if name != self.head}
 
         def forward(tokens: Tensor, state: State) -> Prediction:
             with autocast(tokens.device, dtype):
@@ -113,7 +113,7 @@ class DecodingGraphs:
 
     def _new(self, like: State) -> tuple[Step, State]:
         state = map_tensors(torch.clone, like)
-        model, forward, head = self.model, self._forward(), self.copies.get(HEAD)
+        model, forward, head = self.model, self._forward(), self.copies.get(self.head)
 
         def step(tokens: Tensor) -> Tensor:
             prediction = forward(tokens, state)

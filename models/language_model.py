@@ -1,4 +1,4 @@
-"""The language model: the trunk, with its embedding as the head, and the copy pointer."""
+"""The language model: the trunk, a head that by default is its embedding, and the copy pointer."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,8 +11,10 @@ from ..kernels import Ops, select
 from ..kernels.tokens import count_valid
 from .config import ModelConfig
 from .fp8 import Sites
+from .layers import linear
 from .pointer import Candidates, Pointer, PointerSums, StepCandidates, ids_of
 from .promises import is_traceable, traceable
+from .roles import record_roles, set_role
 from .states import State
 from .trunk import Trunk
 
@@ -90,6 +92,21 @@ class LanguageModel(Trunk):
         self.add_trunk(config, vocab_size, ops or select())
         self.pointer = Pointer(config, self.ops) if config.pointer_reach else None
         self.cross_entropy = CrossEntropy(self.ops)
+        self.lm_head: nn.Linear | None = None
+        if not config.tied_head:
+            self.lm_head = linear(config.width, vocab_size)
+            vars(self.lm_head)["fp8"] = False  # its matmul is that of `cross_entropy`
+            set_role(self.lm_head.weight, "head")  # type: ignore[arg-type]
+            record_roles(self.lm_head)
+
+    @property
+    def vocabulary_weight(self) -> Tensor:
+        """`[vocabulary, width]`: what turns hidden states into logits."""
+        if self.config.tied_head:
+            return self.embedding.weight
+        if self.lm_head is None:
+            raise ValueError("this model has a task's head in place of the one that writes text")
+        return self.lm_head.weight
 
     def forward(
         self, tokens: Tensor, resets: Tensor | None = None, state: State | None = None
@@ -127,7 +144,7 @@ class LanguageModel(Trunk):
 
     def logits_of(self, prediction: Prediction, positions: Tensor | None = None) -> Tensor:
         """`[B, K, vocabulary]` at `positions` `[B, K]` of the piece, or at all of them."""
-        hidden, weight = prediction.hidden, self.embedding.weight
+        hidden, weight = prediction.hidden, self.vocabulary_weight
         if positions is not None:
             hidden = hidden.take_along_dim(positions[..., None], dim=1)
         return prediction.mixed(F.linear(hidden.to(weight.dtype), weight), positions)
@@ -143,7 +160,7 @@ class LanguageModel(Trunk):
         candidates = prediction.candidates
         assert not isinstance(candidates, StepCandidates)
         sums = None if candidates is None else candidates.sums(targets)
-        return self.cross_entropy(prediction.hidden, self.embedding.weight, targets, "none", sums)
+        return self.cross_entropy(prediction.hidden, self.vocabulary_weight, targets, "none", sums)
 
     def initial_state(self, batch: int) -> State:
         state = super().initial_state(batch)
@@ -160,7 +177,7 @@ class LanguageModel(Trunk):
         return [*super().state_for_steps(state[:-1], steps), (ring,)]
 
     def task_loss(self, hidden: Tensor, batch: Batch, reduction: str) -> Tensor:
-        weight, targets = self.embedding.weight, batch.targets
+        weight, targets = self.vocabulary_weight, batch.targets
         sums = None
         if self.pointer is not None and not batch.tokens.is_floating_point():
             sums = self.pointer.sums(hidden, batch.tokens, targets, batch.resets)
@@ -210,7 +227,7 @@ class LanguageModel(Trunk):
         """Of a token's forward and backward pass, which scores so many `classes`, or else all."""
         scored = (classes or self.embedding.num_embeddings) * self.config.width
         of_pointer = 0 if self.pointer is None else self.pointer.flops(seq_len)
-        return (6 if self.embedding.weight.requires_grad else 2) * scored + of_pointer
+        return (6 if self.vocabulary_weight.requires_grad else 2) * scored + of_pointer
 
     def compile_layers(self) -> None:
         """Apply `torch.compile` to each layer and to the loss, in place.

@@ -21,11 +21,15 @@ def output_std(config: ModelConfig) -> float:
     return INIT_STD / math.sqrt(2 * config.layers)
 
 
-def linear(inputs: int, outputs: int, std: float = INIT_STD, *, parts: int = 1) -> nn.Linear:
+def linear(
+    inputs: int, outputs: int, std: float = INIT_STD, *, parts: int = 1, bias: bool = False
+) -> nn.Linear:
     """`parts` projections of `outputs` each, packed into one. Muon treats each on its own."""
-    layer: Any = nn.Linear(inputs, parts * outputs, bias=False)
+    layer: Any = nn.Linear(inputs, parts * outputs, bias=bias)
     layer.packed_parts = parts
     nn.init.normal_(layer.weight, std=std)
+    if bias:
+        nn.init.zeros_(layer.bias)
     return layer
 
 
@@ -68,9 +72,10 @@ def fp8_sites(layer: nn.Module) -> Sites | None:
 class AddRMSNorm(nn.Module):
     """Adds a layer's output to the residual stream, and norms the sum for the next layer."""
 
-    def __init__(self, width: int, *, ops: Ops | None = None) -> None:
+    def __init__(self, width: int, *, ops: Ops | None = None, eps: float = 1e-6) -> None:
         super().__init__()
         self.ops = ops or select()
+        self.eps = eps
         self.weight = nn.Parameter(torch.ones(width))
 
     @traceable
@@ -79,8 +84,8 @@ class AddRMSNorm(nn.Module):
     ) -> tuple[Any, Tensor]:
         """With `fp8_site`, the normed result may be cast already, and fit only for `Fp8Linear`."""
         if fp8_site is not None:
-            return self.ops.fp8_norm(x, residual, self.weight, fp8_site)
-        return self.ops.add_rms_norm(x, residual, self.weight)
+            return self.ops.fp8_norm(x, residual, self.weight, fp8_site, self.eps)
+        return self.ops.add_rms_norm(x, residual, self.weight, self.eps)
 
 
 class SwiGLUMLP(nn.Module):

@@ -15,6 +15,7 @@ from ..kernels.registry import Registry
 from .config import ModelConfig
 from .layers import SwiGLUMLP
 from .mixers.attention import Attention
+from .mixers.llama import LlamaAttention
 from .mixers.recurrence import Recurrence
 
 Factory = Callable[..., nn.Module]
@@ -26,6 +27,8 @@ MIXERS = Registry[Factory](
         "recurrence": Recurrence.from_config,
         "attention": Attention.over_the_document,
         "window": Attention.over_a_window,
+        "llama": LlamaAttention.over_the_document,
+        "llama_window": LlamaAttention.over_a_window,
     },
 )
 MLPS = Registry[Factory]("MLP", {"swiglu": SwiGLUMLP.from_config})

@@ -66,7 +66,7 @@ class Trunk(nn.Module):
             Block(sizes, index, vocab_size, ops) for index in range(sizes.layers)
         )
         self.dropout = nn.Dropout(sizes.dropout)
-        self.norm = AddRMSNorm(sizes.width, ops=ops)
+        self.norm = AddRMSNorm(sizes.width, ops=ops, eps=sizes.norm_eps)
         self.activation_checkpointing = False  # keep only each block's inputs, and run it twice
         if sizes.logit_init == "signed":  # the terms of a token's own logit then cancel
             nn.init.constant_(self.norm.weight[1::2], -1)

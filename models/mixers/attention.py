@@ -40,22 +40,34 @@ class Attention(Heads):
             return self.attend_in_blocks(q, k, v, document_starts(resets))
         # The window is a tensor, so that one compilation serves every layer.
         window = resets.new_full((), self.window or q.shape[1], dtype=torch.int32)
-        attend = _attend if torch.compiler.is_compiling() else _compiled_attend()
+        attend = attend_with_flex if torch.compiler.is_compiling() else _compiled_attend()
         return attend(q, k, v, resets, window, self.scale)
 
     def attend_last(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
-        key = torch.arange(k.shape[1], device=q.device)
-        queries = slice(-q.shape[1], None)
-        age = key[queries, None] - key
-        visible = (
-            (age >= 0) & (age < (self.window or len(key))) & (key >= doc_start[:, queries, None])
-        )
-        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
-        y = F.scaled_dot_product_attention(q, k, v, visible[:, None], scale=self.scale)
+        return attend_with_mask(q, k, v, doc_start, self.window, self.scale)
+
+
+def attend_with_mask(
+    q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor, window: int | None, scale: float
+) -> Tensor:
+    """`attend_last` by SDPA. Neighbouring heads of `q` may share one of `k` and `v`."""
+    key = torch.arange(k.shape[1], device=q.device)
+    queries = slice(-q.shape[1], None)
+    age = key[queries, None] - key
+    visible = (age >= 0) & (age < (window or len(key))) & (key >= doc_start[:, queries, None])
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    if q.shape[1] == k.shape[1]:
+        y = F.scaled_dot_product_attention(q, k, v, visible[:, None], scale=scale)
         return y.transpose(1, 2)
+    # A group's heads go in as more queries of one head, so no key or value is copied.
+    group = q.shape[1] // k.shape[1]
+    stacked = q.unflatten(1, (-1, group)).flatten(2, 3)
+    mask = visible.repeat(1, group, 1)[:, None]
+    y = F.scaled_dot_product_attention(stacked, k, v, mask, scale=scale)
+    return y.unflatten(2, (group, -1)).flatten(1, 2).transpose(1, 2)
 
 
-def _attend(
+def attend_with_flex(
     q: Tensor, k: Tensor, v: Tensor, resets: Tensor, window: Tensor, scale: float
 ) -> Tensor:
     time = torch.arange(q.shape[1], device=q.device)
@@ -66,4 +78,4 @@ def _attend(
 @functools.cache
 def _compiled_attend() -> Callable[..., Tensor]:
     """Made on first use, since `torch.compile` takes seconds to import."""
-    return torch.compile(_attend, dynamic=False)
+    return torch.compile(attend_with_flex, dynamic=False)

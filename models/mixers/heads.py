@@ -22,7 +22,7 @@ class KVCache(NamedTuple):
     """It grows with the text, up to the tokens that the heads can reach."""
 
     position: Tensor  # [B], tokens of the current document so far
-    last_key: Tensor  # [B, heads, dim], before the shift
+    last_key: Any  # [B, heads, dim], before the shift; None for heads that have no shift
     keys: Tensor  # [B, cached, heads, dim], like values; the newest last
     values: Tensor
 
@@ -31,30 +31,22 @@ class StaticKVCache(KVCache):
     """It keeps its size, as a CUDA graph needs: each new token pushes the oldest entry out."""
 
 
-class Heads(nn.Module):
-    rope = False
+class CachedHeads(nn.Module):
+    """Causal attention of any kind, on a whole sequence or from a KV cache."""
 
-    def __init__(self, config: ModelConfig, ops: Ops, reach: int | None) -> None:
+    def __init__(self, reach: int | None) -> None:
         """`reach` is the most tokens before its own that a query may read; None for all."""
         super().__init__()
-        self.ops = ops
         self.reach = reach
-        self.width = config.width
-        self.head_dim = config.pooled_head_dim
-        self.project = linear(config.width, config.width, parts=3)  # q, k and v
-        self.out = linear(config.width, config.width, output_std(config))
-        self.key_shift = nn.Parameter(torch.full((config.width,), 0.5))
-        initialised(self, config, output=self.out)
 
     def most_keys(self, seq_len: int) -> int:
         """That one query reads."""
         raise NotImplementedError
 
-    def flops(self, seq_len: int) -> float:
-        """Attention counts the keys that a causal query sees in a sequence of one document."""
+    def mean_keys(self, seq_len: int) -> float:
+        """That a causal query sees, in a sequence of one document."""
         most = min(self.most_keys(seq_len), seq_len)
-        mean_keys = most - most * (most - 1) / (2 * seq_len)
-        return 6 * (4 * self.width**2 + 2 * self.width * mean_keys)
+        return most - most * (most - 1) / (2 * seq_len)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, resets: Tensor) -> Tensor:
         """Over whole sequences `[B, T, heads, dim]`."""
@@ -64,28 +56,15 @@ class Heads(nn.Module):
         """`q` is of the last tokens of `k`. `doc_start` is of every key, and may be negative."""
         raise NotImplementedError
 
-    @traceable
-    @only_projects("project")
-    def forward(
-        self, x: Tensor, resets: Tensor | None = None, state: KVCache | None = None
-    ) -> tuple[Tensor, KVCache | None]:
-        packed = self.project(x).unflatten(2, (3, -1, self.head_dim))
-        if resets is None:
-            resets = packed.new_zeros(packed.shape[:2], dtype=torch.bool)
-        if state is None:
-            y = self.attend(*self.ops.qk_norm(packed, self.key_shift, resets, self.rope), resets)
-        else:
-            y, state = self._extend(packed, resets, state)
-        return self.out(y.flatten(2)), state
+    def prefill_state(self, batch: int) -> KVCache:
+        raise NotImplementedError
 
-    def _extend(self, packed: Tensor, resets: Tensor, cache: KVCache) -> tuple[Tensor, KVCache]:
-        length, cached = packed.shape[1], cache.keys.shape[1]
-        time = torch.arange(length, device=packed.device)
+    def attend_with_cache(
+        self, q: Tensor, k: Tensor, v: Tensor, resets: Tensor, starts: Tensor, cache: KVCache
+    ) -> tuple[Tensor, KVCache]:
+        """Of the tokens after those in `cache`. `starts` are their `document_starts`."""
+        length, cached = q.shape[1], cache.keys.shape[1]
         before = cache.position[:, None]
-        starts = document_starts(resets, before)
-        q, k, v = eager.qk_norm(
-            packed, self.key_shift, resets, self.rope, time - starts, cache.last_key
-        )
         if cached:
             k, v = torch.cat([cache.keys.to(k), k], 1), torch.cat([cache.values.to(v), v], 1)
             doc_start = cached + torch.cat([-before.expand(-1, cached), starts], 1)
@@ -94,7 +73,7 @@ class Heads(nn.Module):
             y = self.attend(q, k, v, resets)
         kept = cached if isinstance(cache, StaticKVCache) else self._within_reach(cached + length)
         k, v = k[:, cached + length - kept :], v[:, cached + length - kept :]
-        return y, type(cache)(length - starts[:, -1], packed[:, -1, 1], k, v)
+        return y, type(cache)(length - starts[:, -1], cache.last_key, k, v)
 
     def attend_in_blocks(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
         """`attend_last` on blocks of queries, each with only the keys that it reaches."""
@@ -112,13 +91,6 @@ class Heads(nn.Module):
     def _within_reach(self, tokens: int) -> int:
         return tokens if self.reach is None else min(tokens, self.reach)
 
-    def prefill_state(self, batch: int) -> KVCache:
-        heads = self.width // self.head_dim
-        position = zeros_beside(self.key_shift, batch, dtype=torch.int64)
-        last_key = zeros_beside(self.key_shift, batch, heads, self.head_dim)
-        empty = zeros_beside(self.key_shift, batch, 0, heads, self.head_dim)
-        return KVCache(position, last_key, empty, empty)
-
     def with_room(self, cache: KVCache, tokens: int) -> StaticKVCache:
         """`cache` at a fixed size, at which so many more tokens push out nothing of use."""
         cached = cache.keys.shape[1]
@@ -133,6 +105,55 @@ class Heads(nn.Module):
     def initial_state(self, batch: int) -> KVCache:
         cache = self.prefill_state(batch)
         return cache if self.reach is None else self.with_room(cache, self.reach)
+
+
+class Heads(CachedHeads):
+    """With the key shift and the QK norm, and as wide as the model."""
+
+    rope = False
+
+    def __init__(self, config: ModelConfig, ops: Ops, reach: int | None) -> None:
+        super().__init__(reach)
+        self.ops = ops
+        self.width = config.width
+        self.head_dim = config.pooled_head_dim
+        self.project = linear(config.width, config.width, parts=3)  # q, k and v
+        self.out = linear(config.width, config.width, output_std(config))
+        self.key_shift = nn.Parameter(torch.full((config.width,), 0.5))
+        initialised(self, config, output=self.out)
+
+    def flops(self, seq_len: int) -> float:
+        return 6 * (4 * self.width**2 + 2 * self.width * self.mean_keys(seq_len))
+
+    @traceable
+    @only_projects("project")
+    def forward(
+        self, x: Tensor, resets: Tensor | None = None, state: KVCache | None = None
+    ) -> tuple[Tensor, KVCache | None]:
+        packed = self.project(x).unflatten(2, (3, -1, self.head_dim))
+        if resets is None:
+            resets = packed.new_zeros(packed.shape[:2], dtype=torch.bool)
+        if state is None:
+            y = self.attend(*self.ops.qk_norm(packed, self.key_shift, resets, self.rope), resets)
+        else:
+            y, state = self._extend(packed, resets, state)
+        return self.out(y.flatten(2)), state
+
+    def _extend(self, packed: Tensor, resets: Tensor, cache: KVCache) -> tuple[Tensor, KVCache]:
+        time = torch.arange(packed.shape[1], device=packed.device)
+        starts = document_starts(resets, cache.position[:, None])
+        q, k, v = eager.qk_norm(
+            packed, self.key_shift, resets, self.rope, time - starts, cache.last_key
+        )
+        y, cache = self.attend_with_cache(q, k, v, resets, starts, cache)
+        return y, cache._replace(last_key=packed[:, -1, 1])
+
+    def prefill_state(self, batch: int) -> KVCache:
+        heads = self.width // self.head_dim
+        position = zeros_beside(self.key_shift, batch, dtype=torch.int64)
+        last_key = zeros_beside(self.key_shift, batch, heads, self.head_dim)
+        empty = zeros_beside(self.key_shift, batch, 0, heads, self.head_dim)
+        return KVCache(position, last_key, empty, empty)
 
 
 def document_starts(resets: Tensor, before: Tensor | int = 0) -> Tensor:

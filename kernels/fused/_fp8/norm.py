@@ -28,7 +28,6 @@ from .cast import empty_operand
 
 BLOCK_M = 256 if INTERPRETED else 32
 MAX_ROW_BYTES = 4096  # of the residual stream; more would not fit in registers
-EPS = 1e-6
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -85,7 +84,7 @@ def _outputs(x: Tensor, residual: Tensor | None, *_: Any) -> tuple[Tensor, Tenso
 
 @mutating_op("site")
 def _fp8_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, site: Tensor
+    x: Tensor, residual: Tensor | None, weight: Tensor, site: Tensor, eps: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     summed, by_rows, by_columns, unit = _outputs(x, residual)
     block_n = 256 if 512 < x.shape[-1] <= 1024 else 128  # wider rows need the registers of 8 warps
@@ -105,7 +104,7 @@ def _fp8_norm(
         padded_rows=len(by_rows),
         WIDTH=x.shape[-1],
         PADDED_WIDTH=len(by_columns),
-        EPS=EPS,
+        EPS=eps,
         BLOCK_M=BLOCK_M,
         BLOCK_N=block_n,
         num_warps=block_n // 16,
@@ -119,11 +118,11 @@ _fp8_norm.register_fake(_outputs)
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, site: Tensor
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, site: Tensor, eps: float
     ) -> tuple[Tensor, ...]:
-        summed, *operand = _fp8_norm(x, residual, weight, site)
+        summed, *operand = _fp8_norm(x, residual, weight, site, eps)
         node = x.new_empty((), dtype=contract.autocast_dtype(x)).expand(x.shape)
-        _rms_norm.setup_context(ctx, (x, residual, weight, EPS, None), (node, summed))
+        _rms_norm.setup_context(ctx, (x, residual, weight, eps, None), (node, summed))
         if residual is None:
             ctx.mark_non_differentiable(*operand, summed)
         else:
@@ -133,13 +132,13 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_normed: Tensor, d_summed: Tensor, *d_operand: Any) -> tuple[Any, ...]:
         d_x, d_residual, d_weight, _, _ = _rms_norm.backward(ctx, d_normed, d_summed)
-        return d_x, d_residual, d_weight, None
+        return d_x, d_residual, d_weight, None, None
 
 
 def fp8_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, site: Tensor
+    x: Tensor, residual: Tensor | None, weight: Tensor, site: Tensor, eps: float = 1e-6
 ) -> tuple[Tensor | Written, Tensor]:
     if x.shape[-1] * contract.promoted(x, residual).itemsize > MAX_ROW_BYTES:
-        return _rms_norm.add_rms_norm(x, residual, weight)
-    node, summed, *operand = _Norm.apply(x, residual, weight, site)
+        return _rms_norm.add_rms_norm(x, residual, weight, eps)
+    node, summed, *operand = _Norm.apply(x, residual, weight, site, eps)
     return Written(node, Operand(*operand)), x if residual is None else summed
