@@ -19,5 +19,6 @@ def run(settings: Settings) -> Record:
     from .inference.loading import load_for  # only now, so that a mistake is reported at once
 
     result = export(stored, load_for(settings, stored).model, folder)
-    say(f"The export is in {folder}. transformers loads it with trust_remote_code=True")
+    how = "with trust_remote_code=True" if result["remote_code"] else "as one of its own classes"
+    say(f"The export is in {folder}. transformers loads it {how}")
     return result

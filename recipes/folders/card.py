@@ -30,6 +30,9 @@ SCORES = {
     "val_rmse": "RMSE",
     "val_spearman": "Spearman",
 }
+OWN_CODE = (
+    "This folder holds the model's code, and needs only torch and transformers 5.17 or later."
+)
 CARD = """\
 ---
 library_name: transformers
@@ -40,18 +43,19 @@ tags:
 
 # A gatefuse {kind}
 
-This folder holds the model's code, and needs only torch and transformers 5.17 or later.
+{needs}
 
 ```python
 from transformers import pipeline
 
-model = pipeline("{task}", "path/to/this/folder", trust_remote_code=True)
+model = pipeline("{task}", "path/to/this/folder"{trust})
 print(model({text}, {options}))
 ```
 """
 
 
-def model_card(stored: StoredModel, parameters: int) -> str:
+def model_card(stored: StoredModel, parameters: int, standard_class: str | None = None) -> str:
+    """`standard_class` is that of transformers, if the export needs no code of ours."""
     settings, results = _records(stored)
     sizes, task = stored.config, stored.task
     model = {
@@ -75,10 +79,14 @@ def model_card(stored: StoredModel, parameters: int) -> str:
     }
     scores = {title: results.get(key) for key, title in SCORES.items()}
     tables = [_table("Model", model), _table("Training", training), _table("Validation", scores)]
-    return "\n".join([_opening(stored), *(table.markdown() for table in tables)])
+    return "\n".join([_opening(stored, standard_class), *(table.markdown() for table in tables)])
 
 
-def _opening(stored: StoredModel) -> str:
+def _opening(stored: StoredModel, standard_class: str | None) -> str:
+    if standard_class:
+        loading = {"needs": f"It is a `{standard_class}`, and needs no remote code.", "trust": ""}
+    else:
+        loading = {"needs": OWN_CODE, "trust": ", trust_remote_code=True"}
     text = '"Once upon a time"'
     if stored.task.has_head:
         return CARD.format(
@@ -86,6 +94,7 @@ def _opening(stored: StoredModel) -> str:
             task="text-classification",
             text=f'{{"text": {text}, "text_pair": "Long ago"}}' if stored.task.pairs else text,
             options=f"truncation=True, max_length={stored.seq_len}",
+            **loading,
         )
     chats = stored.task.name == "chat"
     return CARD.format(
@@ -93,6 +102,7 @@ def _opening(stored: StoredModel) -> str:
         task="text-generation",
         text='[{"role": "user", "content": "Hello"}]' if chats else text,
         options="max_new_tokens=32",
+        **loading,
     )
 
 

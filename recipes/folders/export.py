@@ -1,4 +1,7 @@
-"""An export: a model folder that also holds its code and a model card, for transformers alone.
+"""An export: a folder for transformers alone, with a model card.
+
+A model that one of transformers' own classes can hold is written as that. Any other is a model
+folder that also holds its code.
 
 `export.json` lists each file with its hash. That is how a later export knows that it may replace
 the folder.
@@ -16,6 +19,7 @@ from ...models.registry import choices_of
 from ..base import atomic
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, Record, read_json, sha256_of
+from . import open_config, open_export
 from .card import model_card
 from .model import StoredModel
 from .remote_code import flat_name, flat_sources
@@ -52,12 +56,13 @@ def check_export(stored: StoredModel, folder: Path) -> None:
     try:
         if folder.resolve() in (Path.cwd(), stored.path.resolve()):
             raise UserError(f"an export replaces {folder}, which is in use: choose another run_dir")
-        found = sorted(folder.iterdir()) if folder.exists() else []
-        ours = read_json(folder / MANIFEST, "export") if folder / MANIFEST in found else {}
+        found = _files_in(folder) if folder.exists() else []
+        ours = read_json(folder / MANIFEST, "export") if MANIFEST in found else {}
         hashes = ours.get("files", {})
-        for file in found:
-            is_ours = file.is_file() and sha256_of(file) == hashes.get(file.name)
-            if not is_ours and file.name != MANIFEST:
+        for name in found:
+            file = folder / name
+            is_ours = file.is_file() and sha256_of(file) == hashes.get(name)
+            if not is_ours and name != MANIFEST:
                 raise UserError(
                     f"{file} is not as an export left it, and would be lost: choose another run_dir"
                 )
@@ -67,26 +72,45 @@ def check_export(stored: StoredModel, folder: Path) -> None:
 
 def export(stored: StoredModel, model: LanguageModel, folder: Path) -> Record:
     """Write `model`, loaded from `stored`, to `folder`. Returns the content of `export.json`."""
-    card = model_card(stored, sum(weight.numel() for weight in model.parameters()))
-    auto_map = {auto: f"{flat_name(module)}.{name}" for auto, (module, name) in CLASSES.items()}
-    texts = flat_sources(module for module, _ in CLASSES.values()) | {"README.md": card}
+    standard = open_export.standard_config(stored)
+    standard_class = open_config.CLASSES[standard["model_type"]] if standard else None
+    card = model_card(stored, sum(w.numel() for w in model.parameters()), standard_class)
 
     atomic.make_folder(folder.resolve().parent, "run_dir")
     with atomic.replacing(folder.resolve()) as draft:
-        replace(stored, path=draft, config=_without_unread_options(stored)).save(model.state_dict())
-        for name, text in texts.items():
-            (draft / name).write_text(text, "utf-8")
-        if (template := stored.path / "chat_template.jinja").is_file():
-            shutil.copyfile(template, draft / template.name)
-        _write_configs(stored, draft, auto_map)
+        if standard:
+            draft.mkdir()
+            open_export.write(stored, standard, model.state_dict(), draft)
+        else:
+            _write_with_code(stored, model.state_dict(), draft)
+        (draft / "README.md").write_text(card, "utf-8")
         manifest = {
             "format_version": VERSIONS["export"],
             "gatefuse": __version__,
-            "files": {file.name: sha256_of(file) for file in sorted(draft.iterdir())},
+            "remote_code": not standard,
+            "files": {name: sha256_of(draft / name) for name in _files_in(draft)},
         }
         atomic.write_json(draft / MANIFEST, manifest)
         check_export(stored, folder)  # now, since all that is in the folder is about to go
     return manifest
+
+
+def _files_in(folder: Path) -> list[str]:
+    """The names in it. Of the one subfolder that an export may have, those in that."""
+    paths = set(folder.iterdir())
+    if templates := set(folder.glob("additional_chat_templates/*")):
+        paths = paths - {folder / "additional_chat_templates"} | templates
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _write_with_code(stored: StoredModel, weights: Record, draft: Path) -> None:
+    replace(stored, path=draft, config=_without_unread_options(stored)).save(weights)
+    for name, text in flat_sources(module for module, _ in CLASSES.values()).items():
+        (draft / name).write_text(text, "utf-8")
+    if (template := stored.path / "chat_template.jinja").is_file():
+        shutil.copyfile(template, draft / template.name)
+    auto_map = {auto: f"{flat_name(module)}.{name}" for auto, (module, name) in CLASSES.items()}
+    _write_configs(stored, draft, auto_map)
 
 
 def _without_unread_options(stored: StoredModel) -> ModelConfig:
@@ -101,11 +125,12 @@ def _without_unread_options(stored: StoredModel) -> ModelConfig:
 def _write_configs(stored: StoredModel, draft: Path, auto_map: dict[str, str]) -> None:
     """Point transformers to the code, and keep what its `save_pretrained` may have added."""
     tokenizer = {"AutoTokenizer": [None, auto_map["AutoTokenizer"]]}
-    atomic.write_json(
-        draft / "tokenizer_config.json",
-        _publishable(stored.path / "tokenizer_config.json")
-        | {"tokenizer_class": "GatefuseTokenizer", "auto_map": tokenizer},
-    )
+    if not stored.source:  # an open model keeps its own tokenizer
+        atomic.write_json(
+            draft / "tokenizer_config.json",
+            _publishable(stored.path / "tokenizer_config.json")
+            | {"tokenizer_class": "GatefuseTokenizer", "auto_map": tokenizer},
+        )
     if generation := _publishable(stored.path / "generation_config.json"):
         atomic.write_json(draft / "generation_config.json", generation)
     ours = read_json(draft / "config.json", "model")

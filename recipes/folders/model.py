@@ -1,4 +1,4 @@
-"""A stored model: a model folder, a checkpoint file, or the newest weights of a run folder.
+"""A stored model: a model folder, a checkpoint file, a run's newest weights, or an open model.
 
 A model folder holds `config.json`, `model.safetensors` and `tokenizer.json`, and no code. A chat
 model's also holds `chat_template.jinja`, for transformers.
@@ -30,13 +30,17 @@ from ..data.corpus import Corpus, Origin
 from ..data.loading import load
 from ..data.mixture import corpora_of
 from ..data.tokens.markers import CHAT
+from ..data.tokens.open_tokenizer import OpenTokenizer
 from ..data.tokens.stored import tokenizer_files, tokenizer_from_json, tokenizer_in
 from ..data.tokens.tokenizer import Tokenizer
-from . import checkpoints
+from . import checkpoints, hub, open_config
+from .open_weights import OpenWeights
 from .run import RunFolder
 
 MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja")
 CHAT_LR = 6e-4  # a higher one makes a model forget its pretraining; see docs/using.md
+OPEN_LR_TIMES_WIDTH = 0.1  # a rule of thumb: 1.7e-4 for SmolLM2-135M, and 2.4e-5 at 7B
+OPEN_SEQ_LEN = 2048  # an open model's own context is far more than most tuning needs
 
 
 @dataclass(frozen=True)
@@ -50,17 +54,43 @@ class StoredModel:
     patches: list[str] = field(default_factory=list)  # plugins that changed the model's code
     checkpoint: dict[str, Any] | None = None  # mapped, so that a live run may prune the file
     origins: list[Origin] = field(default_factory=list)  # of its training data, the latest first
+    source: Record | None = None  # the config.json of the open model that it is, or came from
+    open_weights: OpenWeights | None = None  # if it is that model
 
     @classmethod
     def open(cls, given: str | Path) -> "StoredModel":
         path = user_path(given)
+        if hub.is_hub_name(given):
+            return cls._of_open_model(hub.fetch(str(given)), str(given))
         if (path / "config.json").exists():
-            return cls._of_folder(path)
+            is_open = open_config.is_foreign(open_config.read(path / "config.json"))
+            return cls._of_open_model(path, str(path)) if is_open else cls._of_folder(path)
         if path.is_file() or RunFolder(path).is_unfinished():
             return cls._of_checkpoint(path)
         if (path / "model/config.json").exists():
             return cls._of_folder(path / "model")
         raise UserError(f"{path} is neither a model folder, a checkpoint, nor a run that has one")
+
+    @classmethod
+    def _of_open_model(cls, path: Path, name: str) -> "StoredModel":
+        source = open_config.read(path / "config.json")
+        config, vocab_size, context = open_config.sizes_of(source, name)
+        weights = OpenWeights.in_folder(path, name)
+        if config.tied_head and weights.has_own_head():
+            config.tied_head = source["tie_word_embeddings"] = False
+        weights.check(config, vocab_size)
+        tokenizer = OpenTokenizer.load(path)
+        if tokenizer.vocab_size != vocab_size:
+            raise UserError(
+                f"{name} has an embedding for {vocab_size:,} tokens, and its tokenizer has "
+                f"{tokenizer.vocab_size:,}"
+            )
+        source |= dict.fromkeys(("dtype", "torch_dtype"), weights.dtype)  # its new and old name
+        seq_len = min(context, OPEN_SEQ_LEN)
+        task = TaskSpec()
+        return cls(
+            path, config, "llama", tokenizer, seq_len, task, source=source, open_weights=weights
+        )
 
     @classmethod
     def _of_folder(cls, path: Path) -> "StoredModel":
@@ -71,10 +101,13 @@ class StoredModel:
             task = TaskSpec.from_stored(stored)
             patches = [str(name) for name in stored.get("patches", [])]
             origins = [Origin(**each) for each in stored.get("origins", [])]
+            source = dict(stored["source"]) if stored.get("source") else None
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged: {reason(error)}") from None
         tokenizer = tokenizer_in(path)
-        return cls(path, config, architecture, tokenizer, seq_len, task, patches, origins=origins)
+        return cls(
+            path, config, architecture, tokenizer, seq_len, task, patches, None, origins, source
+        )
 
     @classmethod
     def _of_checkpoint(cls, path: Path) -> "StoredModel":
@@ -95,6 +128,7 @@ class StoredModel:
             stored["patches"],
             stored,
             [Origin(**each) for each in stored.get("origins", [])],
+            stored.get("source"),
         )
 
     def run_settings(self) -> Record | None:
@@ -117,9 +151,13 @@ class StoredModel:
             )
 
     def digest(self) -> str:
+        if self.open_weights:
+            return self.open_weights.digest()
         if self.checkpoint:
-            weights = self.checkpoint["state_dict"].values()
-            return hashlib.sha256(b"".join(w.numpy().tobytes() for w in weights)).hexdigest()
+            hashed = hashlib.sha256()
+            for weight in self.checkpoint["state_dict"].values():
+                hashed.update(weight.numpy().tobytes())
+            return hashed.hexdigest()
         return sha256_of(self.path / "model.safetensors")
 
     def load_weights(self, model: LanguageModel, task: TaskSpec) -> None:
@@ -127,6 +165,14 @@ class StoredModel:
 
         A marker that the task adds to the vocabulary starts near the mean of the other tokens.
         """
+        if self.open_weights:
+            self.open_weights.load_into(model.state_dict(), self.config)
+            return
+        if self.task.has_head and not (task.has_head or self.config.tied_head):
+            raise UserError(
+                f"{self.path} has a task's head in place of the one that writes text: start from "
+                "the model that it was tuned from"
+            )
         try:
             require_patches(self.patches)
         except ValueError as error:
@@ -143,11 +189,12 @@ class StoredModel:
                 weights.pop("head.weight", None)
                 weights |= {k: w for k, w in model.state_dict().items() if k == "head.weight"}
             if task.has_head:
-                weights = {k: w for k, w in weights.items() if not k.startswith("pointer.")}
+                unused = ("pointer.", "lm_head.")
+                weights = {k: w for k, w in weights.items() if not k.startswith(unused)}
             added = model.embedding.weight.detach()[self.tokenizer.vocab_size :]
             if len(added):
-                known = weights["embedding.weight"]
-                weights["embedding.weight"] = torch.cat([known, known.mean(0) + added])
+                for name in weights.keys() & {"embedding.weight", "lm_head.weight"}:
+                    weights[name] = torch.cat([weights[name], weights[name].mean(0) + added])
                 # A layer's table for the whole vocabulary grows too, and keeps its new rows.
                 for name, own in model.state_dict().items():
                     if own.ndim and len(own) - len(weights[name]) == len(added):
@@ -158,8 +205,9 @@ class StoredModel:
         except (RuntimeError, KeyError):
             raise UserError(f"{file} does not fit its stored sizes, tokenizer or plugin") from None
 
-    def save(self, weights: Record) -> None:
-        config = {
+    def to_config(self) -> Record:
+        """Its `config.json` in a model folder."""
+        return {
             "format_version": VERSIONS["model"],
             "model_type": "gatefuse",
             "architecture": self.architecture,
@@ -169,15 +217,19 @@ class StoredModel:
             "model": asdict(self.config),
             "patches": self.patches,
             "origins": [asdict(origin) for origin in self.origins],
+            "source": self.source,
+            "tie_word_embeddings": self.config.tied_head,
             **self.task.to_stored(),
             **self._keys_for_transformers(),
         }
+
+    def save(self, weights: Record) -> None:
         # Copies, since safetensors refuses the tied or strided weights that a plugin may have.
         weights = {name: w.to("cpu", copy=True).contiguous() for name, w in weights.items()}
         files = {
             "model.safetensors": save(weights, {"format": "pt"}),
             **tokenizer_files(self.tokenizer, self.task.name == "chat"),
-            "config.json": (json.dumps(config, indent=2) + "\n").encode(),
+            "config.json": (json.dumps(self.to_config(), indent=2) + "\n").encode(),
         }
         atomic.write_files(self.path, files)
 
@@ -191,7 +243,12 @@ class StoredModel:
                 "eos_token_id": [*map(self.tokenizer.id_of, CHAT), end],
             },
         }
-        return by_task.get(self.task.name, {})
+        own = by_task.get(self.task.name, {})
+        if isinstance(self.tokenizer, OpenTokenizer):  # none of its tokens starts a document
+            stops = sorted(self.tokenizer.stop_ids)
+            own |= {"end_of_text_id": None, "eos_token_id": stops, "pad_token_id": end}
+            own["bos_token_id"] = self.tokenizer.start
+        return own
 
 
 def _corpus_of(settings: Record) -> Corpus:
@@ -258,4 +315,8 @@ def _with_tuning_defaults(settings: Settings, start: StoredModel) -> Settings:
     tunes_chat = settings.training_recipe == "finetune" and settings.finetune.task == "chat"
     if tunes_chat and "optimizer.lr" not in given:
         optimizer = replace(optimizer, lr=min(optimizer.lr, CHAT_LR))
+    if start.source and "optimizer.lr" not in given:
+        optimizer = replace(
+            optimizer, lr=min(optimizer.lr, OPEN_LR_TIMES_WIDTH / start.config.width)
+        )
     return replace(settings, train=train, optimizer=optimizer)

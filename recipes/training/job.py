@@ -129,6 +129,7 @@ class Job:
             self.task.spec,
             patching(self.settings),
             origins=self.origins,
+            source=self.start.source if self.start else None,
         )
 
     @property

@@ -197,6 +197,7 @@ class TrainState:
             **self.job.task.spec.to_stored(),
             "best": self.best.kept,
             "origins": [vars(origin) for origin in self.job.origins],
+            "source": self.job.start.source if self.job.start else None,
             "data_fingerprint": self.job.corpus.fingerprint,
             "last_batch": self.job.batch_digest(self.step),
         }

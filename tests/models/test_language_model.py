@@ -39,6 +39,15 @@ GATED = dataclasses.replace(
     pooled_top=2,
     attention_window=3,
 )
+LLAMA = dataclasses.replace(
+    TRANSFORMER,
+    mixers=["llama_window", "llama"],
+    query_heads=6,
+    kv_heads=2,
+    qkv_bias=True,
+    qk_norm=True,
+    tied_head=False,
+)
 VOCAB = 19
 
 
@@ -68,12 +77,12 @@ def gradients(model):
     return dict(zip(["loss", *names], [loss, *torch.autograd.grad(loss, weights)], strict=True))
 
 
-@pytest.fixture(params=["fused", "eager", "transformer", "gated"])
+@pytest.fixture(params=["fused", "eager", "transformer", "gated", "llama"])
 def model(request, monkeypatch):
     # So that short sequences have several blocks.
     monkeypatch.setattr("gatefuse.models.mixers.pooled_means.QUERY_BLOCK", 8)
     monkeypatch.setattr("gatefuse.models.mixers.heads.QUERY_BLOCK", 8)
-    config = {"transformer": TRANSFORMER, "gated": GATED}.get(request.param)
+    config = {"transformer": TRANSFORMER, "gated": GATED, "llama": LLAMA}.get(request.param)
     return build(config=config) if config else build(request.param)
 
 
@@ -103,7 +112,7 @@ def assert_pieces_give_the_whole(model, tokens, resets, cuts):
         hidden, state = model(tokens[:, start:end], resets[:, start:end], state)
         assert_close(hidden, whole[:, start:end])
         sizes.add(sum(x.numel() for x in tensors_of(state)))
-    assert len(sizes) == 1 or "attention" in model.config.mixers
+    assert len(sizes) == 1 or {"attention", "llama"} & set(model.config.mixers)
 
 
 def test_pieces_with_carried_state_give_what_the_whole_gives(model):

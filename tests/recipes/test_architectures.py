@@ -16,10 +16,11 @@ from running import metric, read_config, train
 PROMPTS = ["the gate holds a token slowly", "caf"]
 
 
-@pytest.fixture(scope="module", params=["transformer", "means"])
+@pytest.fixture(scope="module", params=["transformer", "means", "llama"])
 def arguments(small, request):
     keys = ("model.layers=3", "model.pooled_chunk=4", "optimizer=tuned", "optimizer.lr=0.01")
     keys += ("model.attention_window=8",) * (request.param == "transformer")
+    keys += ("model.kv_heads=1", "model.tied_head=false") * (request.param == "llama")
     steps = ("train.steps=24", "train.validate_every=24")
     return (*small, f"architecture={request.param}", *keys, *steps)
 
@@ -66,7 +67,9 @@ def test_evaluates_fine_tunes_and_predicts(small, run_dir):
 
 
 @pytest.mark.parametrize(  # tests/release1 has an ablation of `means`
-    "arguments", ["transformer", pytest.param("means", marks=pytest.mark.full)], indirect=True
+    "arguments",
+    ["transformer", "llama", pytest.param("means", marks=pytest.mark.full)],
+    indirect=True,
 )
 def test_passes_the_verdict_with_no_gradient_hidden_by_a_zero(arguments, arms_in_this_process):
     sizes = ("train.steps=1", "train.batch_size=1", "train.validation_tokens=20", "model.layers=2")

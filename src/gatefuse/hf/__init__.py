@@ -10,6 +10,7 @@ from . import checkout  # noqa: F401  (first, before transformers looks for `ker
 from .causal_lm import GatefuseForCausalLM
 from .classifier import GatefuseForSequenceClassification
 from .config import GatefuseConfig
+from .loading import load
 from .model import GatefuseModel
 from .tokenizer import GatefuseTokenizer
 
@@ -19,6 +20,7 @@ __all__ = [
     "GatefuseForSequenceClassification",
     "GatefuseModel",
     "GatefuseTokenizer",
+    "load",
 ]
 
 transformers.AutoConfig.register(GatefuseConfig.model_type, GatefuseConfig)

@@ -39,7 +39,8 @@ class GatefuseConfig(transformers.PretrainedConfig):
 
     @property
     def num_attention_heads(self) -> int:
-        return max(self.hidden_size // self.model["pooled_head_dim"], 1)
+        filling = max(self.hidden_size // self.model["pooled_head_dim"], 1)
+        return self.model.get("query_heads") or filling
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> Any:

@@ -40,7 +40,7 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
     _input_embed_layer = "embedding"
     _no_split_modules = ("Block", "Pointer")
     _skip_keys_device_placement = ("cache", "past_key_values")
-    _keys_to_ignore_on_load_unexpected = (r"^head\.weight$", r"^pointer\.")
+    _keys_to_ignore_on_load_unexpected = (r"^head\.weight$", r"^pointer\.", r"^lm_head\.weight$")
 
     def __init__(self, config: GatefuseConfig) -> None:
         super().__init__(config)
@@ -58,6 +58,10 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
     def post_init(self) -> None:
         super().post_init()
         self._awaits_weights = torch.get_default_device().type == "meta"
+
+    def mark_loaded(self) -> None:
+        """For a loader other than `from_pretrained`, so that nothing starts the weights anew."""
+        self._awaits_weights = False
 
     @torch.no_grad()
     def initialize_weights(self) -> None:
@@ -85,6 +89,7 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
     def save_pretrained(self, *args: Any, **options: Any) -> Any:
         if self.pointer is None:
             self.config.model = self.config.model | {"pointer_reach": 0}
+        self.config.model = self.config.model | {"tied_head": self.config.tie_word_embeddings}
         self.config.labels = self._labels()
         if self.config.labels or self.config.task != "chat":
             plain = "classify" if self.config.labels else "pretrain"
@@ -108,7 +113,9 @@ class GatefusePreTrainedModel(transformers.PreTrainedModel, Trunk):
                 "input_ids must be [batch, tokens] and inputs_embeds [batch, tokens, width], "
                 f"with at least one token; got {[*inputs.shape]}"
             )
-        if input_ids is None:
+        if self.config.end_of_text_id is None:  # an open model's tokens never start a document
+            resets = inputs.new_zeros(inputs.shape[:2], dtype=torch.bool)
+        elif input_ids is None:
             end = torch.full((1, 1), self.config.end_of_text_id, device=inputs.device)
             resets = (inputs == self.embedding(end).to(inputs)).all(2)
         else:

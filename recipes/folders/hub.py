@@ -1,0 +1,37 @@
+"""An open model's files, from the Hugging Face hub. None of them is code."""
+
+import functools
+import re
+from pathlib import Path
+
+from ..base.errors import UserError, reason
+from ..data.tokens.open_tokenizer import FILES
+from . import open_config, open_weights
+
+
+def is_hub_name(given: str | Path) -> bool:
+    """OWNER/NAME, unless OWNER is here: a mistyped `runs/mine` must never reach the hub."""
+    is_text = isinstance(given, str)
+    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", str(given), re.ASCII)
+    return is_text and match is not None and not Path(match[1]).exists()
+
+
+@functools.cache  # so that a job sees one revision
+def fetch(name: str) -> Path:
+    """Its folder in the hub's cache. A model that we cannot run is refused before its weights."""
+    import huggingface_hub
+
+    try:
+        config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+        open_config.sizes_of(open_config.read(config), name)
+        files = [*FILES, open_weights.INDEX, "model.safetensors", "model-*.safetensors"]
+        revision = config.parent.name
+        huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+    except UserError:
+        raise
+    except Exception as error:  # from the hub, the network or the name's own form
+        raise UserError(
+            f"{name} is neither a model folder, a checkpoint, nor a run that has one, and fetching "
+            f"it from the Hugging Face hub failed: {reason(error)}"
+        ) from None
+    return config.parent
