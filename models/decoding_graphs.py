@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..kernels.tokens import CLASS_MULTIPLE
+from .boundaries import ids_and_resets
 from .cuda_graph import CudaGraph, refusing_to_wait
 from .language_model import LanguageModel, Prediction
 from .precision import autocast
@@ -31,9 +32,9 @@ class _Predicting(nn.Module):
 
 
 class DecodingGraphs:
-    def __init__(self, model: LanguageModel, end_of_text: int, dtype: torch.dtype) -> None:
+    def __init__(self, model: LanguageModel, boundary: int | None, dtype: torch.dtype) -> None:
         self.model = model
-        self.end_of_text = end_of_text
+        self.boundary = boundary
         self.dtype = dtype
         self.idle: dict[Any, tuple[Step, State]] = {}  # by the state's shapes, the oldest first
         self.copies: dict[str, Tensor] = {}
@@ -41,7 +42,7 @@ class DecodingGraphs:
         self.head = "embedding.weight" if model.config.tied_head else "lm_head.weight"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self.end_of_text, self.dtype)  # a graph cannot be copied
+        return type(self), (self.model, self.boundary, self.dtype)  # a graph cannot be copied
 
     def refresh(self) -> None:
         """The weights may have changed since the last call, or moved."""
@@ -102,12 +103,12 @@ class DecodingGraphs:
 
     def _forward(self) -> Callable[[Tensor, State], Prediction]:
         """It does not hold `self`, so a dropped model frees its graphs at once."""
-        model, end_of_text, dtype = _Predicting(self.model), self.end_of_text, self.dtype
+        model, boundary, dtype = _Predicting(self.model), self.boundary, self.dtype
         matrices = {f"model.{name}": w for name, w in self.copies.items() if name != self.head}
 
         def forward(tokens: Tensor, state: State) -> Prediction:
             with autocast(tokens.device, dtype):
-                return functional_call(model, matrices, (tokens, tokens == end_of_text, state))
+                return functional_call(model, matrices, (*ids_and_resets(tokens, boundary), state))
 
         return forward
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .boundaries import ids_and_resets
 from .decoding_graphs import DecodingGraphs, Step
 from .language_model import IGNORED, LanguageModel, Prediction
 from .precision import autocast
@@ -29,9 +30,13 @@ Result = TypeVar("Result", Reading, Prediction)
 
 @dataclass(frozen=True)
 class Sampling:
+    """The options mean what they do in transformers, and apply in the same order."""
+
     temperature: float
     top_k: int | None
     top_p: float | None
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -40,6 +45,18 @@ class Sampling:
             raise ValueError(f"top_k must be at least 1, got {self.top_k}")
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be more than 0 and at most 1, got {self.top_p}")
+        if self.min_p is not None and not 0 <= self.min_p <= 1:
+            raise ValueError(f"min_p must be from 0 to 1, got {self.min_p}")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise ValueError(
+                f"repetition_penalty must be more than 0, got {self.repetition_penalty}"
+            )
+
+    def penalised(self, logits: Tensor, is_seen: Tensor) -> Tensor:
+        """`is_seen` `[B, vocabulary]` is true for the tokens of each text so far."""
+        logits, penalty = logits.float(), self.repetition_penalty
+        lowered = torch.where(logits < 0, logits * penalty, logits / penalty)
+        return torch.where(is_seen, lowered, logits)
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
         """One token `[B, 1]` for each row of `logits`."""
@@ -53,16 +70,41 @@ class Sampling:
         weights = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
         if self.top_p:
             weights = weights * (weights.cumsum(-1) - weights < self.top_p)
+        if self.min_p:
+            weights = weights * (weights >= self.min_p * weights.amax(-1, keepdim=True))
         chosen = torch.multinomial(weights, 1, generator=generator)
         return chosen if tokens is None else tokens.gather(1, chosen)
 
 
+class Sampler:
+    """Draws the next token of each text, step after step, and never waits for the GPU."""
+
+    def __init__(self, sampling: Sampling, seed: int, prompts: Tensor, vocab_size: int) -> None:
+        self.sampling = sampling
+        self.generator = torch.Generator(prompts.device).manual_seed(seed)
+        self.is_seen = None
+        if sampling.repetition_penalty != 1:
+            self.is_seen = prompts.new_zeros(len(prompts), vocab_size, dtype=torch.bool)
+            self.is_seen.scatter_(1, prompts, True)
+
+    def draw(self, logits: Tensor) -> Tensor:
+        if self.is_seen is None:
+            return self.sampling.choose(logits, self.generator)
+        tokens = self.sampling.choose(self.sampling.penalised(logits, self.is_seen), self.generator)
+        self.is_seen.scatter_(1, tokens, True)
+        return tokens
+
+
 @dataclass(frozen=True)
 class Decoder:
-    """Runs a model over texts of any length, carrying its state from pass to pass."""
+    """Runs a model over texts of any length, carrying its state from pass to pass.
+
+    It puts the token `boundary` before each document or prompt. Where that is None, they come
+    with their first token marked, as `boundaries.py` describes.
+    """
 
     model: LanguageModel
-    end_of_text: int
+    boundary: int | None
     dtype: torch.dtype
 
     @property
@@ -75,7 +117,7 @@ class Decoder:
 
     @cached_property
     def graphs(self) -> DecodingGraphs:
-        return DecodingGraphs(self.model, self.end_of_text, self.dtype)
+        return DecodingGraphs(self.model, self.boundary, self.dtype)
 
     def rows_per_pass(self, length: int) -> int:
         return max(PREFILL_TOKENS // length, 1)
@@ -103,7 +145,12 @@ class Decoder:
 
     def _run(self, read: Callable[..., Result], tokens: Tensor, state: State | None) -> Result:
         with autocast(self.device, self.dtype):
-            return read(tokens, tokens == self.end_of_text, state)
+            return read(*ids_and_resets(tokens, self.boundary), state)
+
+    def _with_boundary(self, ids: np.ndarray) -> np.ndarray:
+        if self.boundary is None:
+            return ids
+        return np.concatenate([[self.boundary], ids]).astype(np.int64)
 
     def _with_targets(
         self, tokens: np.ndarray, targets: np.ndarray
@@ -151,10 +198,11 @@ class Decoder:
         if len(documents) > 1 and sum(map(len, documents)) > PACKED_TOKENS:
             halves = documents[: len(documents) // 2], documents[len(documents) // 2 :]
             return torch.cat([self.document_means(half) for half in halves])
-        packed = np.concatenate([part for ids in documents for part in ([self.end_of_text], ids)])
-        bounds = np.cumsum([0, *(1 + len(ids) for ids in documents)])
+        documents = [self._with_boundary(ids) for ids in documents]
+        packed = np.concatenate(documents)
+        bounds = np.cumsum([0, *map(len, documents)])
         offset = 0
-        for reading in self._trunk_readings(torch.from_numpy(packed.astype(np.int64))[None]):
+        for reading in self._trunk_readings(torch.from_numpy(packed)[None]):
             hidden = reading.hidden
             end = offset + hidden.shape[1]
             first = bounds.searchsorted(offset, "right") - 1  # of the documents in this chunk
@@ -172,23 +220,23 @@ class Decoder:
         self, prompts: Sequence[np.ndarray], sampling: Sampling, seed: int
     ) -> Iterator[list[int]]:
         """Without end, the next token of every prompt."""
-        # An end-of-text token resets the state, so padding with it on the left changes nothing.
-        padded = np.full((len(prompts), 1 + max(map(len, prompts))), self.end_of_text)
-        for sequence, prompt in zip(padded, prompts, strict=True):
-            sequence[len(sequence) - len(prompt) :] = prompt
+        prompts = [self._with_boundary(ids) for ids in prompts]
+        length = max(map(len, prompts))
+        # A prompt's first token resets the state, so copies of it on the left change nothing.
+        padded = np.stack([np.pad(ids, (length - len(ids), 0), "edge") for ids in prompts])
         last = deque(self.prefill(torch.from_numpy(padded)), maxlen=1).pop()
         logits, state = self.model.last_logits(last), last.state
-        generator = torch.Generator(self.device).manual_seed(seed)
+        ids, _ = ids_and_resets(torch.from_numpy(padded).to(self.device), self.boundary)
+        sampler = Sampler(sampling, seed, ids, logits.shape[1])
         del last
         if self.uses_graphs:
             self.graphs.refresh()
-        length = padded.shape[1]
         while True:
             # A cache grows to a round size, so that prompts of like length share a graph.
             room = GRAPH_STEPS - length % GRAPH_STEPS
             with self._stepping(padded, state, room) as (advance, state):
                 for _ in itertools.count() if state is None else range(room):
-                    tokens = sampling.choose(logits, generator)
+                    tokens = sampler.draw(logits)
                     if tokens.is_cuda:  # the next step runs while the host takes these tokens
                         fetched = _fetch(tokens[:, 0])
                         logits = advance(tokens)

@@ -14,6 +14,9 @@ from .inference.loading import load
 from .training.job import Job
 from .training.launch import launch
 
+# Without the penalty, a young model repeats one word.
+SAMPLE = {"max_new_tokens": 64, "top_k": 20, "repetition_penalty": 1.3}
+
 
 def run(settings: Settings) -> Record:
     job = Job.prepare(settings)
@@ -28,7 +31,7 @@ def _show_sample(job: Job) -> None:
     # Eager kernels write the sample: it is short, and they have nothing to compile.
     model = load(job.folder / "model", "eager", job.settings.device)
     prompt = job.corpus.tokenizer.decode(corpora_of(job.corpus)[0].valid.tokens[:12].tolist())
-    text = prompt + model.generate(prompt, max_new_tokens=64, top_k=20, seed=job.settings.seed)
+    text = prompt + model.generate(prompt, seed=job.settings.seed, **SAMPLE)
     say("\nSample", "bold")
     # A young model writes stray bytes and control characters, and the prompt may end inside one.
     say("".join(c for c in text if c in "\n\t" or (c.isprintable() and c != "\ufffd")))

@@ -123,6 +123,8 @@ class DataSettings:
     boundary_id: NonNegative[int | None] = None  # tokens: between documents; by default end-of-text
     sources: dict[str, Any] = field(default_factory=dict)  # mixture: NAME.weight, NAME.source, ...
     task: str = field(default="pretrain", metadata=NOT_A_KEY)  # that the records are read for
+    # chat: whether they are read for an open model's template, which may take tools
+    open_template: bool = field(default=False, metadata=NOT_A_KEY)
 
     @property
     def is_read_on_demand(self) -> bool:
@@ -251,6 +253,9 @@ class GenerateSettings:
     temperature: NonNegative[float] = 0.8  # 0 is greedy
     top_k: Positive[int | None] = None  # sample among this many likeliest tokens
     top_p: Annotated[float | None, up_to(1)] = None  # nucleus sampling: the probability to keep
+    min_p: Fraction = 0.0  # drop tokens less likely than this share of the likeliest one
+    repetition_penalty: Positive[float] = 1.0  # above 1, tokens of the text so far are less likely
+    stop_strings: Paths = None  # a text also ends with this string, or with any of a list
     batch_size: Positive[int] = 64  # prompts at a time
 
 

@@ -25,6 +25,8 @@ class Split:
     offsets: np.ndarray = field(default_factory=lambda: np.empty(0, int))  # of each document
     labels: np.ndarray = field(default_factory=lambda: np.empty(0, int))  # into `label_names`
     label_names: list[str] = field(default_factory=list)
+    # For each token, in conversations that an open model's template has rendered.
+    is_answer: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ from .splitting.content import HeldOut
 from .splitting.text import Text
 from .tokenising.entries import tokenised
 from .tokens.markers import CHAT, PAIR
+from .tokens.open_template import ready_for_chat
+from .tokens.open_tokenizer import OpenTokenizer
 from .tokens.tokenizer import Tokenizer
 
 BPE_SAMPLE = 10**8  # characters that a BPE is trained on; its memory grows with them
@@ -38,7 +40,7 @@ def load(
 
     A source that is read on demand gives the training tokens `needed` of it, by default all.
     """
-    sources = sources_as_read(data, cache_dir)
+    sources = sources_as_read(data, wanted, cache_dir)
     compared = [name for name in sources if sources[name].split == "content"]
     unweighted = [name for name in compared if name != ONLY and not data.sources[name]["weight"]]
     untrained = list(sources) if only_valid else unweighted
@@ -55,7 +57,9 @@ def load(
     texts = _apart(texts)  # before a BPE learns from them
 
     tokenizer = _tokenizer(wanted, texts, cache_dir)
-    if data.task == "chat":
+    if data.task == "chat" and isinstance(tokenizer, OpenTokenizer):
+        tokenizer = ready_for_chat(tokenizer)
+    elif data.task == "chat":
         tokenizer = tokenizer.with_markers(CHAT)
     elif reads_pairs(data):
         tokenizer = tokenizer.with_markers([PAIR])
@@ -91,9 +95,11 @@ def named_sources(data: DataSettings) -> dict[str, DataSettings]:
     return sources_of(data) if data.source == "mixture" else {ONLY: data}
 
 
-def sources_as_read(data: DataSettings, cache_dir: Path) -> dict[str, DataSettings]:
+def sources_as_read(
+    data: DataSettings, tokenizer: TokenizerSettings | Tokenizer, cache_dir: Path
+) -> dict[str, DataSettings]:
     """A mixture for chat may have sources of plain text."""
-    sources = named_sources(data)
+    sources = named_sources(replace(data, open_template=isinstance(tokenizer, OpenTokenizer)))
     if data.task == "chat" and data.source == "mixture":
         for name, source in sources.items():
             with about(name):

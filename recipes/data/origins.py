@@ -30,7 +30,7 @@ def load_held_out(
     data: DataSettings, tokenizer: Tokenizer, cache_dir: Path, origins: Sequence[Origin]
 ) -> Data:
     """A source that is one of `origins` is split as it was then, whatever `data` says."""
-    sources = sources_as_read(data, cache_dir)
+    sources = sources_as_read(data, tokenizer, cache_dir)
     known = {}
     for name, source in sources.items():
         with about(name):

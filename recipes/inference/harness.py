@@ -83,8 +83,11 @@ class HarnessModel(LM):
         self.objective = model.objective
 
     def _encode(self, text: str) -> list[int]:
-        """As the start of a document."""
-        return [self.objective.end_of_text, *self.stored.tokenizer.encode([text])[0].tolist()]
+        return self.stored.tokenizer.encode([text])[0].tolist()
+
+    def _document(self, ids: list[int]) -> list[int]:
+        """With no ids, the one token that stands for an empty context."""
+        return self.stored.tokenizer.document(np.array(ids, np.int64)).tolist()
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Score]:
         truncated = []
@@ -100,17 +103,18 @@ class HarnessModel(LM):
         ending = context[len(start) :] + ending
         # Where one token would span the seam, the ending is tokenised after a line break instead.
         # Alone, some tokenizers would put a space before it.
+        document = self._document(self._encode(start))
         for before in (start, "\n"):
             own, whole = self._encode(before), self._encode(before + ending)
             if whole[: len(own)] == own:
-                return self._encode(start), whole[len(own) :]
-        return self._encode(start), self._encode(ending)[1:]
+                return document, whole[len(own) :]
+        return document, self._encode(ending)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         seq_len = self.stored.seq_len
         windows, owners = [], []
         for number, request in enumerate(requests):
-            ids = self._encode(request.args[0])
+            ids = self._document([]) + self._encode(request.args[0])
             for start in range(0, len(ids) - 1, seq_len):
                 window = ids[start : start + seq_len + 1]
                 windows.append((window, len(window) - 1))
@@ -129,7 +133,8 @@ class HarnessModel(LM):
 
     def _generate(self, prompt: str, given: Record, seed: int) -> str:
         options = normalize_gen_kwargs(given, MAX_NEW_TOKENS)
-        sampling = {key: options[key] for key in ("top_k", "top_p") if options.get(key)}
+        keys = ("top_k", "top_p", "min_p", "repetition_penalty")
+        sampling = {key: options[key] for key in keys if options.get(key)}
         sampling["temperature"] = options.get("temperature", 0)
         sampling["max_new_tokens"] = options["max_gen_toks"]
         text = ""

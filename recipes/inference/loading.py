@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import Ops, select
+from ...models.boundaries import ids_and_resets
 from ...models.generation import Sampling
 from ...models.precision import DTYPES
 from .. import tasks
@@ -18,12 +19,14 @@ from ..base.formats import Record
 from ..config.hardware import auto_kernels
 from ..config.plugins import require_registered
 from ..config.settings import GenerateSettings, Settings
-from ..data.reading.conversations import Turn, parts_of, turns_of
-from ..data.tokens.markers import CHAT, PAIR, ROLES
+from ..data.reading.conversations import Turn, open_conversation, parts_of, turns_of
+from ..data.tokens.markers import PAIR, ROLES
+from ..data.tokens.open_template import OpenTemplate
+from ..data.tokens.open_tokenizer import OpenTokenizer
 from ..folders.model import StoredModel
 from ..tasks.labelled import Labelled, cut_to
 from ..tasks.objective import Objective
-from .streaming import TextStream
+from .streaming import Continuation
 
 PADDING = 8192  # tokens that a batch of prompts may always spend on it
 
@@ -41,6 +44,7 @@ class LoadedModel:
         self.labels = folder.task.labels
         task = tasks.stored_task(folder.task)
         self._chats = folder.task.name == "chat"
+        self._has_template = OpenTemplate.exists_in(folder.tokenizer)
         require_registered(folder.config)
         with torch.random.fork_rng([]), torch.device("meta"):  # which spares the random start
             model = task.model(folder.config, folder.tokenizer.vocab_size, ops)
@@ -50,9 +54,7 @@ class LoadedModel:
         self.model = model.to(device).eval()
         folder.load_weights(self.model, folder.task)
         self.tokenizer = folder.tokenizer.model
-        self.objective = Objective(
-            task, self.model, folder.tokenizer.end_of_text, DTYPES[precision]
-        )
+        self.objective = Objective.of(task, self.model, folder.tokenizer, DTYPES[precision])
 
     @overload
     def generate(self, prompt: str, **options: Any) -> str: ...
@@ -68,62 +70,71 @@ class LoadedModel:
             raise ValueError(f"batch_size must be at least 1, got {batch_size}")
         if isinstance(prompt, str):
             return "".join(self.stream(prompt, **options))
-        encoded = self._encode_prompts(prompt)
+        tools = options.pop("tools", None)
+        encoded = self._encode_prompts(prompt, self._chats, tools)
         seed = options.pop("seed", 0)
         texts: dict[int, str] = {}
         for numbers in _of_like_length(encoded, batch_size):
-            steps = self._parts([encoded[n] for n in numbers], seed=seed + numbers[0], **options)
+            batch = [encoded[number] for number in numbers]
+            steps = self._parts(batch, self._chats, seed=seed + numbers[0], **options)
             for number, *parts in zip(numbers, *steps, strict=True):
                 texts[number] = "".join(parts)
         return [texts[number] for number in range(len(encoded))]
 
     def chat(self, messages: Messages, **options: Any) -> str:
         """A chat model's answer to a list of messages, each with a `role` and a `content`."""
-        if not self._chats:
+        if not (self._chats or self._has_template):
             raise UserError(f"{self._folder.path} is no chat model: see finetune.task=chat")
         return "".join(self.stream(messages, **options))
 
     def stream(self, prompt: str | Messages, **options: Any) -> Iterator[str]:
         """The text that follows `prompt` as it comes, in whole characters, up to a document's end.
 
-        A chat model answers a text as a user's turn, and also takes a list of messages.
-        The options are `max_new_tokens`, `temperature` (0 is greedy), `top_k`, `top_p` and `seed`.
+        A chat model answers a text as a user's turn, and also takes a list of messages, with
+        `tools` if its template does. The other options are `max_new_tokens`, `temperature` (0 is
+        greedy), `top_k`, `top_p`, `min_p`, `repetition_penalty`, `stop_strings` and `seed`.
         """
-        encoded = self._encode_prompts([prompt])
-        return (part for (part,) in self._parts(encoded, **options) if part)
+        in_chat = self._chats or (self._has_template and not isinstance(prompt, str))
+        encoded = self._encode_prompts([prompt], in_chat, options.pop("tools", None))
+        return (part for (part,) in self._parts(encoded, in_chat, **options) if part)
 
     def _parts(
         self,
         prompts: list[np.ndarray],
+        in_chat: bool,
+        /,
         *,
         max_new_tokens: int = GenerateSettings.max_new_tokens,
         temperature: float = GenerateSettings.temperature,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float = GenerateSettings.repetition_penalty,
+        stop_strings: str | Sequence[str] | None = None,
         seed: int = 0,
     ) -> Iterator[list[str]]:
         """For each step, what it adds to each prompt."""
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens must be 0 or more, got {max_new_tokens}")
-        tokenizer = self._folder.tokenizer
-        streams = [TextStream(tokenizer, len(ids) > 0 and not self._chats) for ids in prompts]
-        ends = {tokenizer.end_of_text}
-        if self._chats:
-            ends.update(map(tokenizer.id_of, CHAT))
-        sampling = Sampling(temperature, top_k, top_p)
-        steps = self.objective.decoder.continuations(prompts, sampling, seed)
-        live = set(streams)
+        sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
+        stops = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings or [])
+        if not all(isinstance(stop, str) and stop for stop in stops):
+            raise UserError(f"stop_strings must be texts, and none empty; got {stops!r:.60}")
+        decoder = self.objective.decoder
+        texts = []
+        for prompt in prompts:
+            ids, _ = ids_and_resets(prompt, decoder.boundary)
+            texts.append(Continuation(self._folder.tokenizer, ids.tolist(), in_chat, stops))
+        steps = decoder.continuations(prompts, sampling, seed)
         for tokens in itertools.islice(steps, max_new_tokens):
-            pairs = list(zip(streams, tokens, strict=True))
-            live -= {stream for stream, token in pairs if token in ends}
-            if not live:
+            yield [text.step(token) for text, token in zip(texts, tokens, strict=True)]
+            if all(text.has_ended for text in texts):
                 break
-            yield [stream.step(token) if stream in live else "" for stream, token in pairs]
-        yield [stream.finish() for stream in streams]
+        yield [text.finish() for text in texts]
 
     def embed(self, texts: Texts) -> Tensor:
         """`[texts, width]` on the CPU: the mean of the final hidden states of each whole text."""
-        return self.objective.decoder.document_means(self._encode(texts)).cpu()
+        return self._means(self._encode(texts)).cpu()
 
     def classify(self, texts: Texts) -> list[Record]:
         """Each text's `label`, or for a multilabel model its `labels`, and `probabilities`."""
@@ -137,28 +148,48 @@ class LoadedModel:
         task, folder = self.objective.task, self._folder
         if not isinstance(task, Labelled):
             raise UserError(f"{folder.path} has no head to predict with: see recipe=finetune")
-        documents = [np.r_[[folder.tokenizer.end_of_text], ids] for ids in self._encode(texts)]
-        starts = [cut_to(ids, folder.seq_len, folder.tokenizer)[1:] for ids in documents]
-        means = self.objective.decoder.document_means(starts)
-        return task.predictions(self.model.get_submodule("head")(means))
+        starts = [cut_to(each, folder.seq_len, folder.tokenizer) for each in self._encode(texts)]
+        return task.predictions(self.model.get_submodule("head")(self._means(starts)))
+
+    def _means(self, documents: list[np.ndarray]) -> Tensor:
+        return self.objective.decoder.document_means(self._for_decoder(documents))
+
+    def _for_decoder(self, documents: list[np.ndarray]) -> list[np.ndarray]:
+        """It puts our own models' end-of-text token before each itself."""
+        if self._folder.tokenizer.marks_starts:
+            return documents
+        return [document[1:] for document in documents]
 
     def _encode(self, texts: Sequence[Any]) -> list[np.ndarray]:
+        """Each as a document."""
+        tokenizer = self._folder.tokenizer
         if not self._folder.task.pairs:
-            return self._folder.tokenizer.encode(_strings(texts))
+            return [tokenizer.document(ids) for ids in tokenizer.encode(_strings(texts))]
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in texts):
             raise TypeError(f"this model takes a list of pairs of strings, got {texts!r:.60}")
         parts = [[("", first), (PAIR, second)] for first, second in map(_strings, texts)]
-        return self._folder.tokenizer.encode_parts(parts)
+        return [tokenizer.document(ids) for ids in tokenizer.encode_parts(parts)]
 
-    def _encode_prompts(self, prompts: Sequence[Any]) -> list[np.ndarray]:
-        if not self._chats:
-            return self._folder.tokenizer.encode(_strings(prompts))
-        parts = []
-        for prompt in prompts:
-            is_text = isinstance(prompt, str)
-            turns = [Turn("user", prompt)] if is_text else turns_of(prompt, "messages")
-            parts.append([*parts_of(turns), (ROLES["assistant"], "")])
-        return self._folder.tokenizer.encode_parts(parts)
+    def _encode_prompts(
+        self, prompts: Sequence[Any], in_chat: bool, tools: list[Any] | None
+    ) -> list[np.ndarray]:
+        """As the decoder takes them."""
+        tokenizer = self._folder.tokenizer
+        is_open = isinstance(tokenizer, OpenTokenizer)
+        if tools and not (in_chat and is_open):
+            raise UserError("tools are for a conversation with an open model's chat template")
+        if not in_chat:
+            texts = tokenizer.encode(_strings(prompts))
+            return self._for_decoder([tokenizer.document(ids) for ids in texts])
+        chats = [
+            [Turn("user", each)] if isinstance(each, str) else turns_of(each, "messages", is_open)
+            for each in prompts
+        ]
+        if isinstance(tokenizer, OpenTokenizer):
+            template = OpenTemplate(tokenizer)
+            return [template.prompt(open_conversation(turns, tools, "messages")) for turns in chats]
+        parts = [[*parts_of(turns), (ROLES["assistant"], "")] for turns in chats]
+        return tokenizer.encode_parts(parts)
 
 
 def _of_like_length(prompts: list[np.ndarray], batch_size: int) -> Iterator[list[int]]:

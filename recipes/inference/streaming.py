@@ -51,3 +51,45 @@ class TextStream:
             if self.tokenizer.decode([token]).strip().isalpha() and not self._is_byte(token):
                 return [token]
         return []
+
+
+class Continuation:
+    """The text after one prompt, up to an end token or a stop string.
+
+    As in transformers, a stop string may begin in the prompt or be a special token's name, and the
+    text keeps the whole token that completes it.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], in_chat: bool, stop_strings: Sequence[str]
+    ) -> None:
+        self.tokenizer = tokenizer
+        has_text = prompt not in ([], [tokenizer.start])
+        self.stream = TextStream(tokenizer, follows_text=has_text and not in_chat)
+        self.ends = tokenizer.ends(in_chat)
+        self.stop_strings = stop_strings
+        self.has_ended = False
+        # A token has a byte or more, so this many tokens or characters hold any stop string.
+        self.reach = max((len(stop.encode()) for stop in stop_strings), default=0)
+        last = prompt[max(len(prompt) - self.reach, 0) :]
+        self.recent = tokenizer.model.decode(last, skip_special_tokens=False)
+
+    def step(self, token: int) -> str:
+        self.has_ended = self.has_ended or token in self.ends
+        if self.has_ended:
+            return ""
+        part = self.stream.step(token)
+        if self.stop_strings:
+            self.has_ended = self._completes_a_stop(token, part)
+        return part
+
+    def finish(self) -> str:
+        return self.stream.finish()
+
+    def _completes_a_stop(self, token: int, part: str) -> bool:
+        is_special = token in self.tokenizer.special_ids
+        name = self.tokenizer.model.id_to_token(token) if is_special else ""
+        known = len(self.recent)
+        text = self.recent + part + self.stream.finish() + name  # with what the stream holds back
+        self.recent = (self.recent + part + name)[-self.reach :]
+        return any(stop in text[max(known - len(stop) + 1, 0) :] for stop in self.stop_strings)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...kernels import Ops
 from ...models import Classifier, ModelConfig
+from ...models.boundaries import ids_and_resets
 from ..base.formats import Record
 from ..base.terminal import say, warn
 from ..config.mixtures import for_task
@@ -57,16 +58,16 @@ class Labelled(Task):
         return PackedRows(self._documents(corpus, corpus.valid, seq_len), max_tokens)
 
     def _documents(self, corpus: Corpus, split: Split, seq_len: int) -> Documents:
-        targets = self.targets(split)
+        targets, tokenizer = self.targets(split), corpus.tokenizer
 
         def example(number: int, tokens: np.ndarray) -> np.ndarray:
-            tokens = cut_to(tokens, seq_len, corpus.tokenizer)
+            tokens = cut_to(tokenizer.document(tokens[1:]), seq_len, tokenizer)
             planes = np.full((1 + targets.shape[1], len(tokens)), IGNORED)
             planes[0] = tokens
             planes[1:, -1] = targets[split.labels[number]]
             return planes
 
-        return Documents(split, seq_len, example)
+        return Documents(split, seq_len, example, tokenizer.adds_start)
 
     def classes_of(self, label: str) -> list[str]:
         """The classes that a stored label stands for."""
@@ -106,10 +107,10 @@ class Labelled(Task):
     def read(self, objective: Scorer, batch: Tensor) -> tuple[Tensor, Tensor]:
         """The head's outputs for each document of a batch, and the planes of its target."""
         model = cast(Classifier, objective.model)
-        tokens = batch[:, 0]
+        tokens, resets = ids_and_resets(batch[:, 0], objective.boundary)
         lasts = batch[:, 1] != IGNORED
         with objective.autocast():
-            means = model.document_means(tokens, lasts, tokens == objective.end_of_text)
+            means = model.document_means(tokens, lasts, resets)
         return model.head(means[lasts].float()), batch[:, 1:].mT[lasts]
 
 
@@ -134,7 +135,10 @@ def f1_scores(counts: Iterable[tuple[Classes, Classes, int]]) -> tuple[float, fl
 
 def cut_to(tokens: np.ndarray, length: int, tokenizer: Tokenizer) -> np.ndarray:
     """The start of a document. Of a pair, the longer text is truncated first."""
-    seams = np.flatnonzero(tokens == tokenizer.id_of(PAIR))
+    pair = tokenizer.id_of(PAIR)
+    seams = np.flatnonzero(
+        (tokens == pair) & (tokens >= 0)
+    )  # a marked id 0 reads as "no such token"
     if len(tokens) <= length or not seams.size:
         return tokens[:length]
     first, second = tokens[: seams[0]], tokens[seams[0] :]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...models.boundaries import ids_and_resets
 from ..base.formats import Record
 from .task import IGNORED
 
@@ -9,10 +10,11 @@ RARE = 1e-5  # a rare bigram's share of the scored text, outside its own documen
 DISTANCES = (128, 512, 2048)  # where the buckets of recall end; one more takes the rest
 
 
-def _positions(tokens: np.ndarray, end_of_text: int) -> np.ndarray:
+def _positions(tokens: np.ndarray, boundary: int | None) -> np.ndarray:
     """How many tokens of its document precede each token. A sequence starts a document."""
     time = np.arange(tokens.shape[1])
-    return time - np.maximum.accumulate(np.where(tokens == end_of_text, time, 0), axis=1)
+    _, resets = ids_and_resets(tokens, boundary)
+    return time - np.maximum.accumulate(np.where(resets, time, 0), axis=1)
 
 
 def _buckets(values: np.ndarray, losses: np.ndarray, ends: list[int]) -> list[Record]:
@@ -26,23 +28,24 @@ def _buckets(values: np.ndarray, losses: np.ndarray, ends: list[int]) -> list[Re
 
 
 def loss_by_position(
-    tokens: np.ndarray, targets: np.ndarray, losses: np.ndarray, end_of_text: int
+    tokens: np.ndarray, targets: np.ndarray, losses: np.ndarray, boundary: int | None
 ) -> list[Record]:
     """The mean loss over positions 1, 2, 3 to 4, 5 to 8 and so on."""
     scored = targets != IGNORED
     length = tokens.shape[1]
     ends = [min(2**power, length) for power in range((length - 1).bit_length() + 1)]
-    return _buckets(_positions(tokens, end_of_text)[scored] + 1, losses[scored], ends)
+    return _buckets(_positions(tokens, boundary)[scored] + 1, losses[scored], ends)
 
 
 def recall_by_distance(
-    tokens: np.ndarray, targets: np.ndarray, losses: np.ndarray, end_of_text: int
+    tokens: np.ndarray, targets: np.ndarray, losses: np.ndarray, boundary: int | None
 ) -> list[Record]:
     """The mean loss on tokens that end a rare bigram, by its distance in their document."""
     scored = targets != IGNORED
     length = tokens.shape[1]
-    documents = np.cumsum(_positions(tokens, end_of_text) == 0).reshape(tokens.shape)[scored]
-    bigrams = (tokens.astype(np.int64) << 32 | targets)[scored]
+    documents = np.cumsum(_positions(tokens, boundary) == 0).reshape(tokens.shape)[scored]
+    ids, _ = ids_and_resets(tokens, boundary)
+    bigrams = (ids.astype(np.int64) << 32 | targets)[scored]
     order = np.argsort(bigrams, kind="stable")  # and so by document and by time within a bigram
     bigrams, documents = bigrams[order], documents[order]
     new_bigram = np.diff(bigrams, prepend=-1) != 0

@@ -15,7 +15,9 @@ from torch import Tensor
 from ..base.errors import UserError
 from ..base.formats import Record
 from ..config.settings import EvaluateSettings
-from ..data.corpus import Corpus
+from ..data.corpus import Corpus, Split
+from ..data.tokens.open_tokenizer import OpenTokenizer
+from ..data.tokens.tokenizer import Tokenizer
 from ..reporting.scores import report_positions, report_recall
 from .loss_breakdown import loss_by_position, recall_by_distance
 from .shuffle import LazyPermutation, WindowedPermutation
@@ -62,7 +64,7 @@ class NextToken(Task):
             for batch in longer.batches(decoder.rows_per_pass(longest)):
                 parts.append((batch[:, 0], batch[:, 1], decoder.losses(batch[:, 0], batch[:, 1])))
         tokens, targets, losses = map(np.concatenate, zip(*parts, strict=True))
-        scored = (tokens, targets, losses, objective.end_of_text)
+        scored = (tokens, targets, losses, objective.boundary)
         return {
             "val_perplexity": math.exp(min(scores["val_loss"], 700)),
             "by_position": loss_by_position(*scored),
@@ -110,11 +112,34 @@ def _text_bytes(corpus: Corpus, start: int, stop: int) -> int:
     return up_to(stop) - up_to(start)
 
 
+def _as_inputs(tokens: np.ndarray, first: int, split: Split, tokenizer: Tokenizer) -> np.ndarray:
+    """The tokens of `split` from position `first` on, as the model reads them.
+
+    An open model learns the end-of-text token between two documents as a target, and reads its BOS
+    in that place. If it takes no BOS, that place only predicts the next document's first token,
+    which then starts anew. So a document is read as in transformers, and every token is scored.
+    """
+    if not isinstance(tokenizer, OpenTokenizer):
+        return tokens
+    if len(split.offsets):
+        positions = (first + np.arange(len(tokens))) % len(split.tokens)
+        is_separator = (
+            split.offsets[split.offsets.searchsorted(positions, "right") - 1] == positions
+        )
+    else:  # token shards say it in no other way
+        is_separator = tokens == tokenizer.end_of_text
+    starts_anew = np.append(False, is_separator[:-1])
+    if tokenizer.adds_start:
+        starts_anew &= tokens == tokenizer.start  # the text has brought its own
+    ids = np.where(is_separator, tokenizer.start, tokens)
+    return np.where(is_separator | starts_anew, ~ids, ids)
+
+
 class TrainingBatches:
     """Each epoch visits every sequence once, in its own order and with its own boundaries."""
 
     def __init__(self, corpus: Corpus, seq_len: int, batch_size: int, seed: int) -> None:
-        self.tokens, self.is_read_on_demand = corpus.train.tokens, corpus.is_read_on_demand
+        self.corpus, self.tokens = corpus, corpus.train.tokens
         self.seq_len, self.batch_size, self.seed = seq_len, batch_size, seed
         self.sequences = (len(self.tokens) - 1) // seq_len
         if self.sequences == 0:
@@ -128,7 +153,7 @@ class TrainingBatches:
         self, epoch: int
     ) -> tuple[np.ndarray | LazyPermutation | WindowedPermutation, int]:
         """The order of an epoch's sequences, and where the first one starts."""
-        if self.is_read_on_demand and not epoch:  # a later epoch has the whole source
+        if self.corpus.is_read_on_demand and not epoch:  # a later epoch has the whole source
             return WindowedPermutation(self.sequences, self.seed), 0
         random = np.random.default_rng([self.seed, epoch])
         shift = int(random.integers(self.seq_len)) if epoch else 0
@@ -138,17 +163,21 @@ class TrainingBatches:
         return random.permutation(self.sequences), shift
 
     def _sequence(self, number: int) -> np.ndarray:
+        """`[2, seq_len]`: its inputs and its targets."""
         order, shift = self._order(number // self.sequences)
         start = int(order[number % self.sequences]) * self.seq_len + shift
         tokens = self.tokens[start : start + self.seq_len + 1]
         # Past the end it wraps to the start, which is a document boundary like any other.
         missing = self.seq_len + 1 - len(tokens)
-        return np.concatenate([tokens, self.tokens[:missing]]) if missing else tokens
+        if missing:
+            tokens = np.concatenate([tokens, self.tokens[:missing]])
+        tokens = tokens.astype(np.int64)
+        inputs = _as_inputs(tokens[:-1], start, self.corpus.train, self.corpus.tokenizer)
+        return np.stack([inputs, tokens[1:]])
 
     def __getitem__(self, step: int) -> np.ndarray:
         numbers = range(step * self.batch_size, (step + 1) * self.batch_size)
-        tokens = np.stack([self._sequence(number) for number in numbers])
-        return np.stack([tokens[:, :-1], tokens[:, 1:]], axis=1).astype(np.int64)
+        return np.stack([self._sequence(number) for number in numbers])
 
     def epochs(self, steps: int) -> float:
         return steps * self.batch_size / self.sequences
@@ -173,6 +202,7 @@ class ValidationRows:
             stop = min(start + span, self.targets) + 1
             tokens = self.corpus.valid.tokens[start:stop].astype(np.int64)
             padding = (0, -(len(tokens) - 1) % self.seq_len)
-            inputs = np.pad(tokens[:-1], padding).reshape(-1, self.seq_len)
+            inputs = _as_inputs(tokens[:-1], start, self.corpus.valid, self.corpus.tokenizer)
+            inputs = np.pad(inputs, padding).reshape(-1, self.seq_len)
             targets = np.pad(tokens[1:], padding, constant_values=IGNORED).reshape(inputs.shape)
             yield np.stack([inputs, targets], axis=1)

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, distributed, nn
 
 from ...models import LanguageModel
+from ...models.boundaries import ids_and_resets
 from ...models.fp8_scales import Fp8Scales
 from ...models.generation import Decoder
 from ...models.language_model import Losses
 from ...models.precision import autocast
 from ..base.errors import UserError
 from ..base.formats import Record
+from ..data.tokens.tokenizer import Tokenizer
 from .mixing import MixedRows
 from .task import IGNORED, Rows, Task
 
@@ -29,17 +31,31 @@ def loss_name(is_sampled: bool) -> str:
 
 
 class Objective(nn.Module):
+    """With `marks_starts`, a batch marks where documents start, and `end_of_text` does not."""
+
     def __init__(
-        self, task: Task, model: LanguageModel, end_of_text: int, dtype: torch.dtype
+        self,
+        task: Task,
+        model: LanguageModel,
+        end_of_text: int,
+        dtype: torch.dtype,
+        marks_starts: bool = False,
     ) -> None:
         super().__init__()
         self.task = task
         self.model = model
         self.end_of_text = end_of_text
+        self.boundary = None if marks_starts else end_of_text
         self.dtype = dtype
         self.is_sharded = False  # then a pass needs every rank, and `forward` or `count`
-        self.decoder = Decoder(model, end_of_text, dtype)
+        self.decoder = Decoder(model, self.boundary, dtype)
         self.fp8: Fp8Scales | None = None
+
+    @classmethod
+    def of(
+        cls, task: Task, model: LanguageModel, tokenizer: Tokenizer, dtype: torch.dtype
+    ) -> "Objective":
+        return cls(task, model, tokenizer.end_of_text, dtype, tokenizer.marks_starts)
 
     @property
     def device(self) -> torch.device:
@@ -49,8 +65,8 @@ class Objective(nn.Module):
         return autocast(self.device, self.dtype)
 
     def _terms(self, batch: Tensor, reduction: str, classes: Tensor | None = None) -> Losses:
-        tokens, targets = batch[:, 0].contiguous(), self.task.loss_targets(batch)
-        resets = tokens == self.end_of_text
+        tokens, resets = ids_and_resets(batch[:, 0].contiguous(), self.boundary)
+        targets = self.task.loss_targets(batch)
         with self.autocast():
             return self.model.losses(tokens, targets, resets, reduction, classes)
 

@@ -15,16 +15,27 @@ Example = Callable[[int, np.ndarray], np.ndarray]
 
 
 class Documents:
-    def __init__(self, split: Split, seq_len: int, example: Example) -> None:
+    """Without `has_start`, a document does not get a token in place of its stored separator."""
+
+    def __init__(
+        self, split: Split, seq_len: int, example: Example, has_start: bool = True
+    ) -> None:
         self.split, self.seq_len, self.example = split, seq_len, example
-        self.whole_lengths = np.diff(split.offsets, append=len(split.tokens))
+        self.stored_lengths = np.diff(split.offsets, append=len(split.tokens))
+        self.whole_lengths = self.stored_lengths
+        if not has_start:
+            self.whole_lengths = np.maximum(self.stored_lengths - 1, 1)
         self.lengths = np.minimum(self.whole_lengths, seq_len)
         self.cut = int((self.whole_lengths > seq_len).sum())
         self.is_packed = np.ones(len(self.lengths), bool)
 
     def tokens(self, number: int) -> np.ndarray:
+        """As they are stored, with the separator before them."""
+        return np.array(self.split.tokens[self.span(number)], np.int64)
+
+    def span(self, number: int) -> slice:
         start = self.split.offsets[number]
-        return np.array(self.split.tokens[start : start + self.whole_lengths[number]], np.int64)
+        return slice(start, start + self.stored_lengths[number])
 
     def pack(self, order: np.ndarray) -> list[np.ndarray]:
         """The documents of each sequence: as many of `order` as fit, then on to the next."""
@@ -38,7 +49,7 @@ class Documents:
     def sequence(self, numbers: np.ndarray) -> np.ndarray:
         filled = np.concatenate([self.example(n, self.tokens(n)) for n in numbers], axis=1)
         padded = np.full((len(filled), self.seq_len), IGNORED)
-        padded[0] = filled[0, 0]  # the end-of-text token that starts every document
+        padded[0] = filled[0, 0]  # which starts a document
         padded[:, : filled.shape[1]] = filled
         return padded
 

@@ -1,6 +1,7 @@
 """What recipes ask of a task.
 
 A batch is `[sequences, planes, seq_len]` integers: a plane of tokens, then those of their targets.
+For an open model, the first plane also marks where documents start; see `models/boundaries.py`.
 """
 
 from abc import ABC, abstractmethod
@@ -48,6 +49,7 @@ class Scorer(Protocol):
     model: LanguageModel
     decoder: Decoder
     end_of_text: int
+    boundary: int | None
 
     def autocast(self) -> torch.autocast: ...
     def losses(self, rows: Tensor, reduction: str) -> Tensor: ...

@@ -89,7 +89,7 @@ def _check_backends(chosen: dict[str, str], job: Job, device: torch.device) -> N
     spies = {op: partial(spy, chosen[switch], op) for switch in chosen for op in offered[switch]}
     model = initial_model(job, replace(select(), **built_around(spies))).to(device)  # type: ignore[arg-type]
     dtype = DTYPES[job.settings.autocast]
-    objective = Objective(job.task, model, job.corpus.tokenizer.end_of_text, dtype)
+    objective = Objective.of(job.task, model, job.corpus.tokenizer, dtype)
     with torch.no_grad():
         objective.losses(torch.from_numpy(job.batches[0][:1]).to(device), "sum")
     for switch, backend in chosen.items():

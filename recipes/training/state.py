@@ -64,7 +64,7 @@ class TrainState:
         if settings.compile:
             model.compile_layers()
         dtype = DTYPES[settings.autocast]
-        self.objective = Objective(job.task, model, job.corpus.tokenizer.end_of_text, dtype)
+        self.objective = Objective.of(job.task, model, job.corpus.tokenizer, dtype)
         self.objective.fp8 = self.fp8
         self.parallel = parallel_for(settings, fabric, self.objective)  # and on its device
         self.perturbations = Perturbations(settings, model, job.task.is_perturbed)

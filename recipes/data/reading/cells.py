@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 from ...base.errors import UserError
 from ...config.settings import DataSettings
 from ..tokens.markers import PAIR, Part
-from .conversations import LAYOUTS, LISTS, conversation_of, layout_of, with_side_columns
+from ..tokens.open_template import Conversation
+from .conversations import (
+    LAYOUTS,
+    LISTS,
+    Number,
+    conversation_of,
+    layout_of,
+    open_conversation,
+    stored_parts,
+    with_side_columns,
+)
 from .labels import label_of
 
 CONSTANTS = {"NaN": None, "Infinity": "Infinity", "-Infinity": "-Infinity"}
@@ -19,13 +29,14 @@ class Document(NamedTuple):
     blocks: Iterable[str]  # so that a huge text needs no memory
     label: str | None = None  # None where labels are not read, and empty where one is missing
     parts: Sequence[Part] = ()  # what follows the blocks: a second text, or a chat's turns
+    conversation: Conversation | None = None  # those turns, for an open model's template
 
 
 def parse_json(text: str, where: str) -> Any:
     """Numbers stay the text that they were, and NaN is a missing value."""
     try:
         return json.loads(
-            text, parse_int=str, parse_float=str, parse_constant=CONSTANTS.get, strict=False
+            text, parse_int=Number, parse_float=Number, parse_constant=CONSTANTS.get, strict=False
         )
     except RecursionError:
         raise UserError(f"{where}: the JSON is nested too deeply") from None
@@ -89,9 +100,13 @@ def document_of(record: Any, data: DataSettings, where: str) -> Document:
 
 def document_from(cells: dict[str, Any], data: DataSettings, where: str) -> Document:
     """A null is an empty cell."""
-    text, label, parts = "", None, []
+    text, label, parts, conversation = "", None, [], None
     if data.task == "chat":
-        parts = conversation_of(_chat(cells, where), where)
+        cells = _chat(cells, where)
+        turns = conversation_of(cells, where, data.open_template)
+        parts = stored_parts(turns)
+        if data.open_template:
+            conversation = open_conversation(turns, cells.get("tools"), where)
     else:
         text = _text(cells, TEXT, where)
         if LABEL in cells:
@@ -101,9 +116,11 @@ def document_from(cells: dict[str, Any], data: DataSettings, where: str) -> Docu
     try:
         for each in (text, label or "", *(part for _, part in parts)):
             each.encode()
+        if conversation:
+            conversation.to_json().encode()
     except UnicodeEncodeError as error:
         raise UserError(f"{where}: the text has half a character at {error.start}") from None
-    return Document([text], label, parts)
+    return Document([text], label, parts, conversation)
 
 
 def _text(cells: dict[str, Any], key: str, where: str) -> str:

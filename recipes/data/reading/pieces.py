@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from ...base.errors import UserError
+from ..tokens.open_template import Conversation
 from .cells import Document
 from .encodings import unix_line_ends
 from .sources import Source
@@ -25,6 +26,7 @@ class Piece(NamedTuple):
     split: str  # "train" or "valid"
     label: str | None = None
     marker: str = ""  # a special token that goes before the text
+    conversation: Conversation | None = None  # for an open model; the text then only identifies it
 
 
 def cut(blocks: Iterable[str]) -> Iterator[str]:
@@ -44,7 +46,7 @@ def cut(blocks: Iterable[str]) -> Iterator[str]:
 def documents_of(source: Source, notes: Counter[str]) -> Iterator[Document]:
     """Without those that are blank or lack their label."""
     found = False
-    for blocks, label, parts in source.read(notes):
+    for blocks, label, parts, conversation in source.read(notes):
         opening = list(itertools.islice(cut(blocks), 2))
         is_short = len(opening) == 1
         if is_short and not "".join([*opening, *(text for _, text in parts)]).strip():
@@ -54,13 +56,16 @@ def documents_of(source: Source, notes: Counter[str]) -> Iterator[Document]:
         else:
             found = True
             label = label and normalize("NFC", label.strip())
-            yield Document(opening if is_short else blocks, label, parts)
+            yield Document(opening if is_short else blocks, label, parts, conversation)
     if not found:
         labelled = " with a label" if notes["documents without a label"] else ""
         raise UserError(f"{source.name} holds no text{labelled}")
 
 
 def pieces_of(document: Document, split: str) -> Iterator[Piece]:
+    if conversation := document.conversation:
+        yield Piece(conversation.to_json(), True, split, conversation=conversation)
+        return
     for index, text in enumerate(cut(document.blocks)):
         yield Piece(text, index == 0, split, document.label)
     for marker, part in document.parts:

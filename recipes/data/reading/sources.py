@@ -110,7 +110,7 @@ def as_plain_text(data: DataSettings, cache_dir: Path) -> DataSettings | None:
     def is_plain() -> bool:
         return not has_columns(as_chat) and has_columns(first_source(plain))
 
-    as_chat = first_source(data)
+    as_chat = first_source(replace(data, open_template=True))  # which reads the most
     key = ["is plain", as_chat.identity, data.text_column, data.label_column]
     return plain if remembered(cache_dir, key, [], is_plain) else None
 

@@ -17,6 +17,8 @@ from ...base.terminal import counter, say
 from ..reading.pieces import SPLITS, Piece
 from ..splitting.content import COPIES, all_held_out
 from ..splitting.text import Text
+from ..tokens.open_template import Example, OpenTemplate
+from ..tokens.open_tokenizer import OpenTokenizer
 from ..tokens.tokenizer import Tokenizer
 
 BATCH_CHARACTERS, BATCH_PIECES = 2**22, 2**13
@@ -30,7 +32,8 @@ class CannotResume(Exception):
 def file_types(tokenizer: Tokenizer) -> dict[str, str]:
     """A split's files, by suffix: its tokens, and the offset and label of each document."""
     tokens = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
-    return {"tokens": tokens, "offsets": "<i8", "labels": "<i4"}
+    types = {"tokens": tokens, "offsets": "<i8", "labels": "<i4"}
+    return types | {"is_answer": "?"} if isinstance(tokenizer, OpenTokenizer) else types
 
 
 class SplitWriter:
@@ -98,6 +101,21 @@ class SplitWriter:
             self.text_bytes += len(piece.text.encode())
         self._append("tokens", ids)
         self.tokens += len(ids)
+
+    def add_conversation(self, piece: Piece, examples: list[Example]) -> None:
+        if self.is_full:
+            return
+        self.note(piece)
+        for ids, is_answer in examples:
+            room = None if self.limit is None else self.limit - self.tokens
+            if room == 0:
+                return
+            stored = [self.tokenizer.end_of_text, *ids][:room]
+            self._append("offsets", self.tokens)
+            self._append("tokens", stored)
+            self._append("is_answer", [False, *is_answer][:room])
+            self.documents += 1
+            self.tokens += len(stored)
 
     def _append(self, kind: str, values: Any) -> None:
         self.unsaved[kind] += np.asarray(values, self.types[kind]).tobytes()
@@ -169,15 +187,29 @@ def _fill(
             # Only a writer that has been shown all its pieces knows the hash of their text.
             if number and not any(writer.is_behind for writer in writers.values()):
                 atomic.write_json(folder / PROGRESS, _save(writers))
-            encoded = own.tokenizer.encode([piece.text for piece in batch])
-            for piece, ids in zip(batch, encoded, strict=True):
-                writers[piece.split].add(piece, ids)
+            before = sum(writer.tokens for writer in writers.values())
+            for _ in _adding(batch, writers, own.tokenizer):
                 if own.is_full and ("valid" in text.sources or writers["valid"].tokens):
                     return True
                 if enough and writers["train"].tokens >= enough and split == "train":
                     return False
-            advance(sum(map(len, encoded)))
+            advance(sum(writer.tokens for writer in writers.values()) - before)
     return True
+
+
+def _adding(batch: list[Piece], writers: Writers, tokenizer: Tokenizer) -> Iterator[None]:
+    """Adds one piece at a time. All are texts, or all are conversations for an open model."""
+    if batch and batch[0].conversation:
+        assert isinstance(tokenizer, OpenTokenizer)
+        template = OpenTemplate(tokenizer, for_training=True)
+        for piece in batch:
+            assert piece.conversation
+            writers[piece.split].add_conversation(piece, template.examples(piece.conversation))
+            yield
+    else:
+        for piece, ids in zip(batch, tokenizer.encode([each.text for each in batch]), strict=True):
+            writers[piece.split].add(piece, ids)
+            yield
 
 
 def _new_batches(pieces: Iterable[Piece], writers: Writers) -> Iterator[list[Piece]]:

@@ -1,12 +1,17 @@
 """An open model's tokenizer. transformers loads it, and its files are kept byte for byte."""
 
 import base64
+import copy
 import importlib.util
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from ....models.boundaries import marked
 from ...base import atomic
 from ...base.errors import UserError, reason
 from ...base.formats import Record
@@ -29,6 +34,8 @@ class OpenTokenizer(Tokenizer):
     `vocab_size` counts the rows of the model's embedding, which may have more than there are
     tokens. `stop_ids` end a generated text.
     """
+
+    marks_starts = True
 
     def __init__(self, files: dict[str, bytes], config: Record) -> None:
         self.files, self.config = files, config
@@ -58,7 +65,7 @@ class OpenTokenizer(Tokenizer):
             )
         self.adds_start = added_before == 1
         starts = [*sample.ids[:added_before], *_listed(generation.get("bos_token_id")), ends[0]]
-        self.start: int = starts[0]  # if no text gets it, it still stands for an empty one
+        self.start = starts[0]  # if no text gets it, it still stands for an empty one
 
     @classmethod
     def load(cls, folder: Path, config_file: str = "config.json") -> "OpenTokenizer":
@@ -75,6 +82,33 @@ class OpenTokenizer(Tokenizer):
     def save(self, folder: Path) -> None:
         """Writes the files that were loaded, `generation_config.json` among them."""
         atomic.write_files(folder, self.files)
+
+    def document(self, ids: np.ndarray) -> np.ndarray:
+        if self.adds_start or not len(ids):
+            ids = np.concatenate([[self.start], ids])
+        return marked(ids)
+
+    def ends(self, in_chat: bool) -> set[int]:
+        return self.stop_ids
+
+    def with_markers(self, markers: Sequence[str]) -> "OpenTokenizer":
+        missing = [name for name in markers if self.id_of(name) not in self.special_ids]
+        if not missing:
+            return self
+        larger = copy.deepcopy(self.in_transformers)
+        larger.add_tokens(missing, special_tokens=True)
+        with tempfile.TemporaryDirectory() as folder:
+            larger.save_pretrained(folder)
+            return self.with_files(_read(Path(folder)))
+
+    def with_stop_token(self, token: int) -> "OpenTokenizer":
+        of_config = {key: self.config.get(key) for key in ("bos_token_id", "eos_token_id")}
+        generation = json.loads(self.files[GENERATION]) if GENERATION in self.files else of_config
+        generation["eos_token_id"] = [*sorted(self.stop_ids), token]
+        return self.with_files({GENERATION: json.dumps(generation, indent=2).encode()})
+
+    def with_files(self, files: dict[str, bytes]) -> "OpenTokenizer":
+        return OpenTokenizer(self.files | files, self.config)
 
     def to_json(self) -> str:
         files = {name: base64.b64encode(content).decode() for name, content in self.files.items()}

@@ -9,7 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from ...base.errors import UserError, reason
 from ...base.machine import user_path
-from .markers import END_OF_TEXT, END_OF_TURN, Part, end_token, special_tokens
+from .markers import CHAT, END_OF_TEXT, END_OF_TURN, Part, end_token, special_tokens
 from .template import chat_template, fit_to_template
 
 MAX_WORD = 1024  # bytes, in training a BPE: each merge reads a whole word again
@@ -44,6 +44,9 @@ def _spellings(model: tokenizers.Tokenizer) -> dict[int, list[int]]:
 
 
 class Tokenizer:
+    marks_starts = False  # whether batches mark where documents start, as an open model's do
+    adds_start = True  # whether `document` puts a token before every text
+
     def __init__(self, model: tokenizers.Tokenizer) -> None:
         model.no_padding()
         model.no_truncation()
@@ -53,6 +56,7 @@ class Tokenizer:
         vocabulary = model.get_vocab()
         self.model = model
         self.end_of_text: int = vocabulary[name]
+        self.start = self.end_of_text  # of a document
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.is_bytes = vocabulary == _byte_vocabulary() | {name: 256}
         self.special_ids = {vocabulary[token] for token in special_tokens(model)}
@@ -118,6 +122,10 @@ class Tokenizer:
         found = self.model.token_to_id(marker)
         return -1 if found is None else found
 
+    def ends(self, in_chat: bool) -> set[int]:
+        """The tokens at which a generated text, or an answer, ends."""
+        return {self.end_of_text, *map(self.id_of, CHAT if in_chat else ())}
+
     def chat_template(self) -> str:
         return chat_template(self.model)
 
@@ -148,6 +156,10 @@ class Tokenizer:
                 ids += next(texts).tolist()
             encoded.append(np.array(ids, np.int64))
         return encoded
+
+    def document(self, ids: np.ndarray) -> np.ndarray:
+        """A text's ids as a batch holds them, after the token that starts a document."""
+        return np.concatenate([[self.start], ids]).astype(np.int64)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.model.decode(list(ids))

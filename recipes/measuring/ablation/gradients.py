@@ -34,7 +34,9 @@ def probe_batch(job: Job, step: int, device: torch.device) -> Inputs:
     batch = job.batches[step]
     sequences, _, length = batch.shape
     places = np.random.default_rng(step).integers(length, size=(sequences, BOUNDARIES_PER_SEQUENCE))
-    np.put_along_axis(batch[:, 0], places, job.corpus.tokenizer.end_of_text, axis=1)
+    tokenizer = job.corpus.tokenizer
+    start = ~tokenizer.end_of_text if tokenizer.marks_starts else tokenizer.end_of_text
+    np.put_along_axis(batch[:, 0], places, start, axis=1)
     return Inputs.on(device, batch, job.classes_of(step + 1, batch))
 
 
@@ -97,7 +99,7 @@ class GradientCheck:
 
     def built(self, dtype: torch.dtype, **backends: str) -> Objective:
         model = initial_model(self.job, select("eager", **backends))
-        objective = Objective(self.job.task, model, self.arm.end_of_text, dtype)
+        objective = Objective.of(self.job.task, model, self.job.corpus.tokenizer, dtype)
         if self.arm.fp8 and dtype == self.arm.dtype:
             objective.fp8 = Fp8Scales(model, self.arm.device)
         return objective.to(self.arm.device)
