@@ -26,7 +26,7 @@ def replacing(path: Path) -> Iterator[Path]:
     _remove(draft)
     try:
         yield draft
-        for file in draft.iterdir() if draft.is_dir() else [draft]:
+        for file in filter(Path.is_file, draft.rglob("*")) if draft.is_dir() else [draft]:
             with file.open("r+b") as stream:
                 os.fsync(stream.fileno())
         if draft.is_dir() and path.exists():  # a rename cannot replace a folder
