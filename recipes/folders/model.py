@@ -30,6 +30,7 @@ from ..data.corpus import Corpus, Origin
 from ..data.loading import load
 from ..data.mixture import corpora_of
 from ..data.tokens.markers import CHAT
+from ..data.tokens.open_template import is_chat_model
 from ..data.tokens.open_tokenizer import OpenTokenizer
 from ..data.tokens.stored import tokenizer_files, tokenizer_from_json, tokenizer_in
 from ..data.tokens.tokenizer import Tokenizer
@@ -37,7 +38,7 @@ from . import checkpoints, hub, open_config
 from .open_weights import OpenWeights
 from .run import RunFolder
 
-MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja")
+MODEL_FILES = ("config.json", "model.safetensors")  # beside those of the tokenizer
 CHAT_LR = 6e-4  # a higher one makes a model forget its pretraining; see docs/using.md
 OPEN_LR_TIMES_WIDTH = 0.1  # a rule of thumb: 1.7e-4 for SmolLM2-135M, and 2.4e-5 at 7B
 OPEN_SEQ_LEN = 2048  # an open model's own context is far more than most tuning needs
@@ -87,7 +88,7 @@ class StoredModel:
             )
         source |= dict.fromkeys(("dtype", "torch_dtype"), weights.dtype)  # its new and old name
         seq_len = min(context, OPEN_SEQ_LEN)
-        task = TaskSpec()
+        task = TaskSpec("chat") if is_chat_model(tokenizer) else TaskSpec()
         return cls(
             path, config, "llama", tokenizer, seq_len, task, source=source, open_weights=weights
         )

@@ -11,6 +11,7 @@ from ..base.formats import Record
 from ..config.arguments import for_shell
 from ..config.plugins import patching
 from ..config.stored import changes_since
+from ..data.tokens.stored import remove_tokenizer
 from ..folders import checkpoints
 from ..folders.model import MODEL_FILES
 from .job import Job
@@ -85,6 +86,7 @@ def _discard_kept_models(job: Job) -> None:
     if job.start and job.start.path.resolve() in [(folder / name).resolve() for name in kept]:
         raise UserError(f"this run would replace checkpoint={job.start.path}: give another run_dir")
     for name in kept:
+        remove_tokenizer(folder / name)
         for file in MODEL_FILES:
             (folder / name / file).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # the user has put a file of their own there

@@ -18,10 +18,8 @@ from .open_tokenizer import OpenTokenizer
 from .tokenizer import Tokenizer
 
 # What a message may hold beside its role and its content.
-MESSAGE_FIELDS = (
-    *("tool_calls", "tool_call_id", "name"),
-    *("reasoning_content", "reasoning", "thinking"),
-)
+REASONING = ("reasoning_content", "reasoning", "thinking")
+MESSAGE_FIELDS = ("tool_calls", "tool_call_id", "name", *REASONING)
 
 CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
 CHATML = """\
@@ -36,9 +34,6 @@ CHATML = """\
 # Some templates write today's date. In training it is fixed, or a run could not resume tomorrow.
 TRAINING_DATE = datetime.datetime(2025, 1, 1)
 TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-
-QUESTION, ANSWER = "What is it?", "It is this."
-TRIAL = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 
 
 class Conversation(NamedTuple):
@@ -62,7 +57,13 @@ class Example(NamedTuple):
     is_answer: list[bool]
 
 
-TRIAL_CHAT = Conversation(TRIAL, None, [False, True], "a question and its answer")
+ANSWER = "It is this."
+TRIAL = Conversation(
+    [{"role": "user", "content": "What is it?"}, {"role": "assistant", "content": ANSWER}],
+    tools=None,
+    is_learned=[False, True],
+    where="a trial conversation",
+)
 
 
 class OpenTemplate:
@@ -79,9 +80,7 @@ class OpenTemplate:
     def prompt(self, chat: Conversation) -> np.ndarray:
         """The document that asks for the next answer."""
         text = self.render(chat, asks=True)
-        roles = [message["role"] for message in chat.messages]
-        after_answers = [number + 1 for number, role in enumerate(roles) if role == "assistant"]
-        self._require_rendered(chat, max(after_answers, default=0), text, asks=True)
+        self._require_rendered(chat, 0, text, asks=True)
         return marked(np.array(self._encode(text)))
 
     def examples(self, chat: Conversation) -> list[Example]:
@@ -102,7 +101,7 @@ class OpenTemplate:
             checked = number + 1
             if not chat.is_learned[number]:
                 continue
-            prompt, rest = self.last_answer_apart(so_far, text)
+            prompt, rest = self._last_answer_apart(so_far, text)
             answer = self._up_to_stop(rest, so_far)
             is_answer = [False] * len(prompt) + [True] * len(answer)
             if examples and prompt[: len(examples[-1].ids)] == examples[-1].ids:
@@ -130,7 +129,7 @@ class OpenTemplate:
                 f"{chat.where}: the model's chat template fails on it: {reason(error)}"
             ) from None
 
-    def last_answer_apart(self, chat: Conversation, text: str) -> tuple[list[int], list[int]]:
+    def _last_answer_apart(self, chat: Conversation, text: str) -> tuple[list[int], list[int]]:
         """The ids of the prompt for the last message, and of the rest of `chat`'s `text`."""
         asking = self.render(chat.first(len(chat.messages) - 1), asks=True)
         if not (asking and text.startswith(asking)):
@@ -164,26 +163,28 @@ class OpenTemplate:
         raise _cannot_locate(chat, "the template ends it with no stop token")
 
     def _require_rendered(self, chat: Conversation, first: int, text: str, asks: bool) -> None:
-        """Templates pass over what they do not know. Raises if `text` lacks the tools, or any part
-        of the messages from number `first` on.
+        """Raises if `text` lacks the tools, or a part of the messages from number `first` on.
+
+        Templates pass over what they do not know, so a part is rendered only if a change shows.
         """
         if chat.tools and self._is_same(chat._replace(tools=None), text, asks):
             raise _no_place(chat.where, "tools")
-        tags = {number: f" tag{number}gat" for number in range(first, len(chat.messages))}
+        numbers = range(first, len(chat.messages))
+        tags = {n: f" tag{n}gat" for n in numbers if chat.messages[n]["content"].strip()}
         tagged = [
-            message | {"content": message["content"] + tags[number]}
-            if number in tags and message["content"].strip()
-            else message
+            message | {"content": message["content"] + tags.get(number, "")}
             for number, message in enumerate(chat.messages)
         ]
         tagged_text = self.render(chat._replace(messages=tagged), asks)
-        for number, tag in tags.items():
+        for number in numbers:
             message, where = chat.messages[number], f"{chat.where}, message {number + 1}"
-            if message["content"].strip() and tag not in tagged_text:
+            if number in tags and tags[number] not in tagged_text:
                 raise _no_place(where, f"text, in the role {message['role']}")
             if message["role"] == "tool":  # its name and its id only repeat those of the call
                 continue
-            for field in message.keys() & set(MESSAGE_FIELDS):
+            for field in MESSAGE_FIELDS:
+                if field not in message or (asks and field in REASONING):  # often dropped by design
+                    continue
                 messages = chat.messages.copy()
                 messages[number] = {key: each for key, each in message.items() if key != field}
                 if self._is_same(chat._replace(messages=messages), text, asks):
@@ -218,20 +219,20 @@ def ready_for_chat(tokenizer: OpenTokenizer) -> OpenTokenizer:
         tokenizer = tokenizer.with_stop_token(closing[0])
 
     template = OpenTemplate(tokenizer, for_training=True)
-    (example,) = template.examples(TRIAL_CHAT)
+    (example,) = template.examples(TRIAL)
     learned = template.decode(example.ids[example.is_answer.index(True) :])
     if ANSWER not in learned:
-        raise _cannot_locate(TRIAL_CHAT, "a stop token comes before its text")
-    question = TRIAL_CHAT.first(1)
+        raise _cannot_locate(TRIAL, "a stop token comes before its text")
+    question = TRIAL.first(1)
     has_opening = template.render(question, asks=True) != template.render(question, asks=False)
     if not (has_opening or learned.lstrip().startswith(ANSWER)):
-        raise _cannot_locate(TRIAL_CHAT, "the template ignores add_generation_prompt")
+        raise _cannot_locate(TRIAL, "the template ignores add_generation_prompt")
     return tokenizer
 
 
 def _after_an_answer(tokenizer: OpenTokenizer) -> list[int]:
     """The tokens with which the template closes an answer's text."""
-    _, _, after = OpenTemplate(tokenizer).render(TRIAL_CHAT, asks=False).partition(ANSWER)
+    _, _, after = OpenTemplate(tokenizer).render(TRIAL, asks=False).partition(ANSWER)
     return tokenizer.encode([after.lstrip()])[0].tolist()
 
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from .open_tokenizer import OpenTokenizer
+from .open_tokenizer import FILES, OpenTokenizer
 from .tokenizer import Tokenizer
 
 # Our config.json takes the place of an open model's, so this keeps what its tokenizer reads there.
@@ -31,3 +31,11 @@ def tokenizer_in(folder: Path) -> Tokenizer:
     if (folder / OPEN_CONFIG).exists():
         return OpenTokenizer.load(folder, OPEN_CONFIG)
     return Tokenizer.from_file(folder / "tokenizer.json")
+
+
+def remove_tokenizer(folder: Path) -> None:
+    """Those files of a model folder that `tokenizer_files` named."""
+    is_open = (folder / OPEN_CONFIG).exists()
+    for pattern in (*FILES, OPEN_CONFIG) if is_open else ("tokenizer.json", "chat_template.jinja"):
+        for file in list(folder.glob(pattern)):
+            file.unlink()
