@@ -9,6 +9,7 @@ import torch
 
 from comparison import DEVICE, assert_close
 from gatefuse.models import LanguageModel, ModelConfig, decoding_graphs, generation, register_mixer
+from gatefuse.models.cuda_graph import refusing_to_wait
 from gatefuse.models.generation import Decoder, Sampling
 
 SIZES = {"pooled_head_dim": 16, "pooled_chunk": 4, "pooled_local": 6, "pooled_window": 3}
@@ -74,6 +75,32 @@ def test_graphs_sample_the_plain_text_past_the_pointers_reach_and_repeat_it(capt
     assert len(captures) == (2 if reach else 1)
 
 
+def test_graphs_give_the_plain_text_for_marked_prompts_under_a_penalty(model, captures):
+    prompts, sampling = (
+        [np.array([~0, 3, 0, 4]), np.array([~7])],
+        Sampling(1.5, None, None, 0.01, 2),
+    )
+    graphed, plain = (
+        list(
+            itertools.islice(
+                kind(model, None, torch.float32).continuations(prompts, sampling, 0), 20
+            )
+        )
+        for kind in (Graphed, Plain)
+    )
+    assert graphed == plain and captures
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_drawing_a_token_does_not_wait_for_the_gpu(temperature):
+    logits, prompts = torch.randn(2, 50, device=DEVICE), torch.ones(2, 3, device=DEVICE).long()
+    sampler = generation.Sampler(Sampling(temperature, 9, 0.9, 0.1, 1.3), 0, prompts, 50)
+    with refusing_to_wait(logits.device):
+        tokens = sampler.draw(logits)
+    assert sampler.is_seen.gather(1, tokens).all()
+
+
 def test_two_live_streams_do_not_share_a_state(model, captures):
     graphed = Graphed(model, 0, torch.float32)
     alone = zip(text(graphed, 4), text(graphed, 7), strict=True)
@@ -83,6 +110,8 @@ def test_two_live_streams_do_not_share_a_state(model, captures):
 
 def test_copies_in_16_bits_give_the_logits_of_autocast_and_follow_the_weights(model, captures):
     class Recording(list):
+        repetition_penalty = 1
+
         def choose(self, logits, generator):
             self.append(logits.clone())
             return torch.full((2, 1), len(self), device=DEVICE)

@@ -187,6 +187,8 @@ def test_decoder_scores_chunks_as_the_whole(monkeypatch):
 class Forcing(list):
     """Stands in for `Sampling`: it keeps each step's logits, and chooses the tokens of a text."""
 
+    repetition_penalty = 1
+
     def __init__(self, tokens):
         self.tokens = iter(tokens.T)
 

@@ -23,11 +23,12 @@ def loaded(trained):
     return gatefuse.load(trained, "eager")
 
 
-def by_rereading(loaded, prompt, count):
+def by_rereading(loaded, prompt, count, process=lambda ids, logits: logits):
     tokens = [256, *prompt.encode()]
     for _ in range(count):
-        logits, _ = loaded.model.next_logits(torch.tensor([tokens], device=DEVICE))
-        tokens.append(int(logits[0, -1].argmax()))
+        ids = torch.tensor([tokens], device=DEVICE)
+        logits, _ = loaded.model.next_logits(ids)
+        tokens.append(int(process(ids, logits[:, -1]).argmax()))
     return bytes([*tokens[1:], 256][: [*tokens[1:], 256].index(256)]).decode(errors="ignore")
 
 
@@ -65,6 +66,8 @@ def test_nothing_asked_gives_nothing(loaded):
         (Sampling(1, 2, None), [0, 4, 0, 3]),
         (Sampling(1, 99, 0.75), [0, 4, 2, 3]),
         (Sampling(1, None, 1e-9), [0, 1, 0, 0]),
+        (Sampling(1, None, None, min_p=0.6), [0, 4, 0, 3]),
+        (Sampling(0.5, None, None, min_p=0.6), [0, 1, 0, 0]),
         (Sampling(1e-300, None, None), [0, 1, 0, 0]),
     ],
     ids=str,
@@ -84,7 +87,50 @@ def test_stream_holds_back_the_parts_of_a_character(loaded, monkeypatch):
     assert loaded.generate("", max_new_tokens=8) == "é🙂a"
 
 
-@pytest.mark.parametrize("option", ["temperature", "top_k", "top_p", "max_new_tokens"])
+@pytest.mark.parametrize("penalty", [0.5, 2.0])
+def test_repetition_penalty_is_that_of_transformers_in_a_padded_batch(loaded, penalty):
+    penalise = pytest.importorskip("transformers").RepetitionPenaltyLogitsProcessor(penalty)
+    texts = loaded.generate(PROMPTS, repetition_penalty=penalty, **GREEDY)
+    assert texts != loaded.generate(PROMPTS, **GREEDY)
+    for prompt, text in zip(PROMPTS, texts, strict=True):
+        assert prompt + text == by_rereading(loaded, prompt, 20, penalise)
+
+
+@pytest.mark.parametrize(
+    ("stops", "wanted"),
+    [
+        ("b c", "ab c"),
+        (["never", "é"], "ab cé"),
+        ("xa", "a"),  # it begins in the prompt
+        ("x", "ab cé\nx"),  # the prompt's own does not count
+        ("never", "ab cé\nxy"),
+    ],
+    ids=str,
+)
+def test_text_ends_with_a_stop_string(loaded, monkeypatch, stops, wanted):
+    script = [[byte, ord("z")] for byte in "ab cé\nxy".encode()]
+    monkeypatch.setattr(generation.Decoder, "continuations", lambda *args: iter(script))
+    assert loaded.generate(["x", "z"], stop_strings=stops) == [wanted, "z" * len(script)]
+    script = [step[:1] for step in script]
+    assert "".join(loaded.stream("x", stop_strings=stops)) == wanted
+
+
+def test_command_takes_the_penalty_min_p_and_stop_strings(trained, loaded):
+    whole = loaded.generate("the", repetition_penalty=2, **GREEDY)
+    given = ("generate.min_p=1", "generate.repetition_penalty=2", "generate.stop_strings=[' ',zz]")
+    job = ("recipe=generate", "kernels=eager", "precision=fp32", f"checkpoint={trained}")
+    (row,) = gatefuse.run(*job, *given, "prompt=the")["rows"]
+    assert row["text"] == whole[: whole.index(" ") + 1]
+
+
+def test_empty_stop_string_is_refused(loaded):
+    with pytest.raises(gatefuse.UserError, match="stop_strings"):
+        loaded.generate("a", stop_strings=["a", ""])
+
+
+@pytest.mark.parametrize(
+    "option", ["temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"]
+)
 def test_bad_option_is_named(loaded, option):
     with pytest.raises(ValueError, match=option):
         loaded.generate("a", **{option: -1})
