@@ -68,7 +68,7 @@ def test_evaluates_fine_tunes_and_predicts(small, run_dir):
 
 @pytest.mark.parametrize(  # tests/release1 has an ablation of `means`
     "arguments",
-    ["transformer", "llama", pytest.param("means", marks=pytest.mark.full)],
+    ["transformer", *(pytest.param(n, marks=pytest.mark.full) for n in ("means", "llama"))],
     indirect=True,
 )
 def test_passes_the_verdict_with_no_gradient_hidden_by_a_zero(arguments, arms_in_this_process):

@@ -93,6 +93,7 @@ def test_fsdp_serves_the_other_keys_of_a_run(cpu, trained):
         "fused": (*cpu, "kernels=fused", "train.steps=1", "activation_checkpointing=true"),
         "transformer": (*cpu, "architecture=transformer", "train.keep_every=3"),
         "means": (*cpu, "architecture=means"),
+        "llama": (*cpu, "architecture=llama", "model.kv_heads=1", "model.tied_head=false"),
     }
     on_ranks([(*run, STRATEGIES["fsdp"], f"run_dir={name}") for name, run in runs.items()])
     for name, run in runs.items():
