@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import gatefuse
+from open_folders import open_folder
 from running import ROOT, command, metric, train, weights
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -83,6 +84,8 @@ def test_commands_are_accepted(page, trained):
         pytest.importorskip("lm_eval")
     for folder in set(re.findall(r"(?:checkpoint|config)=(runs/\w+)", shell)):
         shutil.copytree(trained, folder, ignore=shutil.ignore_patterns(".run_id"))
+    for name in set(re.findall(r"checkpoint=(HuggingFaceTB/[\w.-]+)", shell)):
+        open_folder(Path(name))  # a local folder of that name keeps the hub out
     for line in re.findall(r"^(?:[^#\n]* train\.py|gatefuse) (.*)", shell, re.M):
         accepted = []
         assert command(*shlex.split(line, comments=True), recipe=accepted.append) == 0, line

@@ -32,7 +32,7 @@ from ..data.mixture import corpora_of
 from ..data.tokens.markers import CHAT
 from ..data.tokens.open_template import is_chat_model
 from ..data.tokens.open_tokenizer import OpenTokenizer
-from ..data.tokens.stored import tokenizer_files, tokenizer_from_json, tokenizer_in
+from ..data.tokens.stored import OPEN_CONFIG, tokenizer_files, tokenizer_from_json, tokenizer_in
 from ..data.tokens.tokenizer import Tokenizer
 from . import checkpoints, hub, open_config
 from .open_weights import OpenWeights
@@ -105,7 +105,10 @@ class StoredModel:
             source = dict(stored["source"]) if stored.get("source") else None
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged: {reason(error)}") from None
-        tokenizer = tokenizer_in(path)
+        if source and not (path / OPEN_CONFIG).exists():  # `save_pretrained` has written it
+            tokenizer: Tokenizer = OpenTokenizer.load(path, model_type=source.get("model_type"))
+        else:
+            tokenizer = tokenizer_in(path)
         return cls(
             path, config, architecture, tokenizer, seq_len, task, patches, None, origins, source
         )

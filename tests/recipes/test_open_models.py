@@ -1,7 +1,6 @@
 """Llama, Mistral and Qwen models come in whole or not at all, and go out as what they were."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -82,6 +81,16 @@ def test_gives_the_logits_of_transformers_whole_and_from_its_cache(folders, fami
     assert_close(torch.cat(steps, dim=1), wanted)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generates_the_greedy_text_of_transformers(folders, family):
+    prompts, tokenizer = ["the gate holds", "a"], AutoTokenizer.from_pretrained(folders[family])
+    loaded, theirs = gatefuse.load(folders[family], "eager"), in_transformers(folders[family])
+    texts = loaded.generate(prompts, temperature=0, max_new_tokens=7)
+    for prompt, text in zip(prompts, texts, strict=True):
+        tokens = theirs.generate(**tokenizer(prompt, return_tensors="pt"))[0, len(prompt) :]
+        assert text.strip("\ufffd") == tokenizer.decode(tokens, True).strip("\ufffd")
+
+
 def test_fused_kernels_give_those_logits_too(folders):
     wanted = in_transformers(folders["qwen3"])(TOKENS).logits
     assert_close(our_logits(folders["qwen3"], kernels="fused"), wanted)
@@ -125,10 +134,11 @@ def test_a_classifier_takes_the_trunk_and_cannot_pass_for_a_language_model(folde
     keys = ("recipe=finetune", f"checkpoint={folders['mistral']}", "data.train=a.json")
     run_dir = train(*small, *keys)
     (wanted,) = gatefuse.load(run_dir, "eager").classify(["a.."])
-    inputs = AutoTokenizer.from_pretrained(run_dir / "model")("a..", return_tensors="pt")
-    theirs = AutoModelForSequenceClassification.from_pretrained(run_dir / "model")
-    got = theirs(**inputs).logits.softmax(1)[0].tolist()
-    assert got == pytest.approx(list(wanted["probabilities"].values()), abs=1e-4)
+    for folder in (run_dir / "model", exported(run_dir)):
+        inputs = AutoTokenizer.from_pretrained(folder)("a..", return_tensors="pt")
+        theirs = AutoModelForSequenceClassification.from_pretrained(folder)
+        got = theirs(**inputs).logits.softmax(1)[0].tolist()
+        assert got == pytest.approx(list(wanted["probabilities"].values()), abs=1e-4)
     assert "has a task's head" in refusal(*small, f"checkpoint={run_dir}")
 
 
@@ -161,11 +171,11 @@ def test_export_runs_where_gatefuse_cannot_be_imported(tuned):
 import sys
 sys.modules["gatefuse"] = None
 from transformers import pipeline
-answer = pipeline("text-generation", "exported")("the gate", do_sample=False, max_new_tokens=1)
-print(type(pipeline("text-generation", "exported").model).__name__, len(answer))
+generator = pipeline("text-generation", "exported")
+print(type(generator.model).__name__, generator("the gate")[0]["generated_text"][:8])
 """
     exported(tuned)
-    assert "Qwen2ForCausalLM 1" in finish(start("-c", program, env=os.environ))
+    assert "Qwen2ForCausalLM the gate" in finish(start("-c", program))
 
 
 @pytest.mark.parametrize(

@@ -68,10 +68,10 @@ class OpenTokenizer(Tokenizer):
         self.start = starts[0]  # if no text gets it, it still stands for an empty one
 
     @classmethod
-    def load(cls, folder: Path, config_file: str = "config.json") -> "OpenTokenizer":
-        """From a folder as transformers saves a model."""
+    def load(cls, folder: Path, config_file: str = "config.json", **keys: Any) -> "OpenTokenizer":
+        """From a folder as transformers saves a model. `keys` replace those of its config."""
         try:
-            given = json.loads((folder / config_file).read_bytes())
+            given = json.loads((folder / config_file).read_bytes()) | keys
             config = {key: given[key] for key in CONFIG_KEYS if given.get(key) is not None}
             return cls(_read(folder), config)
         except UserError:
