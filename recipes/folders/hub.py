@@ -24,9 +24,11 @@ def fetch(name: str) -> Path:
     try:
         config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
         open_config.sizes_of(open_config.read(config), name)
-        files = [*FILES, open_weights.INDEX, "model.safetensors", "model-*.safetensors"]
-        revision = config.parent.name
-        huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
+        folder = config.parent  # whose name is the revision
+        files = [*FILES, open_weights.INDEX, "model.safetensors"]
+        huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=files)
+        for shard in open_weights.files_in(folder, name):
+            huggingface_hub.hf_hub_download(name, shard.name, revision=folder.name)
     except UserError:
         raise
     except Exception as error:  # from the hub, the network or the name's own form
@@ -34,4 +36,4 @@ def fetch(name: str) -> Path:
             f"{name} is neither a model folder, a checkpoint, nor a run that has one, and fetching "
             f"it from the Hugging Face hub failed: {reason(error)}"
         ) from None
-    return config.parent
+    return folder

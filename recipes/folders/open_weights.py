@@ -88,7 +88,7 @@ class OpenWeights:
     def in_folder(cls, folder: Path, name: str) -> "OpenWeights":
         """Reads only the files' headers."""
         entries = {}
-        for file in _files_in(folder, name):
+        for file in files_in(folder, name):
             try:
                 with safe_open(file, "pt") as shard:
                     views = {key: shard.get_slice(key) for key in shard.keys()}  # noqa: SIM118
@@ -156,7 +156,7 @@ class OpenWeights:
             raise UserError(f"cannot read {file}: {reason(error)}") from None
 
 
-def _files_in(folder: Path, name: str) -> list[Path]:
+def files_in(folder: Path, name: str) -> list[Path]:
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
     if not (folder / INDEX).exists():

@@ -9,7 +9,13 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+)
 
 import gatefuse
 import gatefuse.hf
@@ -17,7 +23,8 @@ from comparison import DEVICE, assert_close
 from gatefuse.recipes.folders import open_weights
 from model_folders import random_folder, row
 from open_folders import FAMILIES, open_folder
-from running import finish, metric, read_config, read_json, refusal, start, train
+from ranks import on_ranks
+from running import INTERPRETS, finish, metric, read_config, read_json, refusal, start, train
 
 TOKENS = torch.tensor([[*b"the gate holds", 256, *b" a token slowly, and forgets"]])
 
@@ -260,3 +267,33 @@ def test_hf_load_generates_as_transformers_and_exports_what_peft_has_tuned(folde
     AutoTokenizer.from_pretrained(folders[family]).save_pretrained("saved")
     assert_close(our_logits("saved"), wanted)
     assert type(in_transformers(exported("saved"))) is type(theirs)
+
+
+@pytest.mark.full
+def test_trainer_tunes_an_adapter_on_fused_kernels_that_loads_again(folders):
+    model = gatefuse.hf.load(folders["qwen2"], kernels="fused")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    options = TrainingArguments("out", max_steps=2, learning_rate=0.1, report_to=[], save_steps=2)
+    examples = [{"input_ids": TOKENS[0, :12], "labels": TOKENS[0, :12]}]
+    Trainer(model, options, train_dataset=examples).train()
+    again = peft.PeftModel.from_pretrained(gatefuse.hf.load(folders["qwen2"]), "out/checkpoint-2")
+    wanted = model.eval()(TOKENS.to(DEVICE)).logits.cpu()
+    assert_close(again(TOKENS).logits, wanted)
+    assert not torch.allclose(wanted, our_logits(folders["qwen2"]), atol=1e-2)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "precision"), [("qwen3", "fp32"), ("llama", "fp8")])
+def test_an_open_model_passes_the_verdict(folders, small, family, precision):
+    sizes = ("train.steps=1", "train.batch_size=1", "train.validation_tokens=20")
+    keys = (f"checkpoint={folders[family]}", f"precision={precision}", "ablate.arms=[eager,fused]")
+    assert gatefuse.run(*small, "recipe=ablate", *keys, *sizes)["parity"]["passed"]
+
+
+@INTERPRETS
+@pytest.mark.full
+@pytest.mark.parametrize("optimizer", ["tuned", "muon", "adamw"])
+def test_fsdp_tunes_an_open_model_as_one_device_does(folders, small, optimizer):
+    run = (*small, f"checkpoint={folders['qwen3']}", f"optimizer={optimizer}")
+    on_ranks([(*run, "trainer.strategy=fsdp", "run_dir=sharded")])
+    assert metric(Path("sharded")) == pytest.approx(metric(train(*run)), abs=2e-3)

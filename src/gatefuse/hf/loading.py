@@ -31,7 +31,6 @@ def load(name: str | Path, kernels: str = "eager") -> GatefuseForCausalLM:
     model.tie_weights()
     stored.load_weights(model, stored.task)  # type: ignore[arg-type]
     model.mark_loaded()
-    model.name_or_path = model.config.name_or_path = str(name)
     if isinstance(stored.tokenizer, OpenTokenizer) and GENERATION in stored.tokenizer.files:
         settings = json.loads(stored.tokenizer.files[GENERATION])
         model.generation_config = transformers.GenerationConfig.from_dict(settings)
