@@ -14,8 +14,9 @@ from .inference.loading import load
 from .training.job import Job
 from .training.launch import launch
 
-# Without the penalty, a young model repeats one word.
-SAMPLE = {"max_new_tokens": 64, "top_k": 20, "repetition_penalty": 1.3}
+# Without a repetition penalty, a young model repeats one word. A model with the copy pointer gives
+# log-probabilities, and those of likely tokens are near 0, so the same factor moves them less.
+PENALTY, PENALTY_WITH_POINTER = 1.3, 2.0
 
 
 def run(settings: Settings) -> Record:
@@ -31,7 +32,10 @@ def _show_sample(job: Job) -> None:
     # Eager kernels write the sample: it is short, and they have nothing to compile.
     model = load(job.folder / "model", "eager", job.settings.device)
     prompt = job.corpus.tokenizer.decode(corpora_of(job.corpus)[0].valid.tokens[:12].tolist())
-    text = prompt + model.generate(prompt, seed=job.settings.seed, **SAMPLE)
+    penalty = PENALTY_WITH_POINTER if job.settings.model.pointer_reach else PENALTY
+    text = prompt + model.generate(
+        prompt, max_new_tokens=64, top_k=20, repetition_penalty=penalty, seed=job.settings.seed
+    )
     say("\nSample", "bold")
     # A young model writes stray bytes and control characters, and the prompt may end inside one.
     say("".join(c for c in text if c in "\n\t" or (c.isprintable() and c != "\ufffd")))

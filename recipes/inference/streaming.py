@@ -88,7 +88,7 @@ class Continuation:
 
     def _completes_a_stop(self, token: int, part: str) -> bool:
         is_special = token in self.tokenizer.special_ids
-        name = self.tokenizer.model.id_to_token(token) if is_special else ""
+        name = str(self.tokenizer.model.id_to_token(token)) if is_special else ""
         known = len(self.recent)
         text = self.recent + part + self.stream.finish() + name  # with what the stream holds back
         self.recent = (self.recent + part + name)[-self.reach :]
