@@ -28,8 +28,8 @@ def load(name: str | Path, kernels: str = "eager") -> GatefuseForCausalLM:
     for module in model.modules():
         if any(weight.is_meta for weight in module.parameters(recurse=False)):
             module.to_empty(device="cpu", recurse=False)
-    model.tie_weights()
-    stored.load_weights(model, stored.task)  # type: ignore[arg-type]
+    model.tie_weights()  # type: ignore[operator]
+    stored.load_weights(model, stored.task)
     model.mark_loaded()
     if isinstance(stored.tokenizer, OpenTokenizer) and GENERATION in stored.tokenizer.files:
         settings = json.loads(stored.tokenizer.files[GENERATION])
