@@ -297,3 +297,33 @@ def test_fsdp_tunes_an_open_model_as_one_device_does(folders, small, optimizer):
     run = (*small, f"checkpoint={folders['qwen3']}", f"optimizer={optimizer}")
     on_ranks([(*run, "trainer.strategy=fsdp", "run_dir=sharded")])
     assert metric(Path("sharded")) == pytest.approx(metric(train(*run)), abs=2e-3)
+
+
+def chats_file():
+    turns = [[("user", f"say {n}"), ("assistant", str(n))] for n in range(30)]
+    chats = [{"messages": [{"role": r, "content": text} for r, text in own]} for own in turns]
+    Path("chats.json").write_text(json.dumps(chats))
+    return "recipe=finetune", "finetune.task=chat", "data.train=chats.json", "train.seq_len=80"
+
+
+@pytest.mark.parametrize("origin", ["scratch", "open"])
+def test_chat_tuning_that_adds_tokens_resumes_and_exports_with_its_template(small, origin):
+    if origin == "open":
+        open_folder(Path("base"), "mistral", vocab_size=257)
+    else:
+        random_folder(Path("base"), "llama", tied_head=False)
+    run_dir = train(*small, *chats_file(), "checkpoint=base", "run_dir=run")
+    losses = metric(run_dir)
+    shutil.rmtree("base")
+    max((run_dir / "checkpoints").iterdir()).unlink()
+    assert metric(train("run_dir=run")) == losses
+
+    folder, messages = exported(run_dir), [{"role": "user", "content": "say 3"}]
+    tokenizer, theirs = AutoTokenizer.from_pretrained(folder), in_transformers(folder)
+    assert theirs.config.vocab_size > 257
+    prompt = {"add_generation_prompt": True, "return_tensors": "pt"}
+    inputs = tokenizer.apply_chat_template(messages, **prompt)
+    assert_close(theirs(**inputs).logits, our_logits(run_dir, inputs.input_ids))
+    answer = theirs.generate(**inputs, max_new_tokens=7)[0, inputs.input_ids.shape[1] :]
+    wanted = gatefuse.load(run_dir, "eager").chat(messages, temperature=0, max_new_tokens=7)
+    assert tokenizer.decode(answer, True).strip("\ufffd") == wanted.strip("\ufffd")
