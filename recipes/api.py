@@ -2,8 +2,9 @@
 
 import importlib
 import os
+from dataclasses import replace
 
-from .base import atomic, machine, processes
+from .base import atomic, clock, machine, processes
 from .base.errors import UserError, VerdictFailed, system_errors_explained
 from .base.formats import Record
 from .base.terminal import escaping_output
@@ -56,6 +57,7 @@ def settings_of(overrides: list[str], config_name: str = "config") -> Settings:
 @escaping_output()
 def execute(settings: Settings) -> Record:
     """Child processes work under the lock of this one, and end with it."""
+    settings = replace(settings, started_at=settings.started_at or clock.now())
     with processes.honouring_signals(), owning.for_job(settings):
         return _run_recipe(settings)
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from .base import clock  # isort: skip. First, so that `train.hours` counts the imports
+
 import hydra
 from hydra.core.hydra_config import HydraConfig
 
@@ -67,7 +69,8 @@ def _answer(command: list[str], recipe: Recipe, failures: list[Exception]) -> No
             with owned if machine.is_first_rank() else contextlib.nullcontext():
                 _sweep(overrides, folder, config_name, recipe, failures)
         else:
-            recipe(api.settings_of(overrides, config_name))
+            settings = api.settings_of(overrides, config_name)
+            recipe(replace(settings, started_at=clock.PROCESS_START))
 
     if SHOWING.intersection(map(arguments.key_of, flags)):
         options = compose.default_options(typed)

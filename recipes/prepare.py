@@ -25,7 +25,10 @@ def run(settings: Settings) -> Record:
         say(f"Data: {describe(corpus)}")
     note_doubts(data)
     if tokens == 0 and not is_whole(data):
-        warn("a budget of time does not say how far to read the hub's text: give train.tokens")
+        warn(
+            "a budget of time does not say how far to read the hub's text: give "
+            "train.tokens, or use recipe=plan on the run's GPU"
+        )
 
     results = {
         "format_version": VERSIONS["prepared"],

@@ -19,6 +19,7 @@ VERSIONS = {
     "corpus": 1,
     "shard index": 1,
     "prepared": 1,
+    "plan": 1,
     "results": 1,
     "bench": 1,
     "comparison": 1,

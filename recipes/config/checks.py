@@ -25,6 +25,7 @@ def check(settings: Settings) -> None:
         _check_batch(settings)
         _check_task(settings)
         _check_sampling(settings)
+        _check_rules(settings)
     _check_reading(settings.data)
     if recipe in readers_of("data"):
         _check_data(settings)
@@ -51,7 +52,7 @@ def _check_recipe(settings: Settings) -> None:
         raise UserError("recipe=predict needs predict.input: a file, a folder, a glob or a list")
     if settings.recipe == "compare" and not settings.compare.runs:
         raise UserError("recipe=compare needs compare.runs: run folders, or a folder of them")
-    if settings.recipe == "ablate" and settings.train.seconds:
+    if settings.recipe == "ablate" and settings.train.time_budget:
         raise UserError(
             "an ablation compares its variants at equal steps: give train.steps, train.tokens or "
             "train.epochs. For equal time, sweep: -m kernels=eager,fused train.seconds=..."
@@ -72,7 +73,8 @@ def _check_recipe(settings: Settings) -> None:
 
 def _check_batch(settings: Settings) -> None:
     train, devices = settings.train, settings.trainer.world_size
-    if train.batch_size % (devices * (train.rows_per_pass or 1)):
+    is_given = "train.batch_size" not in settings.undecided
+    if is_given and train.batch_size % (devices * (train.rows_per_pass or 1)):
         raise UserError(
             f"train.batch_size ({train.batch_size}) must be a multiple of train.micro_batch_size "
             f"({train.rows_per_pass or 1}) times the number of devices ({devices})"
@@ -83,7 +85,7 @@ def _check_batch(settings: Settings) -> None:
 
 def _check_task(settings: Settings) -> None:
     task, tunes = settings.finetune.task, settings.training_recipe == "finetune"
-    recipe = "ablate.recipe" if settings.recipe == "ablate" else "recipe"
+    recipe = f"{settings.recipe}.recipe" if settings.recipe in ("ablate", "plan") else "recipe"
     if not tunes and (task != "classify" or reads_pairs(settings.data)):
         raise UserError(
             f"finetune.task and data.pair_column are read only with {recipe}=finetune: add that"
@@ -107,6 +109,14 @@ def _check_sampling(settings: Settings) -> None:
         raise UserError(
             "train.sampled_classes samples the softmax over the vocabulary, and "
             f"finetune.task={task} has none: set it to auto or null"
+        )
+
+
+def _check_rules(settings: Settings) -> None:
+    if "optimizer.lr" in settings.undecided and not settings.optimizer.is_built_in:
+        raise UserError(
+            f"optimizer.lr=auto has no rule for optimizer.name={settings.optimizer.name}: "
+            "give optimizer.lr as a number"
         )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import field, make_dataclass, replace
 from typing import Any
 
 import hydra
@@ -39,6 +39,7 @@ from .settings import (
     OPEN_KEYS,
     PRESETS,
     SECTIONS,
+    STAND_INS,
     Settings,
     Values,
     flatten,
@@ -53,6 +54,10 @@ CADENCES = ("train.validate_every", "train.validations")
 def settings_from(overrides: list[str], run: stored.StoredRun | None, config_name: str) -> Settings:
     """Command-line overrides beat `config=FILE`, which beats `run`, which beats `configs/`."""
     typed = parsed(overrides)
+    plans = typed.get("recipe") == "plan"
+    if plans:
+        overrides = _planned_command(overrides, typed)
+        typed = parsed(overrides)
     budgets = [key for key in BUDGETS if typed.get(key) is not None]
     if len(budgets) > 1:
         raise UserError(f"{' and '.join(budgets)} each set the length of the run: give only one")
@@ -66,6 +71,8 @@ def settings_from(overrides: list[str], run: stored.StoredRun | None, config_nam
     layers = [run.values, kept, _displaced(file), file]
     values = compose([*repeated, *overrides], layers, config_name)
     values |= _displaced(typed, spared=by_key(command))
+    if plans:
+        values |= {"recipe": "plan", "plan.recipe": values["recipe"]}
 
     settings = with_devices(_frozen(values))
     settings = replace(settings, data=with_resolved_sources(settings.data))
@@ -81,6 +88,12 @@ def settings_from(overrides: list[str], run: stored.StoredRun | None, config_nam
         command=tuple(command),
         from_file=from_file,
     )
+
+
+def _planned_command(overrides: list[str], typed: Values) -> list[str]:
+    """That of the run itself, so that a plan has the defaults and the stored values of its run."""
+    own = [each for each in overrides if parsed([each]) != {"recipe": "plan"}]
+    return [*own, f"recipe={typed['plan.recipe']}"] if "plan.recipe" in typed else own
 
 
 def compose(overrides: list[str], layers: list[Values], config_name: str) -> Values:
@@ -113,7 +126,9 @@ def on_gpu(given: Mapping[str, Any]) -> bool:
 
 def default_options(given: Mapping[str, Any]) -> Values:
     """The options that depend on the machine, or on another key."""
-    experiment = given.get("experiment", "quick" if on_gpu(given) else "cpu")
+    experiment = given.get(
+        "experiment", "quick" if on_gpu(given) or given.get("plan.gpu") else "cpu"
+    )
     if experiment == "cpu" and given.get("checkpoint"):
         # This experiment's own learning rate would wreck a trained model.
         return {"experiment": experiment, "optimizer": "adamw"}
@@ -134,6 +149,8 @@ def _displaced(given: Values, spared: Container[str] = ()) -> Values:
 
 def _frozen(values: Values) -> Settings:
     """The types are checked again: Hydra misses a deleted key, and an interpolated list or dict."""
+    undecided = tuple(key for key in STAND_INS if values.get(key) == "auto")
+    values = values | {key: STAND_INS[key] for key in undecided}
     known = nested({key: escaped(values[key]) for key in DEFAULTS if key in values})
     config = OmegaConf.merge(_schema(), known)
     # Not `to_object`, which takes the text `???` for a missing value.
@@ -146,7 +163,7 @@ def _frozen(values: Values) -> Settings:
     except ValueError as error:  # the model's sizes check themselves
         raise UserError(reason(error)) from None
     extras = {key: values[key] for key in values if key not in DEFAULTS}
-    return Settings(**checked | sections, extras=extras)
+    return Settings(**checked | sections, extras=extras, undecided=undecided)
 
 
 def _schema() -> DictConfig:
@@ -158,7 +175,14 @@ def _schema() -> DictConfig:
 
 
 def register_schema() -> None:
-    ConfigStore.instance().store("gatefuse_settings", _schema())
+    """Hydra's has no type for a key that may be `auto`. `_frozen` checks those."""
+    schema = _schema()
+    for name, keys in nested(STAND_INS).items():
+        untyped = [(key, Any, field(default=DEFAULTS[f"{name}.{key}"])) for key in keys]
+        kind, is_frozen = SECTIONS[name], name != "model"
+        schema[name] = make_dataclass(kind.__name__, untyped, bases=(kind,), frozen=is_frozen)
+        OmegaConf.set_readonly(schema[name], False)
+    ConfigStore.instance().store("gatefuse_settings", schema)
 
 
 @contextlib.contextmanager

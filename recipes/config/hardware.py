@@ -3,7 +3,7 @@
 import sys
 from dataclasses import replace
 
-from ..base import machine
+from ..base import gpus, machine
 from ..base.errors import UserError
 from ..base.terminal import note
 from .settings import KernelSettings, Settings, TrainerSettings
@@ -23,6 +23,8 @@ def with_devices(settings: Settings) -> Settings:
 
 
 def for_this_machine(settings: Settings) -> Settings:
+    if settings.planned_gpu:
+        return _for_another_gpu(settings, gpus.called(settings.planned_gpu))
     accelerator = _accelerator(settings.trainer.accelerator)
     trainer, gpu = replace(settings.trainer, accelerator=accelerator), accelerator == "gpu"
     if gpu and settings.precision == "bf16" and machine.gpu_precision() == "fp16":
@@ -32,17 +34,38 @@ def for_this_machine(settings: Settings) -> Settings:
             "precision=fp8 needs an NVIDIA GPU of compute capability 8.9 or more: "
             f"set precision={machine.gpu_precision()}"
         )
-    precision = settings.precision or (machine.gpu_precision() if gpu else "fp32")
+    kernels = _kernels(settings.kernels, accelerator)
+    usual = machine.gpu_precision() if gpu else "fp32"
+    precision = _precision(settings, kernels, usual, has_fp8=gpu and machine.has_fp8())
     if trainer.shards and precision == "fp16" and settings.training_recipe:
         raise UserError("trainer.strategy=fsdp has no fp16: set precision=bf16 or fp32")
     can_capture = gpu and not trainer.shards and not settings.activation_checkpointing
     return replace(
         settings,
         trainer=trainer,
-        kernels=_kernels(settings.kernels, accelerator),
+        kernels=kernels,
         precision=precision,
         cuda_graphs=settings.cuda_graphs and can_capture,
     )
+
+
+def _for_another_gpu(settings: Settings, gpu: gpus.Gpu) -> Settings:
+    """For an estimate, in which nothing runs."""
+    has_fp8, usual = gpu.precision == "fp8", "fp16" if gpu.precision == "fp16" else "bf16"
+    chosen = settings.kernels.as_arguments()
+    kernels = KernelSettings(**{op: "fused" if k == "auto" else k for op, k in chosen.items()})
+    precision = _precision(settings, kernels, usual, has_fp8)
+    if precision not in (gpu.precision, usual, "fp16", "fp32"):
+        raise UserError(f"{gpu.name} has no {precision} that gatefuse can use: set precision=auto")
+    trainer = replace(settings.trainer, accelerator="gpu")
+    return replace(settings, trainer=trainer, kernels=kernels, precision=precision)
+
+
+def _precision(settings: Settings, kernels: KernelSettings, usual: str, has_fp8: bool) -> str:
+    if settings.precision != "auto":
+        return settings.precision or usual
+    gains = kernels.default == "fused"  # the eager kernels are slower in fp8
+    return "fp8" if has_fp8 and gains and settings.training_recipe else usual
 
 
 def _accelerator(wanted: str) -> str:

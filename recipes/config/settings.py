@@ -1,5 +1,6 @@
 """Every key, with its type, its marks and its default. The comment beside or above is its help."""
 
+import math
 from copy import deepcopy
 from dataclasses import dataclass, field, is_dataclass
 from importlib import resources
@@ -44,7 +45,18 @@ def packaged_options(group: str) -> dict[str, Any]:
 
 GROUPS = ("kernels", "model", "data", "tokenizer", "optimizer")  # each sets its own section
 PRESETS = ("recipe", "experiment", "architecture")  # groups that are stored by their option's name
-BUDGETS = ("train.steps", "train.tokens", "train.epochs", "train.seconds")
+BUDGETS = ("train.steps", "train.tokens", "train.epochs", "train.seconds", "train.hours")
+# The keys that may be `auto` until the plan decides them, and the number that stands in till then.
+STAND_INS = {
+    "model.width": 768,
+    "model.layers": 12,
+    "model.mlp_width": 2048,
+    "model.pooled_every": 6,
+    "optimizer.lr": 1e-3,
+    "optimizer.weight_decay": 0.1,
+    "train.batch_size": 1,
+    "train.checkpoint_every": 1000,
+}
 MOST_STEPS = 10**9
 SOURCE_KINDS = ("stdlib", "files", "hub", "tokens")
 TRAINING_RECIPES = ("pretrain", "finetune")
@@ -52,7 +64,7 @@ BUILT_IN_OPTIMIZERS = ("adamw", "muon", "tuned")
 NOT_A_KEY = {"omegaconf_ignore": True}
 
 EVERY_RECIPE = read_by(*packaged_options("recipe"))
-TRAINING = read_by(*TRAINING_RECIPES, "ablate", "prepare")  # prepare takes a run's own command
+TRAINING = read_by(*TRAINING_RECIPES, "ablate", "prepare", "plan")  # the last two take its command
 EVALUATE, GENERATE, PREDICT = read_by("evaluate"), read_by("generate"), read_by("predict")
 
 HUB = Only("with data=hub", lambda job: job.reads("hub"))
@@ -144,13 +156,13 @@ class TokenizerSettings:
 class OptimizerSettings:
     name: str = MISSING  # adamw, muon, tuned or a plugin's; set by `optimizer=`
     options: Annotated[dict[str, Any], PLUGIN] = field(default_factory=dict)  # a plugin's keywords
-    lr: Annotated[Positive[float], STEERED] = 1e-3  # the peak learning rate
+    lr: Annotated[Positive[float], STEERED] = 1e-3  # the peak learning rate, or auto
     matrix_lr_scale: Annotated[Positive[float], TUNED] = 3.33  # tuned: multiplies lr for Muon
     vector_lr_scale: Annotated[Positive[float], TUNED] = 1.67  # tuned: and for gains and biases
     beta1: BelowOne = 0.9  # AdamW's decay of the first moment
     beta2: BelowOne = 0.95  # AdamW's decay of the second moment
     momentum: Annotated[BelowOne, MUON] = 0.95  # Muon's momentum
-    weight_decay: NonNegative[float] = 0.1  # on matrices only
+    weight_decay: NonNegative[float] = 0.1  # on matrices only; or auto
     clip: Positive[float | None] = 1.0  # the largest gradient norm
     schedule: Annotated[str, one_of("cosine", "wsd")] = "cosine"  # wsd: warmup, stable, decay
     warmup_fraction: Fraction = 0.1  # the warmup's share of the steps
@@ -170,10 +182,15 @@ class TrainSettings:
     epochs: Annotated[float | None, up_to(10**6)] = None  # or: as many as read the data this often
     # or: as many as take this long, timed in a short trial
     seconds: Annotated[float | None, up_to(10**8)] = None
+    # or: as many as let the whole command end within this wall-clock time
+    hours: Annotated[float | None, up_to(10**4)] = None
+    # seconds and hours end early once the data is read this often; model=auto sets 4
+    max_epochs: Annotated[float | None, up_to(10**6)] = None
     # a floor under the default budget; a given one lifts it
     min_steps: Annotated[int | None, up_to(MOST_STEPS)] = None
     seq_len: Annotated[Positive[int], FIXED] = MISSING  # tokens per sequence
-    batch_size: Annotated[Positive[int], FIXED] = MISSING  # sequences per step, over all devices
+    # sequences per step, over all devices; or auto
+    batch_size: Annotated[Positive[int], FIXED] = MISSING
     # gradient accumulation: sequences per forward and backward, or auto; by default all a device's
     micro_batch_size: Annotated[Any, MACHINE, EVALUATE] = None
     # sampled softmax: the classes that a training step scores; a number, auto, or null for all
@@ -183,7 +200,7 @@ class TrainSettings:
     log_every: Positive[int] = MISSING  # steps between logged metrics
     validate_every: Positive[int] = MISSING  # steps between validations
     validations: Positive[int | None] = None  # or: this many in the run
-    checkpoint_every: Positive[int] = MISSING  # steps between checkpoints
+    checkpoint_every: Positive[int] = MISSING  # steps between checkpoints; auto: ten minutes' worth
     keep_checkpoints: Positive[int] = 2  # older ones are deleted
     keep_best: bool | None = None  # the best model, in best/; by default if the data repeats
     final_model: Annotated[str, one_of("last", "best")] = "last"  # what model/ holds
@@ -196,6 +213,15 @@ class TrainSettings:
     def rows_per_pass(self) -> int | None:
         """The micro-batch size, if it is given as a number."""
         return None if self.micro_batch_size == "auto" else self.micro_batch_size
+
+    @property
+    def time_budget(self) -> float | None:
+        """In seconds, if the budget is one of time."""
+        return 3600 * self.hours if self.hours else self.seconds
+
+    def validation_interval(self, steps: int) -> int:
+        """In a run of so many steps."""
+        return math.ceil(steps / self.validations) if self.validations else self.validate_every
 
 
 @dataclass(frozen=True)
@@ -245,6 +271,12 @@ class FinetuneSettings:
 @dataclass(frozen=True)
 class PrepareSettings:
     recipe: Annotated[str, one_of(*TRAINING_RECIPES)] = "pretrain"  # what the tokens are for
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    recipe: Annotated[str, one_of(*TRAINING_RECIPES)] = "pretrain"  # what is planned
+    gpu: Text = None  # estimate for this GPU, such as H100, with no trial on this machine
 
 
 @dataclass(frozen=True)
@@ -312,8 +344,8 @@ class Settings:
     cuda_graphs: Annotated[bool, TRAINING, MACHINE, GRAPHS] = False  # replay a step as CUDA graphs
     activation_checkpointing: Annotated[bool, TRAINING] = False  # less memory; no cuda_graphs
     profile: Annotated[bool, TRAINING] = False  # trace a few steps, and print their time by kernel
-    # by default bf16 on a GPU that has it, and fp32 on a CPU
-    precision: Annotated[str | None, one_of("bf16", "fp16", "fp32", "fp8"), MACHINE] = None
+    # by default bf16 on a GPU that has it, and fp32 on a CPU; auto trains in fp8 where it can
+    precision: Annotated[str | None, one_of("bf16", "fp16", "fp32", "fp8", "auto"), MACHINE] = None
     model: Annotated[ModelConfig, TRAINING, FIXED] = MISSING
     data: Annotated[DataSettings, TRAINING, EVALUATE, TOKENS] = DataSettings()
     tokenizer: Annotated[TokenizerSettings, TRAINING, TOKENS] = TokenizerSettings()
@@ -325,6 +357,7 @@ class Settings:
     )
     finetune: Annotated[FinetuneSettings, TRAINING, FIXED] = FinetuneSettings()
     prepare: Annotated[PrepareSettings, read_by("prepare")] = PrepareSettings()
+    plan: Annotated[PlanSettings, read_by("plan")] = PlanSettings()
     prompt: Annotated[Text, GENERATE] = None  # the text to continue; without it, a chat converses
     prompt_file: Annotated[Text, GENERATE] = None  # or: a text file, or one with a prompt a record
     generate: Annotated[GenerateSettings, GENERATE] = GenerateSettings()
@@ -345,12 +378,20 @@ class Settings:
     from_file: Values = field(default_factory=dict, metadata=NOT_A_KEY)  # what `config` gave
     extras: Values = field(default_factory=dict, metadata=NOT_A_KEY)  # keys added with `+`
     in_sweep: bool = field(default=False, metadata=NOT_A_KEY)
+    undecided: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # keys that hold stand-ins
+    started_at: float | None = field(default=None, compare=False, metadata=NOT_A_KEY)  # the job
 
     @property
     def training_recipe(self) -> str | None:
-        """What this job trains with, be it through an ablation; None if it does not train."""
-        recipe = self.ablate.recipe if self.recipe == "ablate" else self.recipe
+        """What this job trains with, be it in an ablation or a plan; None if it does not train."""
+        inner = {"ablate": self.ablate.recipe, "plan": self.plan.recipe}
+        recipe = inner.get(self.recipe, self.recipe)
         return recipe if recipe in TRAINING_RECIPES else None
+
+    @property
+    def planned_gpu(self) -> str | None:
+        """The GPU that the job is for, if that is not this machine's."""
+        return self.plan.gpu if self.recipe == "plan" else None
 
     @property
     def autocast(self) -> str:

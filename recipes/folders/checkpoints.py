@@ -3,6 +3,7 @@
 import pickle
 import zipfile
 from pathlib import Path
+from typing import IO
 
 import torch
 
@@ -22,15 +23,19 @@ def save(folder: RunFolder, content: Record, keep: int) -> None:
         stem += ".own"
     path = folder.claim(f"{stem}.ckpt")
     with atomic.replacing(path) as draft, draft.open("wb") as stream:
-        try:
-            torch.save({"format_version": VERSIONS["checkpoint"], **content}, stream)
-        except RuntimeError as error:  # how torch reports a write that failed
-            raise error.__context__ or error from None
+        write(content, stream)
     # Any later file is a damaged one that the resume passed over.
     earlier = [each for each in folder.checkpoints() if step_of(each) < content["step"]]
     kept = [*earlier, path][-keep:]
     ours = [name for name in ownership.written(folder.path) if name.startswith("checkpoints/")]
     ownership.remove(folder.path, [name for name in ours if folder / name not in kept])
+
+
+def write(content: Record, stream: IO[bytes]) -> None:
+    try:
+        torch.save({"format_version": VERSIONS["checkpoint"], **content}, stream)
+    except RuntimeError as error:  # how torch reports a write that failed
+        raise error.__context__ or error from None
 
 
 def read(path: Path) -> Record | None:

@@ -17,6 +17,7 @@ RESULTS = {
     "dashboard": ["dashboard.html"],
     "evaluate": ["evaluation.json", "loss_by_position.png", "confusion.png", "recall.png"],
     "generate": ["generations.jsonl"],
+    "plan": ["plan.json"],
     "predict": ["predictions.jsonl"],
     "prepare": ["prepared.json"],
 }
@@ -24,7 +25,8 @@ RESULTS = {
 
 def for_job(settings: Settings) -> contextlib.AbstractContextManager[None]:
     only_prints = settings.recipe == "generate" and not settings.prompt_file
-    follows_rank_0 = settings.recipe in TRAINING_RECIPES and not machine.is_first_rank()
+    has_ranks = settings.recipe in (*TRAINING_RECIPES, "plan")
+    follows_rank_0 = has_ranks and not machine.is_first_rank()
     if only_prints or follows_rank_0:
         return contextlib.nullcontext()
     return owned(Path(str(settings.run_dir)), settings.recipe)

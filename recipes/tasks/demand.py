@@ -15,7 +15,7 @@ def tokens_of_budget(train: TrainSettings) -> int | None:
     """Those that are known before any trial: 0 for a budget of time, and None for all there are."""
     if train.epochs:
         return None
-    if train.seconds:
+    if train.time_budget:
         return 0
     step_tokens = train.batch_size * train.seq_len
     steps = math.ceil(train.tokens / step_tokens) if train.tokens else train.steps

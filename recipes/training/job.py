@@ -1,8 +1,6 @@
 """What a training run needs before its loop starts: its data, its task, and where it starts."""
 
-import bisect
 import hashlib
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,18 +12,21 @@ from ..base.errors import UserError
 from ..base.formats import Record, digest
 from ..config.arguments import for_shell
 from ..config.plugins import patching, require_registered, source_digests
-from ..config.settings import Settings, TokenizerSettings
+from ..config.settings import Settings
 from ..data.corpus import Origin
 from ..data.loading import load
 from ..data.mixture import Data, corpora_of
-from ..data.tokens.tokenizer import Tokenizer
 from ..folders.model import StoredModel, starting_model
 from ..folders.run import SETTINGS_FILES, RunFolder
 from ..tasks import sampling
 from ..tasks.demand import needed_for, tokens_of_budget
-from ..tasks.mixing import MixedRows, batches_of, held_out_of
+from ..tasks.mixing import MixedRows, batches_of, by_source, held_out_of
 from ..tasks.next_token import with_cap_unit
-from ..tasks.task import Batches, Rows, Task
+from ..tasks.task import IGNORED, Batches, Rows, Task
+from .estimates import Costs
+from .planning import Planner, with_inherited
+
+READ_FOR_AN_ESTIMATE = 20_000_000  # tokens of a hub source. `plan.gpu` assumes that it goes on
 
 
 @dataclass(frozen=True)
@@ -37,47 +38,55 @@ class Job:
     batches: Batches
     validation: Rows | MixedRows
     plugins: dict[str, str]  # the hash of each one's file
+    costs: Costs | None = None  # once a trial has measured them, or a plan has estimated them
 
     @classmethod
     def prepare(cls, settings: Settings) -> "Job":
         require_registered(settings.model, settings.optimizer)
         start = starting_model(settings)
-        tokenizer = start.tokenizer if start else settings.tokenizer
+        settings = with_inherited(settings, start)
         kind = tasks.kind_for(settings, settings.training_recipe)
         train = settings.train
-        needed = needed_for(settings.data, train, tokens_of_budget(train))
-        corpus = _read(settings, tokenizer, needed)
+        corpus = _read(settings, start, tokens_of_budget(train))
         task = with_cap_unit(kind.of(corpus, settings.data), train.validation_unit)
         batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
         validation = held_out_of(task, corpus, train.seq_len, train.validation_tokens)
         job = cls(settings, start, corpus, task, batches, validation, source_digests(settings))
-        job = job.with_train(sampled_classes=_sampled_classes(job))
-        steps = train.steps
-        if train.tokens:
-            steps = math.ceil(train.tokens / job.step_tokens)
-        elif train.epochs:
-            steps = _steps_for_epochs(batches, train.epochs)
-        return job.with_steps(max(steps, train.min_steps or 0))
+        if settings.undecided:
+            job = job.reading(job.planner.tokens_that_decide(settings))
+            job = job.with_settings(job.planner.with_autos(settings)).reading(0)
+        job = job.with_settings(job.planner.with_sampled_classes(job.settings))
+        if train.time_budget:  # its steps wait for a trial
+            return job
+        return job.with_steps(job.planner.steps(job.settings))
+
+    @property
+    def planner(self) -> Planner:
+        return Planner(self.task, self.corpus, self.start)
 
     def with_steps(self, steps: int) -> "Job":
-        train = self.settings.train
-        every = math.ceil(steps / train.validations) if train.validations else train.validate_every
+        every = self.settings.train.validation_interval(steps)
         return self.with_train(steps=steps, validate_every=every).reading(steps * self.step_tokens)
-
-    def reading(self, tokens: int) -> "Job":
-        """With hub sources read far enough to train on so many `tokens`, or else to their end."""
-        settings, train = self.settings, self.settings.train
-        needed = needed_for(settings.data, train, tokens)
-        counts = zip(corpora_of(self.corpus), needed.values(), strict=True)
-        if all(corpus.is_whole or len(corpus.train.tokens) >= count for corpus, count in counts):
-            return self
-        corpus = _read(settings, self.start.tokenizer if self.start else settings.tokenizer, needed)
-        batches = batches_of(self.task, corpus, train.seq_len, train.batch_size, settings.seed)
-        return replace(self, corpus=corpus, batches=batches)
 
     def with_train(self, **keys: Any) -> "Job":
         train = replace(self.settings.train, **keys)
-        return replace(self, settings=replace(self.settings, train=train))
+        return self.with_settings(replace(self.settings, train=train))
+
+    def with_settings(self, settings: Settings) -> "Job":
+        if settings.train.batch_size == self.settings.train.batch_size:
+            return replace(self, settings=settings)
+        return replace(self, settings=settings, batches=self.planner.batches(settings))
+
+    def has_read(self, tokens: int) -> bool:
+        """Whether its hub sources are read far enough to train on so many, or to their end."""
+        counts = zip(corpora_of(self.corpus), _needed(self.settings, tokens).values(), strict=True)
+        return all(corpus.is_whole or len(corpus.train.tokens) >= n for corpus, n in counts)
+
+    def reading(self, tokens: int) -> "Job":
+        if self.has_read(tokens):
+            return self
+        job = replace(self, corpus=_read(self.settings, self.start, tokens))
+        return replace(job, batches=job.planner.batches(self.settings))
 
     def identity(self) -> Record:
         """What every rank of a run must have alike."""
@@ -149,6 +158,11 @@ class Job:
         return sampling.classes_of(self.settings, self.corpus.tokenizer.vocab_size, step, batch)
 
     @property
+    def validation_targets(self) -> int:
+        batches = (batch for rows in by_source(self.validation) for batch in rows.batches(64))
+        return sum(int((batch[:, 1] != IGNORED).sum()) for batch in batches)
+
+    @property
     def step_tokens(self) -> int:
         return self.settings.train.batch_size * self.settings.train.seq_len
 
@@ -164,33 +178,13 @@ class Job:
         return "interpreter" if "fused" in self.settings.kernels.per_op().values() else "cpu"
 
 
-def _read(
-    settings: Settings, tokenizer: TokenizerSettings | Tokenizer, needed: dict[str, int]
-) -> Data:
+def _needed(settings: Settings, tokens: int | None) -> dict[str, int]:
+    if tokens and settings.planned_gpu:
+        tokens = min(tokens, READ_FOR_AN_ESTIMATE)
+    return needed_for(settings.data, settings.train, tokens)
+
+
+def _read(settings: Settings, start: StoredModel | None, tokens: int | None) -> Data:
     data = tasks.kind_for(settings, settings.training_recipe).columns(settings.data)
-    return load(data, tokenizer, Path(str(settings.cache_dir)), needed=needed)
-
-
-def _sampled_classes(job: Job) -> int | None:
-    """`train.sampled_classes` with `auto` decided. A run that resumes keeps what it stored."""
-    train, vocab_size = job.settings.train, job.corpus.tokenizer.vocab_size
-    is_auto = train.sampled_classes == "auto"
-    if is_auto and job.folder.checkpoints() and (stored := job.folder.stored_run()):
-        return stored.values["train.sampled_classes"]
-    is_from_scratch = job.settings.training_recipe == "pretrain" and not job.start
-    if train.sampled_classes is None or (is_auto and not is_from_scratch):
-        return None
-    # Of one seed, so that runs which differ only in theirs have the same settings.
-    batches = batches_of(job.task, job.corpus, train.seq_len, train.batch_size, seed=0)
-    if is_auto:
-        return sampling.automatic_count(batches, vocab_size)
-    sampling.require_usable(train.sampled_classes, batches, vocab_size)
-    return train.sampled_classes
-
-
-def _steps_for_epochs(batches: Batches, epochs: float) -> int:
-    """The fewest steps that read the data so often."""
-    enough = 1
-    while batches.epochs(enough) < epochs:
-        enough *= 2
-    return bisect.bisect_left(range(enough), epochs, key=batches.epochs)
+    tokenizer = start.tokenizer if start else settings.tokenizer
+    return load(data, tokenizer, Path(str(settings.cache_dir)), needed=_needed(settings, tokens))

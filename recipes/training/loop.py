@@ -5,18 +5,17 @@ from ..base.errors import Stopped
 from ..base.formats import Record
 from ..base.terminal import say, warn
 from ..folders import checkpoints
-from . import preflight
-from .budget import steps_for_seconds
+from .deadline import Deadline
 from .devices import clear_memory, fabric_for
 from .job import Job
 from .log import RunLog
 from .metrics import Metrics, Step, is_due
-from .micro_batch import with_largest_micro_batch
-from .parallel import require_agreement, stop_signal
+from .parallel import stop_signal
 from .profiling import Profiler
 from .provenance import code_that_trained
 from .resuming import starting_point
 from .state import TrainState, initial_model
+from .trial import planned
 
 
 def train(
@@ -28,12 +27,7 @@ def train(
     ablation in wandb; such a run saves no weights.
     """
     with fabric_for(job) as fabric, RunLog(job.folder, fabric, arm) as log:
-        require_agreement(fabric, job.identity(), "give each node the same command and files")
-        job = preflight.checked(job, fabric.device)
-        if job.settings.train.micro_batch_size == "auto":
-            job = with_largest_micro_batch(job, fabric)
-        if job.settings.train.seconds:
-            job = job.with_steps(steps_for_seconds(job, fabric))
+        job = planned(job, fabric)
         job.check_folder()
         model = model or initial_model(job)
         clear_memory(fabric.device)
@@ -47,6 +41,7 @@ def train(
         with stop_signal(fabric) as signal_received:
             log.begin(state, last_step, changes)
             profiler = Profiler(state, last_step)
+            deadline = Deadline(metrics) if job.settings.train.hours and job.costs else None
             if state.step == last_step and "train.steps" in changes:
                 _end_at_the_checkpoint(state, metrics, log)
 
@@ -57,6 +52,8 @@ def train(
                     grad_norm, lr = state.update()
                     metrics.record(losses, grad_norm, lr)
 
+                if deadline and (end := deadline.last_step()) < last_step:
+                    bring_end_forward(end, state, metrics, log)
                 end_has_moved = metrics.last_step != last_step  # by `bring_end_forward`
                 step, last_step, every = state.step, metrics.last_step, state.settings.train
                 signal = signal_received()

@@ -9,8 +9,6 @@ from ..config.arguments import by_key, within
 from ..config.marks import MACHINE
 from ..config.settings import BUDGETS, Settings, marked
 from ..folders.run import RunFolder
-from ..tasks.mixing import by_source
-from ..tasks.task import IGNORED
 from . import hardware
 from .job import Job
 from .state import TrainState
@@ -20,6 +18,7 @@ HARMLESS = (
     *BUDGETS,
     *("train.log_every", "train.checkpoint_every", "train.keep_checkpoints", "train.min_steps"),
     *("train.micro_batch_size", "trainer", "data", "tokenizer", "checkpoint", "profile"),
+    "train.max_epochs",
 )
 
 
@@ -65,12 +64,11 @@ def _as_one(digests: list[str]) -> str:
 
 def _scored_on(job: Job) -> Record:
     """What tells a comparison whether two runs had the same targets."""
-    batches = (batch for rows in by_source(job.validation) for batch in rows.batches(64))
     return {
         "text": job.corpus.scored_text,
         "tokenizer": digest(job.corpus.tokenizer.to_json()),
         "size": job.validation.size,
-        "targets": sum(int((batch[:, 1] != IGNORED).sum()) for batch in batches),
+        "targets": job.validation_targets,
     }
 
 

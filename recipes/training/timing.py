@@ -50,9 +50,14 @@ class Timestamp:
             self.event = torch.cuda.Event(enable_timing=True)
             self.event.record()
 
+    def wait(self) -> None:
+        """Until the device has reached this point."""
+        if self.event is not None:
+            self.event.synchronize()
+
     def seconds_since(self, earlier: "Timestamp") -> float:
         """Waits until the device has reached this point, and no further."""
         if self.event is None or earlier.event is None:
             return self.host_time - earlier.host_time
-        self.event.synchronize()
+        self.wait()
         return earlier.event.elapsed_time(self.event) / 1000

@@ -21,11 +21,13 @@ def shared_budgets(groups: list[Group]) -> dict[str, float]:
 def _budgets(run: Run) -> dict[str, float | None]:
     settings, steps = run.settings, run.summary["steps"]
     tokens = steps * settings["train.batch_size"] * settings["train.seq_len"]
+    is_timed = settings["train.seconds"] or settings["train.hours"]
     return {
         "seconds": settings["train.seconds"],
+        "hours": settings["train.hours"],
         "epochs": settings["train.epochs"],
-        "steps": None if settings["train.seconds"] else steps,
-        "tokens": None if settings["train.seconds"] else settings["train.tokens"] or tokens,
+        "steps": None if is_timed else steps,
+        "tokens": None if is_timed else settings["train.tokens"] or tokens,
     }
 
 

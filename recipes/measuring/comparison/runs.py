@@ -69,13 +69,15 @@ def _finished_run(folder: RunFolder) -> Run | None:
         metrics = [migrate.metrics_row(row) for row in JsonLines(folder / "metrics.jsonl")]
         float(summary["val_loss"] or 0)  # raises here, and not in the middle of a ranking
         circumstances = _circumstances(summary, values) | {
-            "extended_from": _earlier_budgets(folder)
+            "extended_from": _earlier_budgets(folder, values)
         }
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"cannot read the run in {folder}: {reason(error)}") from None
     settings = with_source_keys({k: values[k] for k in DEFAULTS if not within(k, *IRRELEVANT)})
     if any(settings[key] for key in BUDGETS[1:]):
         settings["train.steps"] = None  # the budget counts in the unit that was given
+    if settings["train.validations"]:
+        settings["train.validate_every"] = None  # which follows the steps
     typed = set(by_key(stored.typed))
     return Run(folder.path, settings | circumstances, typed, values["seed"], summary, metrics)
 
@@ -95,12 +97,13 @@ def _circumstances(summary: Record, values: Record) -> Record:
     }
 
 
-def _earlier_budgets(folder: RunFolder) -> list[str]:
+def _earlier_budgets(folder: RunFolder, values: Record) -> list[str]:
     """A run that was steered has had another schedule than one that had its settings at once."""
     budgets = []
     for resume in JsonLines(folder / "resumes.jsonl") if folder.holds("resumes.jsonl") else []:
         before = {key: old for key, (old, _) in resume["changes"].items() if old is not None}
-        if changed := [key for key in BUDGETS if key in before]:
+        kept_to_its_hours = values["train.hours"] and list(resume["changes"]) == ["train.steps"]
+        if not kept_to_its_hours and (changed := [key for key in BUDGETS if key in before]):
             budgets.append(f"{changed[-1]}={before[changed[-1]]}")  # steps follow from the others
         if "optimizer.lr" in before:
             budgets.append(f"optimizer.lr={before['optimizer.lr']}")
