@@ -6,6 +6,7 @@ model's also holds `chat_template.jinja`, for transformers.
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
@@ -145,6 +146,11 @@ class StoredModel:
             if is_its_own and (stored := run.stored_run()):
                 return nested(stored.values)
         return None
+
+    @property
+    def highest_lr(self) -> float:
+        """A cap on the default and on `auto`, which suit our own models and not an open one."""
+        return OPEN_LR_TIMES_WIDTH / self.config.width if self.source else math.inf
 
     def check_pairs(self, data: DataSettings) -> None:
         """Raises unless `data` gives as many texts a record as the model was trained on."""
@@ -319,8 +325,6 @@ def _with_tuning_defaults(settings: Settings, start: StoredModel) -> Settings:
     tunes_chat = settings.training_recipe == "finetune" and settings.finetune.task == "chat"
     if tunes_chat and "optimizer.lr" not in given:
         optimizer = replace(optimizer, lr=min(optimizer.lr, CHAT_LR))
-    if start.source and "optimizer.lr" not in given:
-        optimizer = replace(
-            optimizer, lr=min(optimizer.lr, OPEN_LR_TIMES_WIDTH / start.config.width)
-        )
+    if "optimizer.lr" not in given:
+        optimizer = replace(optimizer, lr=min(optimizer.lr, start.highest_lr))
     return replace(settings, train=train, optimizer=optimizer)

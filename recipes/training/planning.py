@@ -129,7 +129,7 @@ class Planner:
             earlier = _likely_run(width, size.estimate.parameters)
         now = flatten(settings.as_dict()) | {"recipe": settings.training_recipe}
         scaled = earlier["optimizer.lr"] * _tuning_share(now, width) / _tuning_share(earlier, width)
-        return min(scaled, max(earlier["optimizer.lr"], rules.HIGHEST_LR))
+        return min(scaled, max(earlier["optimizer.lr"], rules.HIGHEST_LR), self.start.highest_lr)
 
     def _weight_decay(self, settings: Settings, size: Sized) -> float:
         """The law is for a model that starts from nothing. Tuning keeps the anchor's."""

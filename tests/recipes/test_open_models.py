@@ -123,7 +123,6 @@ def test_a_tuned_model_resumes_and_exports_without_its_source(folders, small):
     source = shutil.copytree(folders["qwen3"], Path("source"))
     run_dir = train(*small, "checkpoint=source", "optimizer=tuned", "run_dir=run")
     losses, before = metric(run_dir), our_logits(source)
-    assert read_config(run_dir)["optimizer"]["lr"] < 6e-3
     shutil.rmtree(source)
     max((run_dir / "checkpoints").iterdir()).unlink()
     assert metric(train("run_dir=run")) == losses
@@ -133,6 +132,13 @@ def test_a_tuned_model_resumes_and_exports_without_its_source(folders, small):
         assert theirs.generation_config.max_new_tokens == 7
         assert_close(theirs(TOKENS).logits, our_logits(run_dir))
     assert not torch.allclose(our_logits(run_dir), before, atol=1e-2)
+
+
+@pytest.mark.parametrize(("keys", "lr"), [((), 0.1 / 24), (("auto",), 0.1 / 24), (("0.5",), 0.5)])
+def test_only_a_given_learning_rate_may_be_above_that_for_open_models(folders, small, keys, lr):
+    given = [f"optimizer.lr={each}" for each in keys]
+    run = (f"checkpoint={folders['llama']}", "optimizer=tuned", "train.steps=1", *given)
+    assert read_config(train(*small, *run))["optimizer"]["lr"] == pytest.approx(lr, rel=0.02)
 
 
 def test_a_classifier_takes_the_trunk_and_cannot_pass_for_a_language_model(folders, small):
