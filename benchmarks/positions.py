@@ -40,8 +40,9 @@ def run(settings: Settings) -> None:
             return objective.model.loss(text[None, :-1], text[None, 1:], reduction="none")[0]
 
     pairs = defaultdict(list)
-    for valid in (corpus.valid for corpus in corpora_of(data)):
-        for document in np.split(np.array(valid.tokens[:], np.int64), valid.offsets[1:]):
+    for corpus in corpora_of(data):
+        tokens = np.array(corpus.valid.tokens[:], np.int64)
+        for document in np.split(tokens, np.flatnonzero(tokens == stored.tokenizer.end_of_text)):
             text = torch.from_numpy(document[: MULTIPLES[-1] * length + 1]).to(objective.device)
             whole = losses(text) if len(text) > length + half else text[:0]
             for end in range(length + half, len(whole) + 1, half):
