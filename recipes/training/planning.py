@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from ..config.settings import Settings, Values, flatten, nested
 from ..data.mixture import Data, corpora_of, is_whole
-from ..folders.model import StoredModel
+from ..folders.model import OPEN_LR_TIMES_WIDTH, StoredModel
 from ..folders.run import RunFolder
 from ..tasks import sampling
 from ..tasks.mixing import batches_of
@@ -124,6 +124,8 @@ class Planner:
         width = settings.model.width
         if not self.start:
             return rules.lr(settings.optimizer.name, width, size.step_tokens, size.trained_tokens)
+        if self.start.source:  # an open model, whose pretraining was none of ours
+            return min(OPEN_LR_TIMES_WIDTH / width, rules.HIGHEST_LR)
         earlier = flatten(self.start.run_settings() or {})
         if earlier.get("optimizer.name") not in rules.LR_SHARES:
             earlier = _likely_run(width, size.estimate.parameters)

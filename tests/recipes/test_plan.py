@@ -11,6 +11,7 @@ import gatefuse
 from gatefuse.recipes.config.settings import packaged_options
 from gatefuse.recipes.training import job, rules
 from gatefuse.recipes.training.launch import launch
+from open_folders import open_folder
 from running import metric, read_config, read_json, refusal, settings_of, train
 
 AUTO_RATES = ("optimizer.lr=auto", "optimizer.weight_decay=auto")
@@ -154,6 +155,14 @@ def test_tuning_takes_its_learning_rate_from_the_checkpoints(small, trained):
     assert planned("data.train=chats.jsonl", "finetune.task=chat")["lr"] == labels["lr"] / 10
     Path("alone").symlink_to(trained / "model")  # a model without its run has a rule too
     assert 0 < planned("data.train=labels.csv", "checkpoint=alone")["lr"] < labels["lr"]
+
+
+def test_open_model_is_planned_at_its_own_size_and_its_usual_learning_rate(auto):
+    open_folder(Path("open"))
+    command = (*auto, "checkpoint=open", "train.steps=2", "recipe=plan", "plan.gpu=H100")
+    plan, usual = gatefuse.run(*command), settings_of("checkpoint=open", "optimizer=tuned")
+    assert (plan["architecture"], plan["width"]) == ("llama", usual.model.width)
+    assert plan["lr"] == pytest.approx(usual.optimizer.lr, rel=0.05)
 
 
 def test_batch_far_too_large_for_the_memory_is_never_captured_whole(small):
