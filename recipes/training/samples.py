@@ -28,7 +28,8 @@ def sample_of(state: TrainState) -> Sample:
     prompt = corpus.valid.tokens[1 : 1 + PROMPT_TOKENS].astype(np.int64)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         decoder = replace(state.objective.decoder, model=_eager_view(state))
-        steps = decoder.continuations([prompt], SAMPLING, state.settings.seed)
+        given = corpus.tokenizer.document(prompt) if corpus.tokenizer.marks_starts else prompt
+        steps = decoder.continuations([given], SAMPLING, state.settings.seed)
         new = [token for (token,) in itertools.islice(steps, NEW_TOKENS)]
     start, whole = (
         corpus.tokenizer.model.decode(ids, skip_special_tokens=False)
