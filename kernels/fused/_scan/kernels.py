@@ -304,7 +304,7 @@ def scan_forward_kernel(
         for step in tl.static_range(STEPS):
             previous = tl.where(flags[step] != 0, 0.0, c)
             c = a[step] * c + b[step]
-            read += (c if state_shift is None else c + shift * (previous - c),)
+            read += (c if shift is None else c + shift * (previous - c),)
         peak = store_tile(y, coords, _gate_output(read, out_gate, coords, ACTIVATION), peak)
 
     if unit is not None:
@@ -381,7 +381,7 @@ def scan_backward_kernel(
             slope = previous if FORM == "linear" else v[step] - previous
             slopes += (slope * g[step] if FORM == "logits" else slope,)
             c = a[step] * c + g[step] * v[step]
-            read += (c if state_shift is None else c - shift * slopes[step],)
+            read += (c if shift is None else c - shift * slopes[step],)
 
         d_read = load_tile(d_y, coords, STEPS, ACC_DTYPE)
         if out_gate is not None:
@@ -400,7 +400,7 @@ def scan_backward_kernel(
         h, d_gates = (), ()
         for step in tl.static_range(STEPS - 1, -1, -1):
             d_both = d_read[step] + d_prev
-            if state_shift is None:
+            if shift is None:
                 h = (d_both,) + h
                 d_prev = a[step] * d_both
             else:
