@@ -89,9 +89,8 @@ def test_hub_classes_get_their_names():
     features = {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])}
     rows = {"text": ["a", "b", "c"], "label": [1, 0, -1]}
     datasets.Dataset.from_dict(rows, datasets.Features(features)).to_parquet("set/train.parquet")
-    data = DataSettings(
-        "hub", name="set", valid_split="train", label_column="label", split="position"
-    )
+    labelled = {"task": "classify", "label_column": "label"}
+    data = DataSettings("hub", name="set", valid_split="train", split="position", **labelled)
     assert labels_of(load(data, BYTES, Path("cache")).train) == ["yes", "no"]
 
 
