@@ -14,8 +14,8 @@ from .config.compose import explained, own_hydra, settings_from
 from .config.settings import Settings
 from .config.unread import warn_of_unread
 from .folders import owning
-from .folders.model import with_checkpoint, without_unused_pointer
 from .folders.run import RunFolder
+from .folders.start import with_checkpoint, without_unused_pointer
 
 
 def run(*arguments: str) -> Record:

@@ -8,7 +8,6 @@ import hashlib
 import json
 import math
 from dataclasses import asdict, dataclass, field, replace
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +21,10 @@ from ..base import atomic, machine, migrate
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, Record, read_json, sha256_of
 from ..base.machine import user_path
-from ..base.terminal import note, warn
-from ..config.arguments import by_key
+from ..base.terminal import note
 from ..config.mixtures import reads_pairs
-from ..config.settings import DataSettings, Settings, TokenizerSettings, nested
-from ..config.task import HEADS, TaskSpec
+from ..config.settings import DataSettings, TokenizerSettings, nested
+from ..config.task import TaskSpec
 from ..data.corpus import Corpus, Origin
 from ..data.loading import load
 from ..data.mixture import corpora_of
@@ -40,7 +38,6 @@ from .open_weights import OpenWeights
 from .run import RunFolder
 
 MODEL_FILES = ("config.json", "model.safetensors")  # beside those of the tokenizer
-CHAT_LR = 6e-4  # a higher one makes a model forget its pretraining; see docs/using.md
 OPEN_LR_TIMES_WIDTH = 0.1  # a rule of thumb: 1.7e-4 for SmolLM2-135M, and 2.4e-5 at 7B
 OPEN_SEQ_LEN = 2048  # an open model's own context is far more than most tuning needs
 
@@ -272,59 +269,3 @@ def _corpus_of(settings: Record) -> Corpus:
     if settings["checkpoint"]:
         return corpora_of(load(data, StoredModel.open(settings["checkpoint"]).tokenizer, cache))[0]
     return corpora_of(load(data, TokenizerSettings(**settings["tokenizer"]), cache))[0]
-
-
-def starting_model(settings: Settings) -> StoredModel | None:
-    """What training from `checkpoint` starts with. A resumed run can do without a lost one."""
-    if not (settings.checkpoint and settings.training_recipe):
-        return None
-    own = RunFolder.at(settings.run_dir)
-    is_lost = own.checkpoints() and not user_path(settings.checkpoint).exists()
-    return StoredModel.open(own.checkpoints()[-1] if is_lost else settings.checkpoint)
-
-
-def with_checkpoint(settings: Settings) -> Settings:
-    """`settings` with the model and the tokenizer of `checkpoint`, and defaults that suit it."""
-    if (start := starting_model(settings)) is None:
-        return settings
-    if settings.tokenizer.kind != "bytes" or not start.tokenizer.is_bytes:
-        for key in by_key(settings.command).keys() & {"tokenizer", "tokenizer.vocab_size"}:
-            warn(f"{key} is ignored: the tokenizer comes from checkpoint")
-    name = start.path if start.checkpoint else start.path / "tokenizer.json"
-    tokenizer = TokenizerSettings("pretrained", name=str(name))
-    own = {f"model.{key}": value for key, value in vars(start.config).items() if key != "dropout"}
-    for key, value in (own | {"architecture": start.architecture}).items():
-        if key in by_key(settings.command) and attrgetter(key)(settings) != value:
-            warn(f"{key} is ignored: the model comes from checkpoint, where it is {value}")
-    if not RunFolder.at(settings.run_dir).checkpoints():  # a resume keeps what it stored
-        settings = _with_tuning_defaults(settings, start)
-    return replace(
-        settings,
-        model=replace(start.config, dropout=settings.model.dropout),
-        architecture=start.architecture,
-        tokenizer=TokenizerSettings("bytes") if start.tokenizer.is_bytes else tokenizer,
-    )
-
-
-def without_unused_pointer(settings: Settings) -> Settings:
-    """A model with a task head has no copy pointer, and all that its run stores must say so."""
-    if settings.training_recipe != "finetune" or settings.finetune.task not in HEADS:
-        return settings
-    if settings.model.pointer_reach and "model.pointer_reach" in by_key(settings.command):
-        warn(
-            f"model.pointer_reach is ignored: finetune.task={settings.finetune.task} has no pointer"
-        )
-    return replace(settings, model=replace(settings.model, pointer_reach=0))
-
-
-def _with_tuning_defaults(settings: Settings, start: StoredModel) -> Settings:
-    given = settings.from_file | by_key(settings.command)
-    train, optimizer = settings.train, settings.optimizer
-    if "train.seq_len" not in given:
-        train = replace(train, seq_len=start.seq_len)
-    tunes_chat = settings.training_recipe == "finetune" and settings.finetune.task == "chat"
-    if tunes_chat and "optimizer.lr" not in given:
-        optimizer = replace(optimizer, lr=min(optimizer.lr, CHAT_LR))
-    if "optimizer.lr" not in given:
-        optimizer = replace(optimizer, lr=min(optimizer.lr, start.highest_lr))
-    return replace(settings, train=train, optimizer=optimizer)

@@ -16,8 +16,9 @@ from ..config.settings import Settings
 from ..data.corpus import Origin
 from ..data.loading import load
 from ..data.mixture import Data, corpora_of
-from ..folders.model import StoredModel, starting_model
+from ..folders.model import StoredModel
 from ..folders.run import SETTINGS_FILES, RunFolder
+from ..folders.start import starting_model
 from ..tasks import sampling
 from ..tasks.demand import needed_for, tokens_of_budget
 from ..tasks.mixing import MixedRows, batches_of, by_source, held_out_of
