@@ -141,6 +141,14 @@ def test_only_a_given_learning_rate_may_be_above_that_for_open_models(folders, s
     assert read_config(train(*small, *run))["optimizer"]["lr"] == pytest.approx(lr, rel=0.02)
 
 
+def test_a_deep_model_tunes_as_a_classifier_with_the_default_regularisers(small):
+    open_folder(Path("deep"), num_hidden_layers=30, rms_norm_eps=1e-6)
+    rows = [{"text": f"text {n}", "label": n % 2} for n in range(60)]
+    Path("a.json").write_text(json.dumps(rows))
+    keys = ("recipe=finetune", "checkpoint=deep", "data.train=a.json", "train.steps=2")
+    assert torch.tensor(metric(train(*small, *keys))).isfinite().all()
+
+
 def test_a_classifier_takes_the_trunk_and_cannot_pass_for_a_language_model(folders, small):
     rows = [{"text": word + "." * n, "label": word} for n in range(9) for word in ("a", "b")]
     Path("a.json").write_text(json.dumps(rows))
