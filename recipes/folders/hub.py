@@ -10,10 +10,11 @@ from . import open_config, open_weights
 
 
 def is_hub_name(given: str | Path) -> bool:
-    """OWNER/NAME, unless OWNER is here: a mistyped `runs/mine` must never reach the hub."""
-    is_text = isinstance(given, str)
+    """OWNER/NAME, unless OWNER is here. `runs/mine` never is, even from the wrong directory."""
     match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", str(given), re.ASCII)
-    return is_text and match is not None and not Path(match[1]).exists()
+    if match is None or not isinstance(given, str):
+        return False
+    return match[1] != "runs" and not Path(match[1]).exists()
 
 
 @functools.cache  # so that a job sees one revision

@@ -256,8 +256,8 @@ def test_a_hub_name_is_fetched_unless_its_first_part_is_a_local_folder(folders, 
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    Path("runs").mkdir()
-    for name in ("runs/mnie", "./owner/model", "owner/model/deeper", "mnie"):
+    Path("models").mkdir()
+    for name in ("models/mnie", "runs/mine", "./owner/model", "owner/model/deeper", "mnie"):
         assert "is neither a model folder" in refusal("recipe=export", f"checkpoint={name}")
     assert asked == []
     assert torch.equal(our_logits("owner/model"), our_logits(folders["llama"]))
