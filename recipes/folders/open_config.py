@@ -164,8 +164,9 @@ def _family_keys(sizes: ModelConfig) -> Record | None:
         "use_sliding_window": bool(window),
         "sliding_window": window,
     }
+    # Only Qwen2 has one without the other, and transformers would replace our tokenizer by Qwen's.
     if sizes.qkv_bias != sizes.out_bias:
-        return None if sizes.out_bias or sizes.qk_norm else {"model_type": "qwen2", **windows}
+        return None
     if sizes.qk_norm:
         return {"model_type": "qwen3", "attention_bias": sizes.qkv_bias, **windows}
     if not window and sizes.width % sizes.head_counts()[0] == 0:  # which LlamaConfig demands

@@ -168,7 +168,7 @@ def test_a_classifier_takes_the_trunk_and_cannot_pass_for_a_language_model(folde
     [
         ({"kv_heads": 1, "tied_head": False, "rope_theta": 50.0}, "LlamaForCausalLM"),
         ({"mixers": ["llama_window"]}, "MistralForCausalLM"),
-        ({"mixers": ["llama_window", "llama"], "qkv_bias": True}, "Qwen2ForCausalLM"),
+        ({"mixers": ["llama_window", "llama"], "qk_norm": True}, "Qwen3ForCausalLM"),
         ({"qk_norm": True, "query_heads": 3}, "Qwen3ForCausalLM"),
     ],
 )
@@ -181,8 +181,9 @@ def test_a_model_trained_here_exports_as_the_class_that_has_its_layers(keys, nam
     assert_close(theirs(**inputs).logits, our_logits("model", inputs.input_ids))
 
 
-def test_a_model_that_no_such_class_holds_exports_with_its_code():
-    folder = exported(random_folder(Path("model"), "llama", embedding_norm=True))
+@pytest.mark.parametrize("key", ["embedding_norm", "qkv_bias"])  # Qwen2 takes only its tokenizer
+def test_a_model_that_no_such_class_holds_exports_with_its_code(key):
+    folder = exported(random_folder(Path("model"), "llama", **{key: True}))
     assert read_json(folder / "config.json")["architectures"] == ["GatefuseForCausalLM"]
 
 
