@@ -19,6 +19,7 @@ from ...models.registry import choices_of
 from ..base import atomic
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, Record, read_json, sha256_of
+from ..data.tokens.open_tokenizer import OpenTokenizer
 from . import open_config, open_export
 from .card import model_card
 from .model import StoredModel
@@ -125,12 +126,14 @@ def _without_unread_options(stored: StoredModel) -> ModelConfig:
 def _write_configs(stored: StoredModel, draft: Path, auto_map: dict[str, str]) -> None:
     """Point transformers to the code, and keep what its `save_pretrained` may have added."""
     tokenizer = {"AutoTokenizer": [None, auto_map["AutoTokenizer"]]}
-    if not stored.source:  # an open model keeps its own tokenizer
-        atomic.write_json(
-            draft / "tokenizer_config.json",
-            _publishable(stored.path / "tokenizer_config.json")
-            | {"tokenizer_class": "GatefuseTokenizer", "auto_map": tokenizer},
-        )
+    if isinstance(stored.tokenizer, OpenTokenizer):
+        # transformers chose its class by the source's `model_type`, which this folder lacks.
+        settings = json.loads(stored.tokenizer.files.get("tokenizer_config.json", "{}"))
+        settings["tokenizer_class"] = type(stored.tokenizer.in_transformers).__name__
+    else:
+        settings = _publishable(stored.path / "tokenizer_config.json")
+        settings |= {"tokenizer_class": "GatefuseTokenizer", "auto_map": tokenizer}
+    atomic.write_json(draft / "tokenizer_config.json", settings)
     if generation := _publishable(stored.path / "generation_config.json"):
         atomic.write_json(draft / "generation_config.json", generation)
     ours = read_json(draft / "config.json", "model")

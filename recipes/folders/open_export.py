@@ -17,9 +17,9 @@ def standard_config(stored: StoredModel) -> Record | None:
     """Its `config.json`: that of the model it came from, if any. None if no such class fits it."""
     if stored.task.has_head:
         return None
-    vocab_size = stored.tokenizer.vocab_size
+    vocab_size, is_tied = stored.tokenizer.vocab_size, stored.config.tied_head
     if stored.source:
-        return stored.source | {"vocab_size": vocab_size}
+        return stored.source | {"vocab_size": vocab_size, "tie_word_embeddings": is_tied}
     config = open_config.standard_config(stored.config, vocab_size, stored.seq_len)
     return config and config | _token_ids(stored)
 

@@ -248,6 +248,26 @@ def test_a_stored_head_is_tied_only_if_it_is_the_embedding(folders, factor):
     assert read_json(exported(folder) / "config.json")["tie_word_embeddings"] == (factor == 1)
 
 
+def test_a_head_that_was_untied_in_transformers_is_exported_as_untied(folders):
+    model = gatefuse.hf.load(folders["llama"])
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight.detach())
+    model.save_pretrained("saved")
+    AutoTokenizer.from_pretrained(folders["llama"]).save_pretrained("saved")
+    assert read_json(exported("saved") / "config.json")["tie_word_embeddings"] is False
+
+
+@pytest.mark.full
+def test_an_exported_classifier_keeps_the_tokenizer_class_that_its_family_chose(folders, small):
+    source = shutil.copytree(folders["qwen2"], Path("source"))
+    settings = read_json(source / "tokenizer_config.json") | {"tokenizer_class": "LlamaTokenizer"}
+    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    Path("a.json").write_text(json.dumps([{"text": "." * n, "label": n % 2} for n in range(1, 19)]))
+    run_dir = train(*small, "recipe=finetune", "checkpoint=source", "data.train=a.json")
+    tokenizers = [AutoTokenizer.from_pretrained(each) for each in (source, exported(run_dir))]
+    assert [type(each).__name__ for each in tokenizers] == ["Qwen2Tokenizer"] * 2
+
+
 def test_a_hub_name_is_fetched_unless_its_first_part_is_a_local_folder(folders, monkeypatch):
     asked = []
 
