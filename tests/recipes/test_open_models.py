@@ -341,10 +341,14 @@ def chats_file():
     return "recipe=finetune", "finetune.task=chat", "data.train=chats.json", "train.seq_len=80"
 
 
-@pytest.mark.parametrize("origin", ["scratch", "open"])
+@pytest.mark.parametrize(
+    "origin", ["scratch", "open", pytest.param("exported", marks=pytest.mark.full)]
+)
 def test_chat_tuning_that_adds_tokens_resumes_and_exports_with_its_template(small, origin):
     if origin == "open":
         open_folder(Path("base"), "mistral", vocab_size=257)
+    elif origin == "exported":
+        exported(random_folder(Path("model"), "llama")).rename("base")
     else:
         random_folder(Path("base"), "llama", tied_head=False)
     run_dir = train(*small, *chats_file(), "checkpoint=base", "run_dir=run")

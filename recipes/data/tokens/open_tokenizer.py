@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tokenizers.processors import TemplateProcessing
 
 from ....models.boundaries import marked
 from ...base import atomic
 from ...base.errors import UserError, reason
 from ...base.formats import Record
+from .markers import PAIR
 from .tokenizer import Tokenizer
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -24,8 +26,11 @@ FILES = (  # as glob patterns
     *("merges.txt", "added_tokens.json", "special_tokens_map.json", "tokenizer_config.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja", GENERATION),
 )
-# Of the model's config.json. transformers chooses the tokenizer's class by some of them.
-CONFIG_KEYS = ("model_type", "tokenizer_class", "vocab_size", "bos_token_id", "eos_token_id")
+CONFIG_KEYS = (  # of the model's config.json
+    *("vocab_size", "bos_token_id", "eos_token_id"),
+    *("model_type", "tokenizer_class"),  # by which transformers chooses the tokenizer's class
+    "transformers_version",  # without it, transformers calls any large tokenizer incorrect
+)
 
 
 class OpenTokenizer(Tokenizer):
@@ -48,6 +53,11 @@ class OpenTokenizer(Tokenizer):
         added = self.model.get_added_tokens_decoder()
         self.special_ids = {token for token, each in added.items() if each.special}
         self._spellings = {}
+        if self.decode(self.encode(["a b"])[0].tolist()).strip() == "ab":
+            raise ValueError(
+                f"transformers loads it as a {type(loaded).__name__}, which drops its spaces; "
+                "upgrade transformers, or correct tokenizer_class in tokenizer_config.json"
+            )
 
         generation = json.loads(files[GENERATION]) if GENERATION in files else config
         ends = [*_listed(loaded.eos_token_id), *_listed(generation.get("eos_token_id"))]
@@ -97,6 +107,15 @@ class OpenTokenizer(Tokenizer):
             return self
         larger = copy.deepcopy(self.in_transformers)
         larger.add_tokens(missing, special_tokens=True)
+        if PAIR in missing:  # so that transformers joins two texts as training does
+            start = [self.model.id_to_token(self.start)] if self.adds_start else []
+            larger.backend_tokenizer.post_processor = TemplateProcessing(
+                single=[*start, "$A"],
+                pair=[*start, "$A", PAIR, "$B"],
+                special_tokens=[(n, larger.convert_tokens_to_ids(n)) for n in (*start, PAIR)],
+            )
+        else:  # a template gives its markers as text
+            larger.split_special_tokens = False
         with tempfile.TemporaryDirectory() as folder:
             larger.save_pretrained(folder)
             return self.with_files(_read(Path(folder)))

@@ -18,8 +18,8 @@ from gatefuse.recipes.tasks.next_token import NextToken
 from preparing import corpus_of
 from running import json_lines, read_json, train
 
-pytest.importorskip("transformers")
-from open_tokenizers import END_OF_TURN, TURN, in_transformers, text_folder
+transformers = pytest.importorskip("transformers")
+from open_tokenizers import END_OF_TURN, TURN, in_transformers, text_folder  # noqa: E402
 
 TEXTS = ["the gate", "a<|endoftext|>b<|im_start|>c<|im_end|>d", "x"]
 GREEDY = {"temperature": 0, "max_new_tokens": 12}
@@ -143,6 +143,11 @@ def test_classifier_of_pairs_validates_on_what_prediction_reads(small, folder):
     wanted = read_json(run_dir / "summary.json")["val_loss"]
     assert -np.log(chances).mean() == pytest.approx(wanted, abs=1e-4)
 
+    export = train("recipe=export", f"checkpoint={run_dir}", "kernels=eager", "run_dir=exported")
+    classify = transformers.pipeline("text-classification", str(export), trust_remote_code=True)
+    theirs = classify({"text": texts[0], "text_pair": "b"})
+    assert theirs["score"] == pytest.approx(found[0]["probabilities"][theirs["label"]], abs=1e-4)
+
 
 def test_harness_scores_as_it_does_a_model_of_transformers(folder, loaded, reference):
     pytest.importorskip("lm_eval")
@@ -175,4 +180,12 @@ def test_missing_or_damaged_tokenizer_is_named(name, content, wanted):
     if content:
         file.write_text(content)
     with pytest.raises(gatefuse.UserError, match=wanted):
+        gatefuse.load("open")
+
+
+def test_tokenizer_that_drops_spaces_is_refused():
+    """As transformers 5.17 loads those of DeepSeek's Llama models from a folder."""
+    file = text_folder(Path("open")) / "tokenizer.json"
+    file.write_text(json.dumps(read_json(file) | {"pre_tokenizer": None}))
+    with pytest.raises(gatefuse.UserError, match="drops its spaces"):
         gatefuse.load("open")
