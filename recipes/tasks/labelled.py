@@ -135,10 +135,8 @@ def f1_scores(counts: Iterable[tuple[Classes, Classes, int]]) -> tuple[float, fl
 
 def cut_to(tokens: np.ndarray, length: int, tokenizer: Tokenizer) -> np.ndarray:
     """The start of a document. Of a pair, the longer text is truncated first."""
-    pair = tokenizer.id_of(PAIR)
-    seams = np.flatnonzero(
-        (tokens == pair) & (tokens >= 0)
-    )  # a marked id 0 reads as "no such token"
+    # Without the marker `id_of` gives -1, which is also id 0 at the start of a document.
+    seams = np.flatnonzero((tokens == tokenizer.id_of(PAIR)) & (tokens >= 0))
     if len(tokens) <= length or not seams.size:
         return tokens[:length]
     first, second = tokens[: seams[0]], tokens[seams[0] :]
