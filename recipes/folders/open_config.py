@@ -56,6 +56,7 @@ def sizes_of(config: Record, name: str) -> tuple[ModelConfig, int, int]:
     try:
         # transformers knows each family's defaults, and the older names of its keys.
         known = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        known.standardize_rope_params()  # again, as its models do: a top-level key may then win
         return _translated(known), int(known.vocab_size), int(known.max_position_embeddings)
     except Exception as error:  # its checks raise nothing narrower
         raise UserError(f"cannot load {name}: {reason(error)}") from None

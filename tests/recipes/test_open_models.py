@@ -229,6 +229,11 @@ def test_older_names_of_keys_mean_the_same(folders):
     assert_close(our_logits(older), in_transformers(older)(TOKENS).logits)
 
 
+def test_an_original_context_beside_the_rope_scaling_wins_as_in_transformers(folders):
+    folder = with_config(folders["qwen3"], original_max_position_embeddings=8)
+    assert_close(our_logits(folder), in_transformers(folder)(TOKENS).logits)
+
+
 def test_integer_weights_and_a_lost_shard_are_refused(folders):
     name = "model.layers.0.mlp.up_proj.weight"
     folder = with_tensors(folders["llama"], lambda all: all.update({name: all[name].char()}))
