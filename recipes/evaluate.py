@@ -33,7 +33,7 @@ def run(settings: Settings) -> Record:
     if model.task.name == "chat" and is_plain_text(task.columns(settings.data), cache):
         task = tasks.stored_task(TaskSpec())  # which shows what tuning has cost the model
     wanted = task.columns(settings.data)
-    if not model.origins:
+    if not (model.origins or model.open_weights):
         given = [*settings.from_file, *by_key(settings.command)]
         wanted = as_in_run(wanted, model.run_settings(), given)
     data = load_held_out(wanted, model.tokenizer, cache, model.origins)

@@ -64,6 +64,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "task": "classify",
         "label_smoothing": 0.0,
         "token_dropout": 0.0,
+        "keep_first_token": False,
         "adversarial": 0.0,
     },
 }

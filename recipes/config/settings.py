@@ -264,6 +264,8 @@ class FinetuneSettings:
     head_only: bool = False  # freeze all but the task's head
     label_smoothing: Annotated[BelowOne, CLASSIFY] = 0.0  # classify: the share spread over classes
     token_dropout: Annotated[BelowOne, HEAD] = 0.0  # not chat: the share of embeddings dropped
+    # that spares each text's first token; only a stored run should have false
+    keep_first_token: Annotated[bool, HEAD] = True
     # not chat: adversarial training (FGM), by the relative size of the embeddings' perturbation
     adversarial: Annotated[NonNegative[float], HEAD, UNFROZEN] = 0.0
 

@@ -67,9 +67,4 @@ def _with_tuning_defaults(settings: Settings, start: StoredModel) -> Settings:
         optimizer = replace(optimizer, lr=min(optimizer.lr, CHAT_LR))
     if "optimizer.lr" not in given:
         optimizer = replace(optimizer, lr=min(optimizer.lr, start.highest_lr))
-    # A document whose first embedding is dropped is zero there in all of Llama's layers. Each
-    # layer's norm then multiplies its gradient by 1/√eps, which overflows in a deep model.
-    finetune = settings.finetune
-    if start.architecture == "llama" and "finetune.token_dropout" not in given:
-        finetune = replace(finetune, token_dropout=0.0)
-    return replace(settings, train=train, optimizer=optimizer, finetune=finetune)
+    return replace(settings, train=train, optimizer=optimizer)

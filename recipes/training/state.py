@@ -85,7 +85,7 @@ class TrainState:
         """Begins a step. Every rank gets the whole batch, and takes its slice later."""
         batch = self.job.batches[self.step]
         self.step += 1
-        self.perturbations.draw(self.step)
+        self.perturbations.draw(self.step, batch[:, 0], self.objective.boundary)
         classes = self.job.classes_of(self.step, batch)
         return Inputs.on(self.fabric.device, batch, classes)
 

@@ -249,3 +249,15 @@ def test_predict_writes_a_row_for_every_record_and_names_what_it_skips(tuned, ca
     assert sum(rows[1]["probabilities"].values()) == pytest.approx(1)
     rows = json_lines(train(*given, "predict.output=embeddings", "run_dir=b") / "predictions.jsonl")
     assert_close(torch.tensor(rows[2]["embedding"]), gatefuse.load(tuned).embed(["holds"])[0])
+
+
+def test_token_dropout_leaves_a_deep_model_finite_gradients(small):
+    deep = ("model.layers=30", "model.pooled_every=0")
+    Path("a.json").write_text(json.dumps([{"text": f"{n}", "label": n % 2} for n in range(60)]))
+    keys = ("recipe=finetune", "data.train=a.json", "finetune.token_dropout=0.5")
+    start = train(*small, *deep, "optimizer=tuned", "optimizer.lr=0.1", "train.steps=3")
+    run_dir = train(*small, *keys, f"checkpoint={start}", "train.steps=2")
+    assert max(metric(run_dir, "train/grad_norm")) < 100
+    assert "not finite" in refusal(
+        *small, *keys, f"checkpoint={start}", "train.steps=2", "finetune.keep_first_token=false"
+    )
