@@ -127,6 +127,8 @@ class Job:
         train = self.settings.train
         if train.keep_best is not None:
             return train.keep_best
+        if self.folder.holds("best") and (self.folder / "best/config.json").exists():
+            return True  # or an earlier end, before the data repeats, would leave it out of date
         return self.batches.epochs(train.steps) > 1 and train.final_model != "best"
 
     def model_folder(self, name: str) -> StoredModel:

@@ -156,6 +156,16 @@ def test_a_budget_below_the_steps_taken_is_refused_and_changes_nothing(run, at_s
     assert read_config(run) == read_config(at_step_5)
 
 
+def test_best_model_stays_current_when_an_earlier_end_no_longer_repeats_the_data(small):
+    stopped_after(4, *small, "train.steps=9000", "optimizer.warmup_fraction=0", "run_dir=run")
+    summary = gatefuse.run("run_dir=run", "train.steps=6")
+    assert metric(Path("run"), "train/epochs")[-1] < 1
+    scored = gatefuse.run(*small, "recipe=evaluate", "checkpoint=run/best")
+    last = gatefuse.run(*small, "recipe=evaluate", "checkpoint=run/model")
+    assert summary["val_best_loss"] == summary["val_loss"]
+    assert scored["val_loss"] == last["val_loss"]
+
+
 def test_another_lr_keeps_what_was_given_for_the_machine(run):
     stopped_after(1, "run_dir=run", "train.micro_batch_size=2")
     assert settings_of("run_dir=run", "optimizer.lr=0.5").train.micro_batch_size == 2
