@@ -61,7 +61,9 @@ def announce_plan(train: TrainSettings, plan: Record) -> None:
     batch = f"{plan['batch_size']:,} × {plan['seq_len']:,} tokens"
     if plan["micro_batch_size"] * plan["devices"] < plan["batch_size"]:
         batch += f", in micro-batches of {plan['micro_batch_size']:,}"
-    read = "none read twice" if plan["data_has_more"] else f"or {plan['epochs']:,.2f} epochs"
+    read = f"or {plan['epochs']:,.2f} epochs"
+    if plan["data_has_more"]:  # a mixture's other sources may still repeat
+        read = "and the hub has more"
     say(
         f"Plan: width {plan['width']:,} and {plan['layers']} layers; {plan['steps']:,} steps of "
         f"{batch}; {plan['tokens']:,} tokens, {read}"
