@@ -32,6 +32,6 @@ def needed_for(data: DataSettings, train: TrainSettings, tokens: int | None) -> 
     sequences = max(math.ceil(tokens / train.seq_len), FIRST_BATCHES * train.batch_size)
     shares = shares_of(data) if data.source == "mixture" else {ONLY: Fraction(1)}
     return {
-        name: window_of(count - 1).stop * train.seq_len + 1 if count else 0
+        name: window_of(max(count - 1, 0)).stop * train.seq_len + 1 if shares[name] else 0
         for name, count in sequences_by_source(shares, sequences).items()
     }

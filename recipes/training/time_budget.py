@@ -53,7 +53,7 @@ def with_steps_in_time(job: Job, taken: int, now: Callable[[], float]) -> Job:
         if not job.has_read(covered * job.step_tokens):
             job = job.reading(covered * job.step_tokens)
             assert job.costs
-            share = job.costs.step / (job.costs.step + (now() - began) / more)
+            share = job.costs.step / (job.costs.step + (now() - began) / max(more, 1))
 
 
 def _steps_in_time(settings: Settings, costs: Costs, taken: int, now: float) -> int:

@@ -18,6 +18,7 @@ from gatefuse.recipes.data.splitting import content, text
 from gatefuse.recipes.data.tokenising import entries, writing
 from gatefuse.recipes.data.tokens.tokenizer import Tokenizer
 from gatefuse.recipes.tasks import shuffle
+from gatefuse.recipes.tasks.demand import needed_for
 from gatefuse.recipes.training.job import Job
 from preparing import BYTES, documents
 from running import metric, read_config, refusal, settings_of, train, weights
@@ -166,3 +167,9 @@ def test_a_stored_mixture_keeps_what_its_preset_meant_when_its_command_is_given_
     Path("run/config.yaml").write_text(yaml.dump(stored))
     data = settings_of(*preset).data
     assert (data.read, data.sources) == ("all", stored["data"]["sources"])
+
+
+def test_a_source_too_light_for_the_first_batches_is_read_for_a_sequence(command):
+    settings = settings_of(*command, *MIXTURE, "data.sources.b.weight=3000")
+    needed = needed_for(settings.data, settings.train, tokens=0)
+    assert min(needed.values()) > settings.train.seq_len
