@@ -24,7 +24,7 @@ from transformer import Transformer
 
 from gatefuse.kernels import select
 from gatefuse.models import LanguageModel, ModelConfig
-from gatefuse.models.cuda_graph import graphed_backward
+from gatefuse.models.cuda_graph import CudaGraph
 from gatefuse.models.fp8_scales import Fp8Scales
 from gatefuse.models.precision import autocast
 from gatefuse.recipes import cli
@@ -145,7 +145,11 @@ def measure(name: str, settings: Settings, text: Text) -> dict[str, Any]:
     if fp8:
         fp8.calibrate(lambda: backward(first))
         model.zero_grad()
-    passes = graphed_backward(backward, model, first) if graphs else backward
+    passes: Callable[[Tensor], Tensor] = backward
+    if graphs:
+        passes = CudaGraph(backward)
+        passes(first)  # its warm-up; the next call captures
+        model.zero_grad()
     marks = [Timestamp(device)]
     for batch in text.batches:
         loss = passes(batch)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .contract import accumulator
 
-IGNORED = -100  # the target that the composites do not score
+IGNORED = -100  # a target that is not scored
 QK_EPS = 1e-6
 ROPE_BASE = 1e4
 SHORTEST_PERIOD = 128  # in tokens, of the copy pointer's RoPE

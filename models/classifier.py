@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels import Ops
+from ..kernels.tokens import IGNORED
 from .config import ModelConfig
-from .language_model import IGNORED, Batch, LanguageModel
+from .language_model import Batch, LanguageModel
 from .layers import linear
 from .roles import record_roles, set_role
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Result = TypeVar("Result")
 
@@ -76,13 +76,3 @@ def side_by_side(parts: list[Callable[[], Result]]) -> list[Result]:
         for branch in branches:
             trunk.wait_stream(branch)
     return results
-
-
-def graphed_backward(
-    backward: Callable[[Tensor], Result], model: nn.Module, batch: Tensor
-) -> CudaGraph[Result]:
-    """`backward(batch)` returns the loss and leaves gradients, which each replay overwrites."""
-    graph = CudaGraph(backward)
-    graph(batch)
-    model.zero_grad()
-    return graph

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels.tokens import IGNORED
 from .boundaries import ids_and_resets
 from .decoding_graphs import DecodingGraphs, Step
-from .language_model import IGNORED, LanguageModel, Prediction
+from .language_model import LanguageModel, Prediction
 from .precision import autocast
 from .states import State
 from .trunk import Reading, Trunk

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels import Ops, select
-from ..kernels.tokens import count_valid
+from ..kernels.tokens import IGNORED, count_valid
 from .config import ModelConfig
 from .fp8 import Sites
 from .layers import linear
@@ -17,8 +17,6 @@ from .promises import is_traceable, traceable
 from .roles import record_roles, set_role
 from .states import State
 from .trunk import Trunk
-
-IGNORED = -100  # a target that is not scored
 
 
 class Batch(NamedTuple):

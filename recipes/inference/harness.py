@@ -10,7 +10,7 @@ from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
-from ...models.language_model import IGNORED
+from ...kernels.tokens import IGNORED
 from ..base.errors import UserError, reason
 from ..base.formats import Record
 from ..base.machine import user_path

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import Ops
+from ...kernels.tokens import IGNORED as IGNORED
 from ...models import LanguageModel, ModelConfig
 from ...models.generation import Decoder
 from ..base.formats import Record
@@ -24,8 +25,6 @@ from ..config.settings import DataSettings, EvaluateSettings, Settings
 from ..config.task import TaskSpec
 from ..data.corpus import Corpus
 from ..data.mixture import Data
-
-IGNORED = -100
 
 
 class Batches(Protocol):

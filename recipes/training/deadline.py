@@ -12,7 +12,7 @@ from torch import distributed
 
 from ..base import clock
 from .metrics import COMPILING_STEPS, LAG, Metrics
-from .parallel import is_distributed
+from .parallel import group_of_hosts
 from .time_budget import last_step_due, last_step_within
 from .timing import Timestamp
 
@@ -32,9 +32,7 @@ class Deadline:
         self.looked_at = clock.now()
         self.steps_seen = COMPILING_STEPS
         self.queued: deque[Timestamp] = deque()  # the ends of steps that the GPU may still be on
-        # Ranks agree through the host, which leaves the GPU busy.
-        has_ranks = is_distributed(metrics.state.fabric)
-        self.hosts = distributed.new_group(backend="gloo") if has_ranks else None
+        self.hosts = group_of_hosts(metrics.state.fabric)
 
     def last_step(self) -> int:
         """At most the planned one. Each rank calls this after a step, and gets the first's."""

@@ -66,6 +66,11 @@ def device_of(settings: Settings) -> gpus.Gpu:
     return gpus.BY_NAME.get(own.name, unlisted)
 
 
+def micro_batch_sizes(share: int) -> list[int]:
+    """Those that divide a device's `share` of the sequences, the largest first."""
+    return [size for size in range(share, 0, -1) if share % size == 0]
+
+
 @dataclass(frozen=True)
 class Estimate:
     """For a model with no weights, trained as `settings` say, but at any batch size."""
@@ -133,9 +138,8 @@ class Estimate:
         return self.peak_memory(micro_batch_size) <= usable
 
     def largest_micro_batch(self, share: int) -> int | None:
-        """That divides a device's `share` of the sequences. None if not even one fits."""
-        sizes = (size for size in range(share, 0, -1) if share % size == 0)
-        return next(filter(self.fits, sizes), None)
+        """None if not even one sequence fits."""
+        return next(filter(self.fits, micro_batch_sizes(share)), None)
 
     def costs(self, micro_batch_size: int, validation_tokens: int) -> Costs:
         train = self.settings.train

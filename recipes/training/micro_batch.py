@@ -13,6 +13,7 @@ from ..base.errors import OutOfMemory
 from ..base.terminal import say
 from ..config.settings import TrainerSettings
 from .devices import clear_memory
+from .estimates import micro_batch_sizes
 from .job import Job
 from .state import TrainState, initial_model
 from .step_kinds import Inputs
@@ -23,7 +24,7 @@ HEADROOM = 0.08  # of a GPU's memory, for fragmentation and validation
 def with_largest_micro_batch(job: Job, fabric: Fabric) -> Job:
     """Each rank tries alone, since one that ran out of memory would leave the others waiting."""
     share = job.settings.train.batch_size // fabric.world_size
-    sizes = (size for size in range(share, 0, -1) if share % size == 0)
+    sizes = micro_batch_sizes(share)
     largest = next((size for size in sizes if _fits(job, size, share, fabric.device)), 0)
     size = int(torch.as_tensor(fabric.all_gather(torch.tensor(largest))).min())
     if not size:

@@ -22,6 +22,11 @@ def is_distributed(fabric: Fabric) -> bool:
     return isinstance(fabric.strategy, DDPStrategy)
 
 
+def group_of_hosts(fabric: Fabric) -> distributed.ProcessGroup | None:
+    """For ranks to agree through the host, which leaves the GPU busy. Every rank calls this."""
+    return distributed.new_group(backend="gloo") if is_distributed(fabric) else None
+
+
 class Replicas:
     """One device, or DDP, which reduces the gradients during the last backward pass of a step."""
 
@@ -124,8 +129,7 @@ def require_agreement(fabric: Fabric, facts: Record, remedy: str) -> None:
 def stop_signal(fabric: Fabric) -> Iterator[Callable[[], int]]:
     """Puts off SIGTERM and Ctrl-C. Yields a function that gives any rank's signal, or 0."""
     received = 0
-    # Ranks agree through the host, which leaves the GPU busy.
-    hosts = distributed.new_group(backend="gloo") if is_distributed(fabric) else None
+    hosts = group_of_hosts(fabric)
 
     def receive(number: int) -> None:
         nonlocal received
