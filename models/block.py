@@ -10,6 +10,7 @@ from .context import Context, Report, takes_context
 from .layers import AddRMSNorm, fp8_sites, has_hooks
 from .mixers.pooled_index import IndexedHeads
 from .mixers.pooled_means import PooledHeads
+from .mixers.token_shift import TokenShift
 from .promises import input_projection
 from .registry import Choice
 from .states import BlockState
@@ -26,6 +27,8 @@ def layers_of_block(
     has_heads = index + 1 in config.pooled_blocks()
 
     layers: dict[str, nn.Module] = {}
+    if config.token_shift and index == 0:
+        layers["shift"] = TokenShift(config.width)
     if has_heads and config.pooled_kind == "index" and mixer.name == "recurrence":
         layers["mixer"] = IndexedHeads.from_config(config, ops=ops)  # in the recurrence's place
     else:

@@ -63,6 +63,7 @@ class ModelConfig:
     # in tokens, of the recurrence's fastest and slowest channel at the start of training
     time_constants: list[float] = field(default_factory=lambda: [1.3, 32.0])
     state_shift: bool = True  # the recurrence's output takes in a share of the state before a token
+    token_shift: bool = False  # before the first mixer, add a share of the token before
     query_heads: int = 0  # llama: by default as many as fill the width
     kv_heads: int = 0  # llama: heads of keys and values, for grouped queries; by default as many
     rope_theta: float = 10000.0  # llama: the base of RoPE's periods

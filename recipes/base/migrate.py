@@ -40,6 +40,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "output_gate": "silu",
         "time_constants": [2.0, 256.0],
         "state_shift": False,
+        "token_shift": False,
         "query_heads": 0,
         "kv_heads": 0,
         "rope_theta": 10000.0,

@@ -26,7 +26,12 @@ CONFIG = ModelConfig(
     **MEANS,
 )
 TRANSFORMER = dataclasses.replace(
-    CONFIG, mixers=["window", "attention"], attention_window=6, pooled_every=0, embedding_norm=True
+    CONFIG,
+    mixers=["window", "attention"],
+    attention_window=6,
+    pooled_every=0,
+    embedding_norm=True,
+    token_shift=True,
 )
 GATED = dataclasses.replace(
     CONFIG,
@@ -47,6 +52,7 @@ LLAMA = dataclasses.replace(
     qkv_bias=True,
     qk_norm=True,
     tied_head=False,
+    token_shift=False,
 )
 VOCAB = 19
 

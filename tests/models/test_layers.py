@@ -1,4 +1,4 @@
-"""The MLP fuses its matmuls only while that skips nothing."""
+"""The MLP fuses its matmuls only while that skips nothing; and the token shift."""
 
 import dataclasses
 
@@ -8,6 +8,7 @@ import torch
 from comparison import assert_close
 from gatefuse.kernels import select
 from gatefuse.models import SwiGLUMLP
+from gatefuse.models.mixers.token_shift import TokenShift
 
 HOOKS = ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"]
 
@@ -31,3 +32,10 @@ def test_only_plain_projections_take_the_fused_path():
     patched.forward = plain.forward
     for mlp.up in (torch.nn.Sequential(plain), torch.nn.Linear(8, 16), patched):
         assert torch.equal(mlp(x), mlp.down(select().swiglu(mlp.up(x))))
+
+
+def test_the_token_shift_gives_a_share_of_the_token_before_in_the_same_document():
+    shift = TokenShift(width=1)
+    x = torch.tensor([[[4.0], [8.0], [12.0], [16.0]]])
+    y, _ = shift(x, torch.tensor([[False, False, True, False]]))
+    assert y.flatten().tolist() == [0, 1, 0, 3]

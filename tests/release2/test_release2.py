@@ -30,6 +30,7 @@ RELEASE_2_DEFAULTS = [
     "model.output_gate=silu",
     "model.time_constants=[2,256]",
     "model.state_shift=false",
+    "model.token_shift=false",
     "finetune.keep_first_token=false",
 ]
 STOPPED = [pytest.param(name, marks=INTERPRETS) if "fp8" in name else name for name in METRICS]
