@@ -8,18 +8,21 @@ two matmuls that follow. Summing only the other classes avoids the cancellation 
 the model is confident. A row whose P overflows is recomputed on the device, shifted by its maximum.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ._cross_entropy import has_gradient, mask_losses
 from ._device_functions import INF, LOG2_E, block_offsets, dot, downcast, exp, load, store
-from ._launch import cdiv, launch, num_sms, strided
+from ._launch import cdiv, launch, strided
+from ._matmul import Tiling, launch_matmul, matmul
 from ._mixture import Mixture, mix
 
-BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES = 128, 256, 64, 8, 3
+TILING = Tiling(128, 256, 64, num_warps=8, num_stages=3, programs_per_sm=1)
+BAND = tl.constexpr(1024)  # a whole chunk of x stays in L2 while the weight streams past once
 FINALIZE_BLOCK_M = 16  # the minimum for `tl.dot`
 MAX_OTHERS = tl.constexpr(1e18)  # leaves a factor of 1e20 to the products with P and with 1/z
 
@@ -47,39 +50,33 @@ def target_logit_kernel(
     tl.store(target_logits + row, tl.sum(acc, axis=1), row < rows)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _exponentiate(
+    logits: tl.tensor, off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple
+) -> None:
+    target, target_logits, p, partial_sums, classes = arguments
+    row, rows = off_m + tl.arange(0, logits.shape[0]), p.shape[0]
+    shift = tl.load(target_logits + row, row < rows, other=0.0) * LOG2_E
+    label = tl.load(target + row, row < rows, other=0).to(tl.int32) - off_n
+    column = tl.arange(0, logits.shape[1])[None, :]
+    exponent = logits * LOG2_E - shift[:, None] + tl.where(column < classes - off_n, 0.0, -INF)
+    block_p = tl.where(column != label[:, None], tl.exp2(exponent), 0.0)
+    p.store([off_m, off_n], downcast(block_p, tl.bfloat16))
+    sums = partial_sums + off_n // logits.shape[1] * rows
+    tl.store(sums + row, tl.sum(block_p, axis=1), row < rows)
+
+
+@triton.jit
 def exp_matmul_kernel(
-    x: tl.tensor_descriptor,
-    weight: tl.tensor_descriptor,
+    a: tl.tensor_descriptor,  # x
+    b: tl.tensor_descriptor,  # the weight
     target: tl.tensor,
     target_logits: tl.tensor,
     p: tl.tensor_descriptor,  # out
     partial_sums: tl.tensor,  # out: [column tiles, rows]
-    rows: tl.tensor,
     classes: tl.tensor,
-    width: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
-    # Rows vary fastest: the chunk of x stays in the L2 cache while the weight streams past once.
-    row_tiles = (rows + BLOCK_M - 1) // BLOCK_M
-    tiles = row_tiles * ((classes + BLOCK_N - 1) // BLOCK_N)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        off_m, off_n = tile % row_tiles * BLOCK_M, tile // row_tiles * BLOCK_N
-        logits = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-        for block in range((width + BLOCK_K - 1) // BLOCK_K):
-            k = block * BLOCK_K
-            logits = dot(x.load([off_m, k]), weight.load([off_n, k]).T, logits)
-
-        row = off_m + tl.arange(0, BLOCK_M)
-        shift = tl.load(target_logits + row, row < rows, other=0.0) * LOG2_E
-        label = tl.load(target + row, row < rows, other=0).to(tl.int32) - off_n
-        column = tl.arange(0, BLOCK_N)[None, :]
-        exponent = logits * LOG2_E - shift[:, None] + tl.where(column < classes - off_n, 0.0, -INF)
-        block_p = tl.where(column != label[:, None], tl.exp2(exponent), 0.0)
-        p.store([off_m, off_n], downcast(block_p, tl.bfloat16))
-        tl.store(partial_sums + tile // row_tiles * rows + row, tl.sum(block_p, axis=1), row < rows)
+    matmul(a, b, _exponentiate, (target, target_logits, p, partial_sums, classes), BAND=BAND)
 
 
 @triton.jit
@@ -187,44 +184,30 @@ def exp_logits(
 ) -> None:
     """Fill `losses`, and `p` and `row_scale` so that the logits' gradient is their product."""
     rows, width = x.shape
-    device = x.device
-    column_tiles = cdiv(classes, BLOCK_N)
+    column_tiles = cdiv(classes, TILING.block_n)
     partial_sums = x.new_empty((column_tiles, rows), dtype=torch.float32)
-    shared = {
+    shared: dict[str, Any] = {
         "target": target,
         "target_logits": target_logits_of(x, weight, target, classes),
-        "rows": rows,
+        "partial_sums": partial_sums,
         "classes": classes,
-        "width": width,
     }
-    launch(
-        exp_matmul_kernel,
-        min(cdiv(rows, BLOCK_M) * column_tiles, num_sms(device)),
-        device,
-        x=TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]),
-        weight=TensorDescriptor.from_tensor(weight, [BLOCK_N, BLOCK_K]),
-        p=TensorDescriptor.from_tensor(p, [BLOCK_M, BLOCK_N]),
-        partial_sums=partial_sums,
-        **shared,
-        BLOCK_M=BLOCK_M,
-        BLOCK_N=BLOCK_N,
-        BLOCK_K=BLOCK_K,
-        num_warps=NUM_WARPS,
-        num_stages=NUM_STAGES,
-    )
+    p_tiles = TILING.tiles_of(p, TILING.block_n)
+    launch_matmul(exp_matmul_kernel, x, weight, TILING, p=p_tiles, **shared)
     launch(
         finalize_loss_kernel,
         cdiv(rows, FINALIZE_BLOCK_M),
-        device,
+        x.device,
         x=strided(x),
         weight=strided(weight),
         **shared,
-        partial_sums=partial_sums,
         d_losses=strided(d_losses),
         mixture=mixture,
         p=strided(p),
         losses=losses,
         row_scale=row_scale,
+        rows=rows,
+        width=width,
         column_tiles=column_tiles,
         ignore_index=ignore_index,
         BLOCK_M=FINALIZE_BLOCK_M,

@@ -10,12 +10,26 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...fp8 import Operand, Written, linear, padded
 from .._device_functions import block_offsets, downcast, fp8_for_two_stores, load, record_peak
 from .._launch import INTERPRETED, cdiv, launch, mutating_op, strided
+from .._matmul import Tiling
 
 BLOCK_M, BLOCK_N, NUM_WARPS = (256, 256, 4) if INTERPRETED else (128, 64, 4)
+# Of the matmuls whose epilogues write fp8, so many columns at a time.
+TILING = Tiling(128, 128, 128, num_warps=4, num_stages=3, programs_per_sm=2)
+SUBTILE = tl.constexpr(64)
+
+
+def subtiles_of(name: str, by_rows: Tensor, by_columns: Tensor) -> dict[str, TensorDescriptor]:
+    """A kernel's arguments `name` and `name_columns`, for `store_both`."""
+    block = [TILING.block_m, SUBTILE.value]
+    return {
+        name: TensorDescriptor.from_tensor(by_rows, block),
+        f"{name}_columns": TensorDescriptor.from_tensor(by_columns, block[::-1]),
+    }
 
 
 @triton.jit

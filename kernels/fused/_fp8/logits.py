@@ -8,12 +8,12 @@ blocks of rows whose z came out too large. A poor bound costs time, and never ac
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...fp8 import E5M2, Operand
 from .._cross_entropy import has_gradient, mask_losses
@@ -21,7 +21,6 @@ from .._device_functions import (
     INF,
     LOG2_E,
     block_offsets,
-    dot,
     downcast,
     exp,
     finite_or_zero,
@@ -31,12 +30,10 @@ from .._device_functions import (
 )
 from .._launch import cdiv, launch
 from .._loss_epilogue import target_logits_of
+from .._matmul import launch_matmul, matmul
 from .._mixture import Mixture, mix
-from .cast import empty_operand, store_both
+from .cast import SUBTILE, TILING, empty_operand, store_both, subtiles_of
 
-# Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
-BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES = 128, 128, 128, 4, 3
-SUBTILE = 64
 MANY_CLASSES = 2**15
 FEW_TILES, MANY_TILES = 3, 12  # of one program, below and above that many classes
 SETTLE_BLOCK_M = 32
@@ -46,10 +43,29 @@ SCALE, MAX_Z = 2.0**7, 2.0**8
 LOG_SCALE = tl.constexpr(math.log(SCALE))
 
 
+@triton.jit
+def _exponentiate(
+    logits: tl.tensor, off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple, sums: tl.tuple
+) -> tl.tuple:
+    gain, shift, label, classes, outputs = arguments
+    total, largest = sums
+    subtiles = split_columns(logits, logits.shape[1] // SUBTILE)
+    for i in tl.static_range(len(subtiles)):
+        start, column = off_n + i * SUBTILE, tl.arange(0, SUBTILE)[None, :]
+        other = (column != (label - start)[:, None]) & (column < classes - start)
+        exponent = tl.where(other, subtiles[i] * gain - (shift * LOG2_E)[:, None], -INF)
+        block_p = tl.exp2(exponent)
+        if outputs[0] is not None:
+            store_both(outputs[0], outputs[1], off_m, start, block_p)
+        total += tl.sum(block_p, axis=1)
+        largest = tl.maximum(largest, tl.max(exponent, axis=1))
+    return total, largest
+
+
 @triton.jit(do_not_specialize=["rows"])
 def fp8_exp_matmul_kernel(
-    x: tl.tensor_descriptor,
-    weight: tl.tensor_descriptor,
+    a: tl.tensor_descriptor,  # x
+    b: tl.tensor_descriptor,  # the weight
     unit: tl.tensor,  # of their product
     target: tl.tensor,
     shifts: tl.tensor,  # [rows]
@@ -59,41 +75,23 @@ def fp8_exp_matmul_kernel(
     partials: tl.tensor,  # out: [groups of tiles, rows], the log-sum-exp of the other classes
     rows: tl.tensor,
     classes: tl.tensor,
-    width: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SUBTILE: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
+    BLOCK_M: tl.constexpr = a.block_shape[0]
+    tiles_m, tiles_n = tl.cdiv(rows, BLOCK_M), tl.cdiv(classes, b.block_shape[0])
     # Rows vary fastest: the chunk of x stays in the L2 cache while the weight streams past once.
-    row_tiles = (rows + BLOCK_M - 1) // BLOCK_M
-    off_m, group = tl.program_id(0) % row_tiles * BLOCK_M, tl.program_id(0) // row_tiles
-    row = off_m + tl.arange(0, BLOCK_M)
+    tile_m, group = tl.program_id(0) % tiles_m, tl.program_id(0) // tiles_m
+    row = tile_m * BLOCK_M + tl.arange(0, BLOCK_M)
     if stale is not None:
         if tl.max(tl.load(stale + row, row < rows, other=0)) == 0:
             return
     shift = tl.load(shifts + row, row < rows, other=0.0) - LOG_SCALE
     label = tl.load(target + row, row < rows, other=0).to(tl.int32)
-    gain, first = tl.load(unit) * LOG2_E, group * TILES * BLOCK_N
-    total, largest = tl.zeros((BLOCK_M,), tl.float32), tl.full((BLOCK_M,), -INF, tl.float32)
-    for off_n in tl.range(
-        first, tl.minimum(first + TILES * BLOCK_N, classes), BLOCK_N, flatten=True
-    ):
-        logits = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-        for block in range((width + BLOCK_K - 1) // BLOCK_K):
-            k = block * BLOCK_K
-            logits = dot(x.load([off_m, k]), weight.load([off_n, k]).T, logits)
-        subtiles = split_columns(logits, BLOCK_N // SUBTILE)
-        for i in tl.static_range(BLOCK_N // SUBTILE):
-            start, column = off_n + i * SUBTILE, tl.arange(0, SUBTILE)[None, :]
-            other = (column != (label - start)[:, None]) & (column < classes - start)
-            exponent = tl.where(other, subtiles[i] * gain - (shift * LOG2_E)[:, None], -INF)
-            block_p = tl.exp2(exponent)
-            if p is not None:
-                store_both(p, p_columns, off_m, start, block_p)
-            total += tl.sum(block_p, axis=1)
-            largest = tl.maximum(largest, tl.max(exponent, axis=1))
+    arguments = (tl.load(unit) * LOG2_E, shift, label, classes, (p, p_columns))
+    sums = tl.zeros((BLOCK_M,), tl.float32), tl.full((BLOCK_M,), -INF, tl.float32)
+    first = tile_m * tiles_n + group * TILES
+    tiles = (first, tl.minimum(first + TILES, (tile_m + 1) * tiles_n), 1)
+    total, largest = matmul(a, b, _exponentiate, arguments, sums, tiles)
     # Where even fp32 overflows, the largest logit is a bound that is close enough.
     log_total = tl.where(total == INF, largest / LOG2_E, tl.log(total))
     tl.store(partials + group * rows + row, shift + log_total, row < rows)
@@ -165,34 +163,26 @@ def logits_gradient(
     tiles = MANY_TILES if classes > MANY_CLASSES else FEW_TILES
     target_logits = target_logits_of(x, weight, target, classes) * unit
     shifts, stale = target_logits.clone(), torch.empty_like(target, dtype=torch.int32)
-    partials = shifts.new_empty(cdiv(classes, tiles * BLOCK_N), rows)
+    partials = shifts.new_empty(cdiv(classes, tiles * TILING.block_n), rows)
     p = empty_operand(x, rows, classes, E5M2)
     p.unit.fill_(1 / SCALE)
-    shared = {"target": target, "shifts": shifts, "partials": partials, "rows": rows}
-    p_rows = TensorDescriptor.from_tensor(p.rows, [BLOCK_M, SUBTILE])
-    p_columns = TensorDescriptor.from_tensor(p.columns, [SUBTILE, BLOCK_M])
+    shared: dict[str, Any] = {"target": target, "shifts": shifts, "partials": partials}
+    shared |= {"rows": rows, "classes": classes}
+    p_tiles = subtiles_of("p", p.rows, p.columns)
 
     def exponentiate(groups: int, stores: bool, only: Tensor | None = None) -> None:
-        launch(
+        outputs: dict[str, Any] = p_tiles if stores else dict.fromkeys(p_tiles)
+        launch_matmul(
             fp8_exp_matmul_kernel,
-            cdiv(rows, BLOCK_M) * groups,
-            x.device,
-            x=TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]),
-            weight=TensorDescriptor.from_tensor(weight, [BLOCK_N, BLOCK_K]),
+            x,
+            weight,
+            TILING,
+            programs=cdiv(rows, TILING.block_m) * groups,
             unit=unit,
             stale=only,
-            p=p_rows if stores else None,
-            p_columns=p_columns if stores else None,
+            **outputs,
             **shared,
-            classes=classes,
-            width=x.shape[1],
-            BLOCK_M=BLOCK_M,
-            BLOCK_N=BLOCK_N,
-            BLOCK_K=BLOCK_K,
-            SUBTILE=SUBTILE,
             TILES=tiles,
-            num_warps=NUM_WARPS,
-            num_stages=NUM_STAGES,
         )
 
     def settle(groups: int, max_z: float, outputs: tuple[Tensor | int, ...] | None = None) -> None:
@@ -205,7 +195,6 @@ def logits_gradient(
             outputs=outputs,
             mixture=None if outputs is None else mixture,
             **shared,
-            classes=classes,
             groups=groups,
             max_log_z=math.log(max_z),
             IGNORED=ignore_index,

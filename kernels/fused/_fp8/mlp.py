@@ -15,7 +15,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ... import _eager_fp8
 from ...contract import autocast_dtype
@@ -31,14 +30,11 @@ from ...fp8 import (
     weight_gradient,
     written,
 )
-from .._device_functions import dot, downcast, record_peak, silu_and_grad, split_columns, upcast
-from .._launch import cdiv, is_hopper, launch, mutating_op, num_sms, refuse_second_derivative
+from .._device_functions import downcast, record_peak, silu_and_grad, split_columns, upcast
+from .._launch import cdiv, is_hopper, mutating_op, refuse_second_derivative
+from .._matmul import launch_matmul, matmul
 from .._swiglu import swiglu
-from .cast import empty_operand, fp8_cast, fp8_linear, store_both
-
-# Two programs fit on an SM, so that one's epilogue overlaps the other's main loop.
-BLOCK_M, BLOCK_N, BLOCK_K, NUM_WARPS, NUM_STAGES, PROGRAMS_PER_SM = 128, 128, 128, 4, 3, 2
-SUBTILE = 64  # columns that an epilogue handles at once
+from .cast import SUBTILE, TILING, empty_operand, fp8_cast, fp8_linear, store_both, subtiles_of
 
 
 @triton.jit
@@ -71,138 +67,94 @@ def _raised(peak: tl.tensor, block: tl.tensor) -> tl.tensor:
     return tl.maximum(peak, tl.max(tl.abs(block), axis=1))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _swiglu(
+    packed: tl.tensor, off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple, peaks: tl.tuple
+) -> tl.tuple:
+    factors, h, h_columns, unit, h_scale, factor_scale = arguments
+    h_peak, factor_peak = peaks
+    SUBTILES: tl.constexpr = packed.shape[1] // 2 // SUBTILE
+    subtiles = split_columns(packed, 2 * SUBTILES)
+    for i in tl.static_range(SUBTILES):
+        column, up = off_n // 2 + i * SUBTILE, subtiles[SUBTILES + i] * unit
+        silu, silu_grad = silu_and_grad(subtiles[i] * unit)
+        for_gate, product = silu_grad * up, silu * up
+        pointer, mask = _factor_pointers(factors, off_m, column, h.shape[1], up.shape)
+        for factor in tl.static_range(2):
+            cast = downcast((for_gate, silu)[factor] * factor_scale, h.dtype)
+            tl.store(pointer + factor * pointer.numel, _by_thread(cast), mask)
+        store_both(h, h_columns, off_m, column, product * h_scale)
+        h_peak = _raised(h_peak, product)
+        factor_peak = _raised(factor_peak, tl.maximum(tl.abs(for_gate), tl.abs(silu)))
+    return h_peak, factor_peak
+
+
+@triton.jit
 def fp8_mlp_up_kernel(
-    x: tl.tensor_descriptor,  # [rows, width]
-    weight: tl.tensor_descriptor,  # [2, hidden, width]
+    a: tl.tensor_descriptor,  # x: [rows, width]
+    b: tl.tensor_descriptor,  # U: [2, hidden, width]
     factors: tl.tensor,  # out, like the two below
     h: tl.tensor_descriptor,  # [rows, hidden]
     h_columns: tl.tensor_descriptor,  # [hidden, rows]
-    units: tl.tuple,  # of x and weight; out: of h and the factors
+    units: tl.tuple,  # of x and U; out: of h and the factors
     sites: tl.tuple,  # of h and the factors
-    rows: tl.tensor,
-    hidden: tl.tensor,
-    width: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,  # of `gate` and `up` together
-    BLOCK_K: tl.constexpr,
-    SUBTILE: tl.constexpr,
 ) -> None:
-    HALF_N: tl.constexpr = BLOCK_N // 2
-    SUBTILES: tl.constexpr = HALF_N // SUBTILE
+    BLOCK_M: tl.constexpr = a.block_shape[0]
     unit = tl.load(units[0]) * tl.load(units[1])
-    h_scale, factor_scale = tl.load(sites[0]), tl.load(sites[1])
-    h_peak, factor_peak = tl.zeros((BLOCK_M,), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    tiles_n = (hidden + HALF_N - 1) // HALF_N
-    tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * HALF_N
-        packed = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-        for block in range((width + BLOCK_K - 1) // BLOCK_K):
-            w = weight.load([0, off_n, block * BLOCK_K]).reshape(BLOCK_N, BLOCK_K)
-            packed = dot(x.load([off_m, block * BLOCK_K]), w.T, packed)
-        subtiles = split_columns(packed, 2 * SUBTILES)
-        for i in tl.static_range(SUBTILES):
-            column, up = off_n + i * SUBTILE, subtiles[SUBTILES + i] * unit
-            silu, silu_grad = silu_and_grad(subtiles[i] * unit)
-            for_gate, product = silu_grad * up, silu * up
-            pointer, mask = _factor_pointers(factors, off_m, column, hidden, (BLOCK_M, SUBTILE))
-            for factor in tl.static_range(2):
-                cast = downcast((for_gate, silu)[factor] * factor_scale, h.dtype)
-                tl.store(pointer + factor * pointer.numel, _by_thread(cast), mask)
-            store_both(h, h_columns, off_m, column, product * h_scale)
-            h_peak = _raised(h_peak, product)
-            factor_peak = _raised(factor_peak, tl.maximum(tl.abs(for_gate), tl.abs(silu)))
+    arguments = (factors, h, h_columns, unit, tl.load(sites[0]), tl.load(sites[1]))
+    zeros = tl.zeros((BLOCK_M,), tl.float32)
+    h_peak, factor_peak = matmul(a, b, _swiglu, arguments, (zeros, zeros))
     record_peak(sites[0], units[2], tl.max(h_peak))
     record_peak(sites[1], units[3], tl.max(factor_peak))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _swiglu_backward(
+    d_h: tl.tensor, off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple, peak: tl.tensor
+) -> tl.tensor:
+    factors, d_gate, d_up, d_gate_columns, d_up_columns, gain = arguments
+    subtiles, saved = split_columns(d_h, d_h.shape[1] // SUBTILE), ()
+    for i in tl.static_range(2 * len(subtiles)):  # all at once, so that their latencies overlap
+        column = off_n + i // 2 * SUBTILE
+        pointer, mask = _factor_pointers(factors, off_m, column, d_up.shape[1], subtiles[0].shape)
+        cast = tl.load(pointer + i % 2 * pointer.numel, mask, other=0.0)
+        saved += (_by_row(cast, subtiles[0].shape),)  # type: ignore[assignment]
+    for i in tl.static_range(len(subtiles)):
+        column, scaled = off_n + i * SUBTILE, subtiles[i] * gain
+        for_gate = scaled * upcast(saved[2 * i], tl.float32)
+        for_up = scaled * upcast(saved[2 * i + 1], tl.float32)
+        store_both(d_gate, d_gate_columns, off_m, column, for_gate)
+        store_both(d_up, d_up_columns, off_m, column, for_up)
+        peak = _raised(peak, tl.maximum(tl.abs(for_gate), tl.abs(for_up)))
+    return peak
+
+
+@triton.jit
 def fp8_mlp_down_backward_kernel(
-    x: tl.tensor_descriptor,  # dy: [rows, width]
-    weight: tl.tensor_descriptor,  # [hidden, width]
+    a: tl.tensor_descriptor,  # dy: [rows, width]
+    b: tl.tensor_descriptor,  # Dᵀ: [hidden, width]
     factors: tl.tensor,
     d_gate: tl.tensor_descriptor,  # out, like the three below: [rows, hidden]
     d_up: tl.tensor_descriptor,
     d_gate_columns: tl.tensor_descriptor,  # [hidden, rows]
     d_up_columns: tl.tensor_descriptor,
-    units: tl.tuple,  # of dy, weight and the factors; out: of dpacked
+    units: tl.tuple,  # of dy, D and the factors; out: of dpacked
     site: tl.tensor,  # of dpacked
-    rows: tl.tensor,
-    hidden: tl.tensor,
-    width: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    SUBTILE: tl.constexpr,
 ) -> None:
-    SUBTILES: tl.constexpr = BLOCK_N // SUBTILE
+    BLOCK_M: tl.constexpr = a.block_shape[0]
     scale = tl.load(site)
     gain = scale * tl.load(units[0]) * tl.load(units[1]) * tl.load(units[2])
-    peak = tl.zeros((BLOCK_M,), tl.float32)
-    tiles_n = (hidden + BLOCK_N - 1) // BLOCK_N
-    tiles = (rows + BLOCK_M - 1) // BLOCK_M * tiles_n
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        off_m, off_n = tile // tiles_n * BLOCK_M, tile % tiles_n * BLOCK_N
-        d_h = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-        for block in range((width + BLOCK_K - 1) // BLOCK_K):
-            off_k = block * BLOCK_K
-            d_h = dot(x.load([off_m, off_k]), weight.load([off_n, off_k]).T, d_h)
-        subtiles, saved = split_columns(d_h, SUBTILES), ()
-        for i in tl.static_range(2 * SUBTILES):  # all at once, so that their latencies overlap
-            column = off_n + i // 2 * SUBTILE
-            pointer, mask = _factor_pointers(factors, off_m, column, hidden, (BLOCK_M, SUBTILE))
-            cast = tl.load(pointer + i % 2 * pointer.numel, mask, other=0.0)
-            saved += (_by_row(cast, (BLOCK_M, SUBTILE)),)  # type: ignore[assignment]
-        for i in tl.static_range(SUBTILES):
-            column, scaled = off_n + i * SUBTILE, subtiles[i] * gain
-            for_gate = scaled * upcast(saved[2 * i], tl.float32)
-            for_up = scaled * upcast(saved[2 * i + 1], tl.float32)
-            store_both(d_gate, d_gate_columns, off_m, column, for_gate)
-            store_both(d_up, d_up_columns, off_m, column, for_up)
-            peak = _raised(peak, tl.maximum(tl.abs(for_gate), tl.abs(for_up)))
+    arguments = (factors, d_gate, d_up, d_gate_columns, d_up_columns, gain)
+    peak = matmul(a, b, _swiglu_backward, arguments, tl.zeros((BLOCK_M,), tl.float32))
     record_peak(site, units[3], tl.max(peak) / scale)
-
-
-def _row_tiles(matrix: Tensor) -> TensorDescriptor:
-    """An epilogue's output, `[rows, hidden]`."""
-    return TensorDescriptor.from_tensor(matrix, [BLOCK_M, SUBTILE])
-
-
-def _column_tiles(matrix: Tensor) -> TensorDescriptor:
-    """An epilogue's output, `[hidden, rows]`."""
-    return TensorDescriptor.from_tensor(matrix, [SUBTILE, BLOCK_M])
-
-
-def _run(kernel: Any, x: Tensor, weight: Tensor, **epilogue: Any) -> None:
-    """Launch `x·weightᵀ`. A weight of three axes gives each tile a part of both its halves."""
-    hidden, halves = weight.shape[-2], weight.shape[:-2]
-    block_n = BLOCK_N // halves.numel()
-    launch(
-        kernel,
-        min(cdiv(len(x), BLOCK_M) * cdiv(hidden, block_n), PROGRAMS_PER_SM * num_sms(x.device)),
-        x.device,
-        x=TensorDescriptor.from_tensor(x, [BLOCK_M, BLOCK_K]),
-        weight=TensorDescriptor.from_tensor(weight, [*halves, block_n, BLOCK_K]),
-        **epilogue,
-        rows=len(x),
-        hidden=hidden,
-        width=x.shape[1],
-        BLOCK_M=BLOCK_M,
-        BLOCK_N=BLOCK_N,
-        BLOCK_K=BLOCK_K,
-        SUBTILE=SUBTILE,
-        num_warps=NUM_WARPS,
-        num_stages=NUM_STAGES,
-    )
 
 
 def _up_outputs(
     x: Tensor, weight: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     h = empty_operand(x, x.shape[0], weight.shape[0] // 2, E4M3)
-    subtiles = cdiv(x.shape[0], BLOCK_M), cdiv(weight.shape[0] // 2, SUBTILE)
-    factors = x.new_empty(*subtiles, 2, BLOCK_M * SUBTILE)
+    subtiles = cdiv(x.shape[0], TILING.block_m), cdiv(weight.shape[0] // 2, SUBTILE.value)
+    factors = x.new_empty(*subtiles, 2, TILING.block_m * SUBTILE.value)
     factor_unit = torch.empty_like(h.unit)
     return factors, factor_unit, *h
 
@@ -213,12 +165,12 @@ def _fp8_mlp_up(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The factors, their unit, and `h` as an operand."""
     factors, factor_unit, h, h_columns, h_unit = _up_outputs(x, weight)
-    _run(
+    launch_matmul(
         fp8_mlp_up_kernel,
         x,
         weight.unflatten(0, (2, -1)),
-        h=_row_tiles(h),
-        h_columns=_column_tiles(h_columns),
+        TILING,
+        **subtiles_of("h", h, h_columns),
         factors=factors,
         units=(*units, h_unit, factor_unit),
         sites=(h_site, factor_site),
@@ -238,15 +190,14 @@ def _fp8_mlp_down_backward(
     by_rows, by_columns, unit = _packed_gradient(d_y, weight)
     d_gate, d_up = by_rows.chunk(2, dim=1)
     d_gate_columns, d_up_columns = by_columns.chunk(2, dim=0)
-    _run(
+    launch_matmul(
         fp8_mlp_down_backward_kernel,
         d_y,
         weight,
+        TILING,
         factors=factors,
-        d_gate=_row_tiles(d_gate),
-        d_up=_row_tiles(d_up),
-        d_gate_columns=_column_tiles(d_gate_columns),
-        d_up_columns=_column_tiles(d_up_columns),
+        **subtiles_of("d_gate", d_gate, d_gate_columns),
+        **subtiles_of("d_up", d_up, d_up_columns),
         units=(*units, unit),
         site=site,
     )
