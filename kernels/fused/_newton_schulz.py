@@ -19,8 +19,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._muon import MIN_NORM, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS
-from ._device_functions import dot, downcast, upcast
+from ._device_functions import downcast, upcast
 from ._launch import INTERPRETED, cdiv, is_hopper, is_turing, launch, next_power_of_2
+from ._matmul import block_pointers, load_block, tile_product
 
 BLOCK_K = 128 if INTERPRETED else 64
 NUM_WARPS, NUM_STAGES = 4, 3
@@ -29,33 +30,11 @@ TURING_BLOCKS = 32, 16  # with no tensor cores for bf16, the operands lie in reg
 
 
 @triton.jit
-def _pointers(stack: tl.tuple, at: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """Of the block `at` a matrix, row and column, with their mask."""
-    pointer, rows, columns = stack
-    row, column = at[1] + tl.arange(0, SHAPE[0])[:, None], at[2] + tl.arange(0, SHAPE[1])[None, :]
-    offsets = (at[0].to(tl.int64) * rows + row) * columns + column
-    return pointer + offsets, (row < rows) & (column < columns)
-
-
-@triton.jit
-def _load(
-    stack: tl.core.base_value, at: tl.tuple, SHAPE: tl.constexpr, TRANSPOSED: tl.constexpr = False
-) -> tl.tensor:
-    if TRANSPOSED:
-        return _load(stack, [at[0], at[2], at[1]], (SHAPE[1], SHAPE[0])).T
-    elif isinstance(stack, tl.tensor_descriptor):
-        return stack.load([at[0], at[1], at[2]]).reshape(SHAPE[0], SHAPE[1])
-    else:
-        pointers, mask = _pointers(stack, at, SHAPE)
-        return tl.load(pointers, mask, other=0.0)
-
-
-@triton.jit
 def _store(stack: tl.core.base_value, at: tl.tuple, block: tl.tensor) -> None:
     if isinstance(stack, tl.tensor_descriptor):
         stack.store([at[0], at[1], at[2]], block.reshape(1, block.shape[0], block.shape[1]))
     else:
-        pointers, mask = _pointers(stack, at, block.shape)
+        pointers, mask = block_pointers(stack, at, block.shape)
         tl.store(pointers, block, mask)
 
 
@@ -86,23 +65,20 @@ def stacked_matmul_kernel(
     else:
         tile_m, tile_n = tile // tl.cdiv(columns, BLOCK), tile % tl.cdiv(columns, BLOCK)
     off_m, off_n = tile_m * BLOCK, tile_n * BLOCK
-    acc = tl.full((BLOCK, BLOCK), 0, tl.float32)
-    for block in range(tl.cdiv(depth, BLOCK_K)):
-        left = _load(a, [index, off_m, block * BLOCK_K], (BLOCK, BLOCK_K), A_TRANSPOSED)
-        right = _load(b, [index, block * BLOCK_K, off_n], (BLOCK_K, BLOCK), B_TRANSPOSED)
-        acc = dot(left, right, acc)
+    at = (index, off_m, off_n)
+    acc = tile_product(a, b, at, depth, (BLOCK, BLOCK, BLOCK_K), A_TRANSPOSED, B_TRANSPOSED)
     scale = 1.0
     if trace is not None:
         inverse = 1 / tl.maximum(tl.load(trace + index), MIN_TRACE)
         scale = inverse if SYMMETRIC else tl.sqrt(inverse)
         acc *= scale
     if addend is not None:
-        added = upcast(_load(addend, [index, off_m, off_n], (BLOCK, BLOCK)), tl.float32)
+        added = upcast(load_block(addend, at, (BLOCK, BLOCK)), tl.float32)
         acc = alpha * scale * acc + beta * scale * added
         within = tl.arange(0, BLOCK)
         acc += tl.where(within[:, None] == within[None, :], (tile_m == tile_n) * diagonal, 0.0)
     result = downcast(acc, tl.bfloat16)
-    _store(out, [index, off_m, off_n], result)
+    _store(out, at, result)
     if SYMMETRIC and tile_m != tile_n:
         _store(out, [index, off_n, off_m], result.T)
 
