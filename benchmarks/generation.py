@@ -12,7 +12,7 @@ import time
 import numpy as np
 import torch
 
-from gatefuse.models.generation import Sampling
+from gatefuse.models.sampling import Sampling
 from gatefuse.recipes import cli
 from gatefuse.recipes.config.settings import Settings
 from gatefuse.recipes.folders.model import StoredModel

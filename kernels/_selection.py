@@ -13,12 +13,12 @@ from .plugins import BUILT_IN, PLUGINS, SWITCHES, Functions, built_around, offer
 
 OP_NAMES = tuple(SWITCHES)
 COMPOSITES = {
-    "scan": ["packed_scan", "fp8_recurrence"],
+    "scan": ["packed_scan", "fp8_recurrence", "step_recurrence"],
     "swiglu": ["swiglu_mlp", "fp8_mlp"],
     "loss": ["mixture_loss", "fp8_loss"],
-    "softmax": ["pooled_step"],
-    "pointer": ["pointer_norm"],
-    "norm": ["qk_norm", "fp8_norm", "fp8_linear"],
+    "softmax": ["step_attention"],
+    "pointer": ["pointer_norm", "step_pointer", "step_mixture"],
+    "norm": ["qk_norm", "rope_norm", "fp8_norm", "fp8_linear", "step_linear"],
     "optimizer": ["adamw_step", "nesterov", "orthogonalised", "descend"],
 }
 
@@ -46,7 +46,12 @@ class Ops:
     mixture_loss: Callable[..., Tensor]
     qk_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
     pointer_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    pooled_step: Callable[..., tuple[Tensor, Tensor]]
+    rope_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    step_linear: Callable[..., Tensor]
+    step_recurrence: Callable[..., Tensor]
+    step_attention: Callable[..., Tensor]
+    step_pointer: Callable[..., Tensor]
+    step_mixture: Callable[..., Tensor]
     fp8_norm: Callable[..., tuple[Any, Tensor]]
     fp8_linear: Callable[..., Tensor]
     fp8_recurrence: Callable[..., Tensor]

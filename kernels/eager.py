@@ -17,6 +17,12 @@ from ._eager_optimizer import descend as descend
 from ._eager_optimizer import nesterov as nesterov
 from ._eager_optimizer import orthogonalised as orthogonalised
 from .fp8 import Written
+from .rotary import rope_norm as rope_norm
+from .steps import step_attention as step_attention
+from .steps import step_linear as step_linear
+from .steps import step_mixture as step_mixture
+from .steps import step_pointer as step_pointer
+from .steps import step_recurrence as step_recurrence
 from .tokens import (
     CLASS_MULTIPLE,
     QK_EPS,
@@ -624,27 +630,6 @@ def _with_turned_pairs(x: Tensor, angles: Tensor) -> Tensor:
     even, odd, cos, sin = x[..., 0:stop:2], x[..., 1:stop:2], angles.cos(), angles.sin()
     turned = torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
     return torch.cat([turned.flatten(2), x[..., stop:]], dim=2)
-
-
-def pooled_step(
-    packed: Tensor, key_shift: Tensor, resets: Tensor, cache: Sequence[Tensor], **options: Any
-) -> tuple[Tensor, Tensor]:
-    """`qk_norm` and `pooled_attention` for one new token. Returns its output and the next counts.
-
-    `cache` is the counts `[B, 2]`, of the document's tokens and of the filled slots; the last key
-    before its shift; the keys; and the values. The last three are changed in place.
-    """
-    counts, last_key, keys, values = cache
-    position = counts[:, :1] * ~resets
-    slot = counts[:1, 1]
-    q, k, v = qk_norm(packed, key_shift, resets, rope=False, last_key=last_key)
-    last_key.copy_(packed[:, 0, 1])
-    newest_last = (torch.arange(keys.shape[1], device=q.device) + slot + 1) % keys.shape[1]
-    k = keys.index_copy_(1, slot, k)[:, newest_last]
-    v = values.index_copy_(1, slot, v)[:, newest_last]
-    doc_start = (k.shape[1] - 1 - position).expand(k.shape[:2])
-    y = attend_last(q, k, v, doc_start, **options)
-    return y, torch.cat([position, counts[:, 1:]], dim=1) + 1
 
 
 def attend_last(q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor, **options: Any) -> Tensor:

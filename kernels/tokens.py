@@ -49,11 +49,16 @@ def document_bounds(resets: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def rope_table(position: Tensor, like: Tensor) -> Tensor:
-    """`[*position.shape, dim]`: RoPE's cosines, then its sines, for heads `like` `[..., dim]`."""
+def rope_frequencies(like: Tensor) -> Tensor:
+    """`[dim / 2]`, for heads `like` `[..., dim]`."""
     dim = like.shape[-1]
     channel = torch.arange(0, dim, 2, device=like.device, dtype=accumulator(like.dtype))
-    angles = position[..., None] * ROPE_BASE ** (channel / -dim)
+    return ROPE_BASE ** (channel / -dim)
+
+
+def rope_table(position: Tensor, like: Tensor) -> Tensor:
+    """`[*position.shape, dim]`: RoPE's cosines, then its sines, for heads `like` `[..., dim]`."""
+    angles = position[..., None] * rope_frequencies(like)
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
 

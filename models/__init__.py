@@ -1,5 +1,6 @@
 """The language model and its layers, as ordinary `torch.nn` modules. Start at `trunk.py`."""
 
+from . import fused_step as fused_step  # before any plugin, so that it can tell a patched layer
 from .check import check_mixer, check_mlp
 from .classifier import Classifier
 from .config import ModelConfig

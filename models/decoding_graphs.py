@@ -1,23 +1,29 @@
-"""The decoding step as CUDA graphs that outlast a call, on copies of the weights in 16 bits."""
+"""A decoding step and its sampling as CUDA graphs that outlast a call, on weights in 16 bits."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from ..kernels.tokens import CLASS_MULTIPLE
+from . import fused_step
 from .boundaries import ids_and_resets
 from .cuda_graph import CudaGraph, refusing_to_wait
 from .language_model import LanguageModel, Prediction
 from .precision import autocast
+from .sampling import Sampler
 from .states import State, map_tensors, tensors_of
 
 KEPT_GRAPHS = 4  # each holds a state, and a pool of memory
 
-Step = Callable[[Tensor], Tensor]  # from the next tokens `[B, 1]` to the logits after them
+
+class Stepper(NamedTuple):
+    step: Callable[[], None]  # reads the sampler's tokens into the state, and draws the next
+    state: State | None
+    sampler: Sampler
 
 
 class _Predicting(nn.Module):
@@ -28,6 +34,8 @@ class _Predicting(nn.Module):
         self.model = model
 
     def forward(self, tokens: Tensor, resets: Tensor, state: State) -> Prediction:
+        if fused_step.suits(self.model, len(tokens)):
+            return fused_step.predict(self.model, tokens, resets, state)
         return self.model.predict(tokens, resets, state)
 
 
@@ -36,7 +44,7 @@ class DecodingGraphs:
         self.model = model
         self.boundary = boundary
         self.dtype = dtype
-        self.idle: dict[Any, tuple[Step, State]] = {}  # by the state's shapes, the oldest first
+        self.idle: dict[Any, Stepper] = {}  # by `_key`, the oldest first
         self.copies: dict[str, Tensor] = {}
         self.addresses: list[int] = []
         self.head = "embedding.weight" if model.config.tied_head else "lm_head.weight"
@@ -67,10 +75,11 @@ class DecodingGraphs:
         padded = classes + -classes % CLASS_MULTIPLE
         return buffers | {self.head: weights[self.head].new_zeros(padded, width, dtype=self.dtype)}
 
-    def can_capture(self, state: State, tokens: Tensor) -> bool:
+    def can_capture(self, state: State, sampler: Sampler) -> bool:
         """Not if a step waits for the GPU or grows its state, which only a trial step shows."""
-        if self.model.is_traceable or self._key(state) in self.idle:
+        if self.model.is_traceable or self._key(state, sampler) in self.idle:
             return True
+        tokens = sampler.tokens
         try:
             with refusing_to_wait(tokens.device):
                 after = self._forward()(tokens, map_tensors(torch.clone, state)).state
@@ -82,24 +91,27 @@ class DecodingGraphs:
         )
 
     @contextlib.contextmanager
-    def stepping(self, state: State) -> Iterator[tuple[Step, State]]:
-        """A step, and the copy of `state` that it updates. No other text gets them meanwhile."""
-        key, idle = self._key(state), self.idle
-        step, own = idle.pop(key) if key in idle else self._new(state)
-        _copy(own, state)
+    def stepping(self, state: State, sampler: Sampler) -> Iterator[Stepper]:
+        """It goes on from `state` and `sampler` in copies. No other text gets those meanwhile."""
+        key, idle = self._key(state, sampler), self.idle
+        stepper = idle.pop(key) if key in idle else self._new(state, sampler)
+        _copy(stepper.state or [], state)
+        stepper.sampler.take_over(sampler)
         try:
-            yield step, own
+            yield stepper
         except (Exception, KeyboardInterrupt):  # the graph may be half made
             idle = {}
             raise
         finally:
-            idle[key] = step, own
+            idle[key] = stepper
             if len(idle) > KEPT_GRAPHS:
                 del idle[next(iter(idle))]
 
-    def _key(self, state: State) -> tuple[Any, ...]:
-        shapes = [(tensor.shape, tensor.dtype) for tensor in tensors_of(state)]
-        return *shapes, self.model.training, torch.is_inference_mode_enabled()
+    def _key(self, state: State, sampler: Sampler) -> tuple[Any, ...]:
+        shapes = [(x.shape, x.dtype) for x in (*tensors_of(state), sampler.tokens)]
+        is_fused = fused_step.suits(self.model, len(sampler.tokens))
+        modes = self.model.training, torch.is_inference_mode_enabled(), is_fused
+        return *shapes, *modes, sampler.sampling
 
     def _forward(self) -> Callable[[Tensor, State], Prediction]:
         """It does not hold `self`, so a dropped model frees its graphs at once."""
@@ -112,20 +124,26 @@ class DecodingGraphs:
 
         return forward
 
-    def _new(self, like: State) -> tuple[Step, State]:
-        state = map_tensors(torch.clone, like)
+    def _new(self, state: State, sampler: Sampler) -> Stepper:
+        state, sampler = map_tensors(torch.clone, state), sampler.clone()
         model, forward, head = self.model, self._forward(), self.copies.get(self.head)
 
-        def step(tokens: Tensor) -> Tensor:
-            prediction = forward(tokens, state)
-            _copy(state, prediction.state or [])
+        def logits_of(prediction: Prediction) -> Tensor:
             if head is None:
-                return model.logits_of(prediction)[:, 0]
+                return model.logits_of(prediction)
             hidden = prediction.hidden[:, 0].to(head.dtype)
             logits = torch.mm(hidden, head.T, out_dtype=torch.float32)
-            return prediction.mixed(logits[:, None, : model.embedding.num_embeddings])[:, 0]
+            return prediction.mixed(logits[:, None, : model.embedding.num_embeddings])
 
-        return CudaGraph(step), state
+        def step() -> None:
+            prediction = forward(sampler.tokens, state)
+            _copy(state, prediction.state or [])
+            sampler.draw(logits_of(prediction)[:, 0])
+
+        graph = CudaGraph(step)
+        if sampler.tokens.is_cuda:  # so that each replay draws other numbers
+            graph.graph.register_generator_state(sampler.generator)
+        return Stepper(graph, state, sampler)
 
 
 def _copy(state: State, source: State) -> None:

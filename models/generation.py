@@ -1,7 +1,6 @@
 """Inference: a chunked prefill of texts of any length, then one decoding step a token."""
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,9 +14,10 @@ from torch import Tensor
 
 from ..kernels.tokens import IGNORED
 from .boundaries import ids_and_resets
-from .decoding_graphs import DecodingGraphs, Step
+from .decoding_graphs import DecodingGraphs, Stepper
 from .language_model import LanguageModel, Prediction
 from .precision import autocast
+from .sampling import Sampler, Sampling
 from .states import State
 from .trunk import Reading, Trunk
 
@@ -27,73 +27,6 @@ GRAPH_STEPS = 512  # by which a KV cache grows; each size has a graph of its own
 LOGIT_TOKENS = 1024  # whose logits are held at a time
 
 Result = TypeVar("Result", Reading, Prediction)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The options mean what they do in transformers, and apply in the same order."""
-
-    temperature: float
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None = None
-    repetition_penalty: float = 1.0
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise ValueError(f"temperature must be 0 or more, got {self.temperature}")
-        if self.top_k is not None and self.top_k < 1:
-            raise ValueError(f"top_k must be at least 1, got {self.top_k}")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be more than 0 and at most 1, got {self.top_p}")
-        if self.min_p is not None and not 0 <= self.min_p <= 1:
-            raise ValueError(f"min_p must be from 0 to 1, got {self.min_p}")
-        if not 0 < self.repetition_penalty < math.inf:
-            raise ValueError(
-                f"repetition_penalty must be more than 0, got {self.repetition_penalty}"
-            )
-
-    def penalised(self, logits: Tensor, is_seen: Tensor) -> Tensor:
-        """`is_seen` `[B, vocabulary]` is true for the tokens of each text so far."""
-        logits, penalty = logits.float(), self.repetition_penalty
-        lowered = torch.where(logits < 0, logits * penalty, logits / penalty)
-        return torch.where(is_seen, lowered, logits)
-
-    def choose(self, logits: Tensor, generator: torch.Generator) -> Tensor:
-        """One token `[B, 1]` for each row of `logits`."""
-        if self.temperature == 0:
-            return logits.argmax(-1, keepdim=True)
-        if not logits.is_mps:  # which has no fp64
-            logits = logits.double()
-        tokens = None
-        if self.top_k or self.top_p:
-            logits, tokens = logits.topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-        weights = ((logits - logits.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
-        if self.top_p:
-            weights = weights * (weights.cumsum(-1) - weights < self.top_p)
-        if self.min_p:
-            weights = weights * (weights >= self.min_p * weights.amax(-1, keepdim=True))
-        chosen = torch.multinomial(weights, 1, generator=generator)
-        return chosen if tokens is None else tokens.gather(1, chosen)
-
-
-class Sampler:
-    """Draws the next token of each text, step after step, and never waits for the GPU."""
-
-    def __init__(self, sampling: Sampling, seed: int, prompts: Tensor, vocab_size: int) -> None:
-        self.sampling = sampling
-        self.generator = torch.Generator(prompts.device).manual_seed(seed)
-        self.is_seen = None
-        if sampling.repetition_penalty != 1:
-            self.is_seen = prompts.new_zeros(len(prompts), vocab_size, dtype=torch.bool)
-            self.is_seen.scatter_(1, prompts, True)
-
-    def draw(self, logits: Tensor) -> Tensor:
-        if self.is_seen is None:
-            return self.sampling.choose(logits, self.generator)
-        tokens = self.sampling.choose(self.sampling.penalised(logits, self.is_seen), self.generator)
-        self.is_seen.scatter_(1, tokens, True)
-        return tokens
 
 
 @dataclass(frozen=True)
@@ -228,53 +161,51 @@ class Decoder:
         last = deque(self.prefill(torch.from_numpy(padded)), maxlen=1).pop()
         logits, state = self.model.last_logits(last), last.state
         ids, _ = ids_and_resets(torch.from_numpy(padded).to(self.device), self.boundary)
-        sampler = Sampler(sampling, seed, ids, logits.shape[1])
+        sampler = Sampler.after(ids, sampling, seed, logits.shape[1])
+        sampler.draw(logits)
         del last
         if self.uses_graphs:
             self.graphs.refresh()
         while True:
             # A cache grows to a round size, so that prompts of like length share a graph.
             room = GRAPH_STEPS - length % GRAPH_STEPS
-            with self._stepping(padded, state, room) as (advance, state):
+            with self._stepping(padded, state, sampler, room) as (step, state, sampler):
                 for _ in itertools.count() if state is None else range(room):
-                    tokens = sampler.draw(logits)
-                    if tokens.is_cuda:  # the next step runs while the host takes these tokens
-                        fetched = _fetch(tokens[:, 0])
-                        logits = advance(tokens)
+                    if sampler.tokens.is_cuda:  # the next step runs while the host takes these
+                        fetched = _fetch(sampler.tokens[:, 0])
+                        step()
                         yield fetched()
                     else:
-                        yield tokens[:, 0].tolist()
-                        logits = advance(tokens)
+                        yield sampler.tokens[:, 0].tolist()
+                        step()
             length += room
 
     def _stepping(
-        self, prompts: np.ndarray, state: State | None, room: int
-    ) -> AbstractContextManager[tuple[Step, State | None]]:
-        """A step, and the state that it updates, whose KV caches have `room` for more tokens."""
+        self, prompts: np.ndarray, state: State | None, sampler: Sampler, room: int
+    ) -> AbstractContextManager[Stepper]:
+        """Its KV caches have `room` for so many more tokens."""
         if state is None:
-            return nullcontext((self._rereading(prompts), None))
+            return nullcontext(self._rereading(prompts, sampler))
         static = self.model.state_for_steps(state, room)
-        last = torch.from_numpy(prompts[:, -1:].copy()).to(self.device)
-        if self.uses_graphs and self.graphs.can_capture(static, last):
-            return self.graphs.stepping(static)
+        if self.uses_graphs and self.graphs.can_capture(static, sampler):
+            return self.graphs.stepping(static, sampler)
 
-        def step(tokens: Tensor) -> Tensor:
-            prediction = self._run(self.model.predict, tokens, static)
+        def step() -> None:
+            prediction = self._run(self.model.predict, sampler.tokens.clone(), static)
             static[:] = prediction.state or []
-            return self.model.logits_of(prediction)[:, 0]
+            sampler.draw(self.model.logits_of(prediction)[:, 0])
 
-        return nullcontext((step, static))
+        return nullcontext(Stepper(step, static, sampler))
 
-    def _rereading(self, prompts: np.ndarray) -> Step:
+    def _rereading(self, prompts: np.ndarray, sampler: Sampler) -> Stepper:
         text = [torch.from_numpy(prompts).to(self.device)]
 
-        def step(tokens: Tensor) -> Tensor:
-            text.append(tokens)
-            return self.model.last_logits(
-                self._run(self.model.predict, torch.cat(text, dim=1), None)
-            )
+        def step() -> None:
+            text.append(sampler.tokens.clone())
+            prediction = self._run(self.model.predict, torch.cat(text, dim=1), None)
+            sampler.draw(self.model.last_logits(prediction))
 
-        return step
+        return Stepper(step, None, sampler)
 
 
 def _fetch(tokens: Tensor) -> Callable[[], list[int]]:

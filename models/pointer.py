@@ -9,7 +9,6 @@ own, which says what the token is. A position sees its last `reach` entries.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..kernels import Ops
+from ..kernels.steps import PointerRing
 from ..kernels.tokens import score_scale
 from .config import ModelConfig
 from .layers import linear
@@ -32,7 +32,6 @@ GATE_BIAS = 8.0  # so that training starts on the softmax
 OWN_KEY_SCALE = 0.5  # of the first weights for the part of a key that says what its token is
 NO_ID = -1  # of an entry that cannot be copied
 QUERY_BLOCK = 256  # positions that are scored together, so that memory stays bounded
-FIXED_POINT = 2.0**60  # a probability of 1, as an integer
 
 
 class PointerSums(NamedTuple):
@@ -50,17 +49,6 @@ class PointerCache(NamedTuple):
     ids: Tensor  # [B, entries]
     last: Tensor  # [B, 1, columns]: the last position's projection, for the next token's key
     position: Tensor  # [B], of the last token; -1 before the first
-
-
-class PointerRing(NamedTuple):
-    """A `PointerCache` that steps of one token change in place. Each overwrites the oldest slot."""
-
-    keys: Tensor
-    ids: Tensor
-    last: Tensor
-    position: Tensor
-    mask: Tensor  # [B, entries]: 0, or -inf for a slot that is not to be read
-    written: Tensor  # [1], entries so far
 
 
 class Pointer(nn.Module):
@@ -125,13 +113,15 @@ class Pointer(nn.Module):
         if cache is None:
             cache = self.prefill_state(len(ids))
         q, k, gate, packed = self(hidden, cache)
-        q, k, gate = q[:, 1:].to(gate.dtype), k[:, :-1].to(gate.dtype), gate[:, 1:]
+        q, k, gate = q[:, 1:], k[:, :-1], gate[:, 1:]
         ids = ids.to(q.device, torch.int64)
         resets = torch.zeros_like(ids, dtype=torch.bool) if resets is None else resets.to(q.device)
         if isinstance(cache, PointerRing):
+            scores = self.ops.step_pointer(q, k, ids, resets, cache)
             cache.last.copy_(packed[:, -1:])
             cache.position.add_(1)
-            return _step(q, k, gate, ids, resets, cache)
+            return StepCandidates(gate, scores, cache.ids, self.ops), cache
+        q, k = q.to(gate.dtype), k.to(gate.dtype)
         cache = PointerCache(*(part.to(q.device) for part in cache))
 
         has_begun = cache.position[:, None] >= 0
@@ -169,10 +159,10 @@ class Pointer(nn.Module):
         """
         entries = cache.ids.shape[1]
         if isinstance(cache, PointerRing):
-            mask, written = cache.mask, cache.written
+            mask, offset = cache.mask, cache.offset
         else:
             mask = cache.keys.new_zeros(cache.ids.shape).masked_fill(cache.ids == NO_ID, -math.inf)
-            written = cache.ids.new_full((1,), entries)
+            offset = entries - cache.position
         room = min(steps, self.reach - entries)
         return PointerRing(
             F.pad(cache.keys, (0, 0, 0, room)),
@@ -180,7 +170,7 @@ class Pointer(nn.Module):
             cache.last.clone(memory_format=torch.contiguous_format),
             cache.position.clone(),
             F.pad(mask, (0, room), value=-math.inf),
-            written.clone(),
+            offset.clone(),
         )
 
 
@@ -216,8 +206,10 @@ class Candidates(NamedTuple):
     def _mixed_block(self, logits: Tensor, positions: Tensor) -> Tensor:
         scores, ids = self._scores(positions)
         gate = self.gate.gather(1, positions)
-        mixture = _mixture(logits.to(gate.device), gate, scores, ids.clamp(min=0), _log_sum_by_id)
-        return mixture.to(logits)
+        log_shares = torch.cat([gate[..., None], scores], dim=2).log_softmax(2)
+        generated = logits.to(gate.device).log_softmax(2, dtype=gate.dtype) + log_shares[..., :1]
+        copied = _log_sum_by_id(log_shares[..., 1:].exp(), ids.clamp(min=0), logits.shape[2])
+        return torch.logaddexp(generated, copied).to(logits)
 
     def sums(self, targets: Tensor) -> PointerSums:
         over_all, over_matching = [], []
@@ -256,36 +248,11 @@ class StepCandidates(NamedTuple):
     gate: Tensor  # [B, 1]
     scores: Tensor  # [B, 1, entries]
     ids: Tensor  # [B, entries]
+    ops: Ops
 
     def mixed(self, logits: Tensor, positions: Tensor | None = None) -> Tensor:
         """A step has one position, so there is none to choose."""
-        return _mixture(logits, self.gate, self.scores, self.ids, _log_sum_in_fixed_point)
-
-
-def _step(
-    q: Tensor, k: Tensor, gate: Tensor, ids: Tensor, resets: Tensor, ring: PointerRing
-) -> tuple[StepCandidates, PointerRing]:
-    slot = ring.written % ring.ids.shape[1]
-    ring.keys.index_copy_(1, slot, k)
-    ring.ids.index_copy_(1, slot, ids)
-    ring.mask.index_fill_(1, slot, 0.0).masked_fill_(resets, -math.inf)
-    ring.written.add_(1)
-    with torch.autocast(q.device.type, enabled=False):
-        scores = torch.baddbmm(ring.mask[:, None], q, ring.keys.mT, alpha=score_scale(q.shape[2]))
-    return StepCandidates(gate, scores, ring.ids), ring
-
-
-def _mixture(
-    logits: Tensor,
-    gate: Tensor,
-    scores: Tensor,
-    ids: Tensor,
-    log_sum_by_id: Callable[[Tensor, Tensor, int], Tensor],
-) -> Tensor:
-    log_shares = torch.cat([gate[..., None], scores], dim=2).log_softmax(2)
-    generated = logits.log_softmax(2, dtype=gate.dtype) + log_shares[..., :1]
-    copied = log_sum_by_id(log_shares[..., 1:].exp(), ids, logits.shape[2])
-    return torch.logaddexp(generated, copied)
+        return self.ops.step_mixture(logits, self.gate, self.scores, self.ids)
 
 
 def _log_sum_by_id(shares: Tensor, ids: Tensor, classes: int) -> Tensor:
@@ -301,10 +268,3 @@ def _log_sum_by_id(shares: Tensor, ids: Tensor, classes: int) -> Tensor:
     sums = sums.view(batch, classes, positions).mT
     least = torch.finfo(sums.dtype).tiny  # the logarithm of 0 would give a gradient of NaN
     return sums.clamp(min=least).log().masked_fill(sums < least, -math.inf)
-
-
-def _log_sum_in_fixed_point(shares: Tensor, ids: Tensor, classes: int) -> Tensor:
-    """The same for one position, with no sort and no gradient. Integers add up in any order."""
-    sums = ids.new_zeros(len(ids), 1, classes)
-    sums.scatter_add_(2, ids[:, None], (shares * FIXED_POINT).long())
-    return (sums / FIXED_POINT).log()

@@ -50,14 +50,20 @@ class Rope:
 
     def table(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The cosines and the sines `[..., head_dim / 2]` of `positions` `[...]`, in fp32."""
-        angles = positions[..., None] * self._frequencies(positions.device)
-        if self.scaling.get("rope_type") != "yarn":
+        angles = positions[..., None] * self.frequencies(positions.device)
+        if self.magnitude == 1:
             return angles.cos(), angles.sin()
-        usual = 1 + 0.1 * math.log(max(self.scaling["factor"], 1))
-        magnitude = self.scaling.get("attention_factor", usual)
-        return magnitude * angles.cos(), magnitude * angles.sin()
+        return self.magnitude * angles.cos(), self.magnitude * angles.sin()
 
-    def _frequencies(self, device: torch.device) -> Tensor:
+    @property
+    def magnitude(self) -> float:
+        """Of the cosines and the sines."""
+        if self.scaling.get("rope_type") != "yarn":
+            return 1.0
+        usual = 1 + 0.1 * math.log(max(self.scaling["factor"], 1))
+        return self.scaling.get("attention_factor", usual)
+
+    def frequencies(self, device: torch.device) -> Tensor:
         pairs = torch.arange(self.head_dim // 2, dtype=torch.float32, device=device)
         frequencies = 1 / self.theta ** (pairs / (self.head_dim // 2))
         scaling = self.scaling
@@ -80,10 +86,3 @@ class Rope:
         """The index of the pair that makes so many turns over the original context."""
         period = self.scaling[CONTEXT] / turns
         return self.head_dim / 2 * math.log(period / math.tau) / math.log(self.theta)
-
-
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` `[B, T, heads, dim]`, in which each channel of the first half has one of the second."""
-    first, second = x.chunk(2, dim=-1)
-    cos, sin = cos[..., None, :], sin[..., None, :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

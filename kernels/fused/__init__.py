@@ -1,6 +1,8 @@
 """Every op as Triton kernels, forward and backward. `eager.py` says what each computes."""
 
 from ._cross_entropy import cross_entropy
+from ._few_rows import step_linear as step_linear
+from ._few_rows import step_recurrence as step_recurrence
 from ._fp8 import fp8_linear as fp8_linear
 from ._fp8 import fp8_loss as fp8_loss
 from ._fp8 import fp8_mlp as fp8_mlp
@@ -20,12 +22,15 @@ from ._pointer_norm import pointer_norm as pointer_norm
 from ._pooled_attention import attend_chunks as attend_chunks
 from ._pooled_attention import choose_chunks as choose_chunks
 from ._pooled_attention import pooled_attention
-from ._pooled_step import pooled_step as pooled_step
 from ._qk_norm import qk_norm as qk_norm
 from ._rms_norm import add_rms_norm
+from ._rope_norm import rope_norm as rope_norm
 from ._scan import gated_scan, linear_scan
 from ._scan import packed_scan as packed_scan
 from ._softmax import log_softmax, softmax
+from ._step_attention import step_attention as step_attention
+from ._step_pointer import step_mixture as step_mixture
+from ._step_pointer import step_pointer as step_pointer
 from ._swiglu import swiglu
 
 __all__ = [

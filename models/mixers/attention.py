@@ -6,30 +6,32 @@ the specification and compiles nothing.
 
 import functools
 from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import Ops, flex
+from ...kernels.steps import OpenKVCache
+from ...kernels.tokens import rope_frequencies
 from ..config import ModelConfig
-from .heads import Heads, document_starts
+from .heads import CachedHeads, Heads, KVCache, document_starts
+from .open_cache import PLAIN_NORMS, opened
 
 
-class Attention(Heads):
-    rope = True
+class DenseHeads(CachedHeads):
+    """A base class of heads that see every key within their window, or else their document."""
 
-    def __init__(self, config: ModelConfig, ops: Ops, window: int | None) -> None:
-        super().__init__(config, ops, reach=None if window is None else window - 1)
-        self.window = window
-        self.scale = config.attention_scale / self.head_dim**0.5
+    window: int | None
+    scale: float  # of the scores
 
     @classmethod
-    def over_the_document(cls, config: ModelConfig, *, ops: Ops) -> "Attention":
+    def over_the_document(cls: Callable[..., Self], config: ModelConfig, *, ops: Ops) -> Self:
         return cls(config, ops, None)
 
     @classmethod
-    def over_a_window(cls, config: ModelConfig, *, ops: Ops) -> "Attention":
+    def over_a_window(cls: Callable[..., Self], config: ModelConfig, *, ops: Ops) -> Self:
         return cls(config, ops, config.attention_window)
 
     def most_keys(self, seq_len: int) -> int:
@@ -45,6 +47,28 @@ class Attention(Heads):
 
     def attend_last(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
         return attend_with_mask(q, k, v, doc_start, self.window, self.scale)
+
+
+class Attention(DenseHeads, Heads):
+    rope = True
+
+    def __init__(self, config: ModelConfig, ops: Ops, window: int | None) -> None:
+        super().__init__(config, ops, reach=None if window is None else window - 1)
+        self.window = window
+        self.scale = config.attention_scale / self.head_dim**0.5
+
+    def _extend(self, packed: Tensor, resets: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        if not isinstance(cache, OpenKVCache):
+            return super()._extend(packed, resets, cache)
+        return self.step(packed.flatten(2, 3), resets, cache), cache
+
+    def step(self, packed: Tensor, resets: Tensor, cache: OpenKVCache) -> Tensor:
+        """From one token's projection `[B, 1, all heads, dim]` to the input of `out`."""
+        own = {"scale": self.scale, "key_shift": self.key_shift, "norms": PLAIN_NORMS}
+        return self.ops.step_attention(packed, resets, cache, local=self.window, **own)
+
+    def for_steps(self, cache: KVCache | OpenKVCache, steps: int) -> OpenKVCache:
+        return opened(cache, self.reach, steps)._replace(frequencies=rope_frequencies(cache.keys))
 
 
 def attend_with_mask(

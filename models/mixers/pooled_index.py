@@ -4,25 +4,16 @@ A chunk's mean is too blurred to be read, but it says well where to look. That i
 (Lu et al., 2025); here the reach is bounded, and chunks count from each document's start.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels import Ops, eager
+from ...kernels.steps import OpenKVCache, chunk_means
 from ...kernels.tokens import chunk_reach
 from ..config import ModelConfig
 from .heads import Heads, KVCache
-
-
-class OpenKVCache(NamedTuple):
-    """A `KVCache` with free slots after its entries, which steps of one token fill in place."""
-
-    counts: Tensor  # [B, 2]: tokens of the current document so far, and filled slots
-    last_key: Tensor
-    keys: Tensor
-    values: Tensor
+from .open_cache import PLAIN_NORMS, opened
 
 
 class IndexedHeads(Heads):
@@ -53,14 +44,17 @@ class IndexedHeads(Heads):
     def _extend(self, packed: Tensor, resets: Tensor, cache: Any) -> tuple[Tensor, Any]:
         if not isinstance(cache, OpenKVCache):
             return super()._extend(packed, resets, cache)
-        y, counts = self.ops.pooled_step(packed, self.key_shift, resets, cache, **self.options)
-        return y, cache._replace(counts=counts)
+        return self.step(packed.flatten(2, 3), resets, cache), cache
+
+    def step(self, packed: Tensor, resets: Tensor, cache: OpenKVCache) -> Tensor:
+        """From one token's projection `[B, 1, all heads, dim]` to the input of `out`."""
+        own = {"scale": self.head_dim**-0.5, "key_shift": self.key_shift, "norms": PLAIN_NORMS}
+        return self.ops.step_attention(packed, resets, cache, **own, **self.options)
 
     def for_steps(self, cache: KVCache | OpenKVCache, steps: int) -> OpenKVCache:
-        """An open cache must be full, as it is after the steps that it was made for."""
-        position = cache.counts[:, 0] if isinstance(cache, OpenKVCache) else cache.position
-        filled = self._within_reach(cache.keys.shape[1])
-        padding = (0, 0, 0, 0, filled - cache.keys.shape[1], steps)
-        counts = torch.stack([position, torch.full_like(position, filled)], dim=1)
-        keys, values = F.pad(cache.keys, padding), F.pad(cache.values, padding)
-        return OpenKVCache(counts, cache.last_key.contiguous(), keys, values)
+        cache = opened(cache, self.reach, steps)
+        if not self.options["top"]:
+            return cache
+        position, filled = cache.counts.unbind(1)
+        means = chunk_means(cache.keys, filled - position, self.options["chunk_size"])
+        return cache._replace(means=means)

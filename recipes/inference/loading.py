@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...kernels import Ops, select
 from ...models.boundaries import ids_and_resets
-from ...models.generation import Sampling
 from ...models.precision import DTYPES
+from ...models.sampling import Sampling
 from .. import tasks
 from ..base.errors import UserError
 from ..base.formats import Record

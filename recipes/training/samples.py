@@ -8,7 +8,7 @@ import torch
 
 from ...kernels import select
 from ...models import LanguageModel
-from ...models.generation import Sampling
+from ...models.sampling import Sampling
 from ..data.mixture import corpora_of
 from ..reporting.tracking import Sample
 from .state import TrainState

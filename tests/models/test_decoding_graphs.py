@@ -1,6 +1,7 @@
 """Graphs that outlast a call. On a CPU, a stand-in runs the step in place of its replay."""
 
 import copy
+import dataclasses
 import itertools
 
 import numpy as np
@@ -8,13 +9,18 @@ import pytest
 import torch
 
 from comparison import DEVICE, assert_close
+from forcing import Forcing
+from gatefuse.kernels import select
 from gatefuse.models import LanguageModel, ModelConfig, decoding_graphs, generation, register_mixer
 from gatefuse.models.cuda_graph import refusing_to_wait
-from gatefuse.models.generation import Decoder, Sampling
+from gatefuse.models.generation import Decoder
+from gatefuse.models.mixers.recurrence import Recurrence
+from gatefuse.models.sampling import Sampler, Sampling
 
 SIZES = {"pooled_head_dim": 16, "pooled_chunk": 4, "pooled_local": 6, "pooled_window": 3}
 CONFIG = ModelConfig(32, 3, 64, 3, **SIZES, mixers=["recurrence", "attention"], pooled_kind="index")
-GREEDY = Sampling(0, None, None)
+GREEDY, WARM = Sampling(0, None, None), Sampling(3, None, None)
+PROMPTS = [np.arange(1, 4), np.arange(5, 7)]
 
 
 @pytest.fixture
@@ -95,10 +101,10 @@ def test_graphs_give_the_plain_text_for_marked_prompts_under_a_penalty(model, ca
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_drawing_a_token_does_not_wait_for_the_gpu(temperature):
     logits, prompts = torch.randn(2, 50, device=DEVICE), torch.ones(2, 3, device=DEVICE).long()
-    sampler = generation.Sampler(Sampling(temperature, 9, 0.9, 0.1, 1.3), 0, prompts, 50)
+    sampler = Sampler.after(prompts, Sampling(temperature, 9, 0.9, 0.1, 1.3), 0, 50)
     with refusing_to_wait(logits.device):
-        tokens = sampler.draw(logits)
-    assert sampler.is_seen.gather(1, tokens).all()
+        sampler.draw(logits)
+    assert sampler.is_seen.gather(1, sampler.tokens).all()
 
 
 def test_two_live_streams_do_not_share_a_state(model, captures):
@@ -109,20 +115,76 @@ def test_two_live_streams_do_not_share_a_state(model, captures):
 
 
 def test_copies_in_16_bits_give_the_logits_of_autocast_and_follow_the_weights(model, captures):
-    class Recording(list):
-        repetition_penalty = 1
-
-        def choose(self, logits, generator):
-            self.append(logits.clone())
-            return torch.full((2, 1), len(self), device=DEVICE)
-
+    forcing = Forcing(torch.arange(1, 17, device=DEVICE).view(2, 8), 50)
     graphed, plain = Graphed(model, 0, torch.bfloat16), Plain(model, 0, torch.bfloat16)
     for _ in range(2):
-        text(graphed, 4, sampling=(got := Recording()))
-        text(plain, 4, sampling=(wanted := Recording()))
-        assert_close(torch.stack(got), torch.stack(wanted), 1e-2)
+        got, wanted = forcing.logits_from(graphed, PROMPTS), forcing.logits_from(plain, PROMPTS)
+        assert_close(got, wanted, 1e-2)
         model.embedding.weight.data.neg_()
     assert len(captures) == 1
+
+
+def test_other_options_or_another_seed_give_their_own_text(model, captures):
+    graphed, plain = Graphed(model, 0, torch.float32), Plain(model, 0, torch.float32)
+    texts = []
+    for sampling, seed in [(WARM, 0), (WARM, 1), (GREEDY, 1)]:
+        got, wanted = (each.continuations(PROMPTS, sampling, seed) for each in (graphed, plain))
+        texts.append(list(itertools.islice(got, 8)))
+        assert texts[-1] == list(itertools.islice(wanted, 8))
+    assert texts[0] != texts[1] != texts[2]
+    assert len(captures) == 2
+
+
+def fused_model(**sizes):
+    """Its fused step has the eager forms of its ops on a CPU, where they are tested apart."""
+    ops = select("fused")
+    if DEVICE == "cpu":
+        ops = dataclasses.replace(select(), backends=ops.backends)
+    model = LanguageModel(dataclasses.replace(CONFIG, **sizes), 50, ops=ops).to(DEVICE).eval()
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    if model.pointer is not None:
+        model.pointer.gate_bias.data.zero_()
+    return model
+
+
+def assert_steps_give_the_whole(model, steps, dtype=torch.float32, tolerance=1e-5):
+    tokens = torch.randint(1, 50, (2, 5 + steps), device=DEVICE)
+    tokens[:, 0] = tokens[1, -3] = 0
+    prompts = list(tokens[:, 1:5].cpu().numpy())
+    got = Forcing(tokens[:, 5:], 50).logits_from(Graphed(model, 0, dtype), prompts)
+    assert_close(got, model.next_logits(tokens, tokens == 0)[0][:, 4:-1], tolerance)
+
+
+LLAMA = {"mixers": ["llama", "llama_window"], "pooled_every": 0, "pointer_reach": 0, "kv_heads": 1}
+LLAMA |= {"attention_window": 5, "qkv_bias": True, "out_bias": True, "qk_norm": True}
+LLAMA["rope_scaling"] = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"pooled_top": 2, "pointer_reach": 9}, LLAMA], ids=["gated", "llama"]
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2)])
+def test_fused_step_gives_the_logits_of_the_whole_text(captures, sizes, dtype, tolerance):
+    model, calls = fused_model(**sizes), []
+    step_linear = model.ops.step_linear
+    counted = lambda *args, **options: calls.append(1) or step_linear(*args, **options)  # noqa: E731
+    model.ops = dataclasses.replace(model.ops, step_linear=counted)
+    assert_steps_give_the_whole(model, 40, dtype, tolerance)
+    assert calls
+
+
+@pytest.mark.parametrize("change", ["hook", "adapter", "patch"])
+def test_fused_step_steps_aside_for_a_changed_layer(captures, monkeypatch, change):
+    model = fused_model()
+    mlp, forward = model.blocks[0].mlp, Recurrence.forward
+    if change == "hook":
+        mlp.down.register_forward_hook(lambda module, inputs, y: -y)
+    elif change == "adapter":
+        mlp.down = torch.nn.Sequential(mlp.down, torch.nn.Tanh())
+    else:
+        monkeypatch.setattr(Recurrence, "forward", lambda self, x, *rest: forward(self, -x, *rest))
+    assert_steps_give_the_whole(model, 4)
 
 
 @register_mixer("earlier_tokens")

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from comparison import DEVICE, assert_close
+from forcing import Forcing
 from gatefuse.kernels import select
 from gatefuse.models import Classifier, LanguageModel, ModelConfig, generation, pointer
 from gatefuse.models.flops import flops_per_token
@@ -184,31 +185,15 @@ def test_decoder_scores_chunks_as_the_whole(monkeypatch):
     assert are_greedy == (True, False)
 
 
-class Forcing(list):
-    """Stands in for `Sampling`: it keeps each step's logits, and chooses the tokens of a text."""
-
-    repetition_penalty = 1
-
-    def __init__(self, tokens):
-        self.tokens = iter(tokens.T)
-
-    def choose(self, logits, generator):
-        self.append(logits.clone())
-        return next(self.tokens)[:, None]
-
-
 @pytest.mark.parametrize("prompt", [0, 2, 12])
 @pytest.mark.parametrize("reach", [1, REACH, 10**9])
 def test_steps_give_the_whole_while_the_ring_grows_and_goes_round(monkeypatch, prompt, reach):
     monkeypatch.setattr(generation, "GRAPH_STEPS", 4)
     model, (tokens, _, _) = build(reach=reach), text()
     tokens[:, 0] = END
-    decoder, runs = generation.Decoder(model, END, torch.float32), []
-    for _ in range(2):
-        got = Forcing(tokens[:, 1 + prompt :])
-        steps = decoder.continuations(list(tokens[:, 1 : 1 + prompt].cpu().numpy()), got, seed=0)
-        list(itertools.islice(steps, 29 - prompt))
-        runs.append(torch.stack(got, dim=1))
+    decoder = generation.Decoder(model, END, torch.float32)
+    forcing, prompts = Forcing(tokens[:, 1 + prompt :], VOCAB), tokens[:, 1 : 1 + prompt]
+    runs = [forcing.logits_from(decoder, list(prompts.cpu().numpy())) for _ in range(2)]
     assert torch.equal(*runs)
     assert_close(runs[0], model.next_logits(tokens, tokens == END)[0][:, prompt:-1])
 

@@ -11,7 +11,7 @@ import torch
 import gatefuse
 from comparison import DEVICE
 from gatefuse.models import generation
-from gatefuse.models.generation import Sampling
+from gatefuse.models.sampling import Sampling
 from running import json_lines, read_json, train
 
 PROMPTS = ["the gate holds a token slowly forgets the", "", "caf"]

@@ -30,6 +30,8 @@ from cases import (
 )
 from comparison import evaluate, randn
 from gatefuse.kernels import fused
+from gatefuse.kernels.rotary import Norm
+from gatefuse.kernels.steps import OpenKVCache, PointerRing
 
 TARGETS = {
     **{f"sm_{n}": GPUTarget("cuda", n, 32) for n in (75, 80, 86, 89, 90, 100, 120)},
@@ -95,10 +97,18 @@ def run_fp8(cases):
 
 
 def run_decoding(half):
-    cache = torch.zeros(1, 2).long(), *randn(3, 1, 8, 2, 64, dtype=half)
-    cache = cache[0], cache[1][:, 0], *cache[2:]
-    inputs = randn(1, 1, 3, 2, 64, dtype=half), randn(128), torch.zeros(1, 1).bool()
-    fused.pooled_step(*inputs, cache, chunk_size=64, local=256, top=4, window=128)
+    keys, ids, resets = randn(1, 512, 2, 64, dtype=half), torch.zeros(1, 9).long(), randn(1, 1) > 0
+    x, weight, norm = randn(1, 768), randn(3 * 768, 768, dtype=half), Norm(randn(768), 1e-6)
+    cache = OpenKVCache(ids[:, :2], keys, keys, keys[:, 0], keys[:, :9], randn(32))
+    options = {"scale": 1, "local": 256, "chunk_size": 64, "top": 4, "window": 128}
+    options |= {"key_shift": randn(128), "norms": 2 * (Norm(randn(64), 1e-6),)}
+    fused.step_attention(randn(1, 1, 6, 64, dtype=half), resets, cache, **options)
+    fused.step_linear(x, weight[:768], x[0], norm=norm, residual=x)
+    fused.step_recurrence(x, norm, weight, x[0], x, resets, "sigmoid", x[0])
+    q, counter = randn(1, 1, 128, dtype=half), ids[:, 0]
+    ring = PointerRing(randn(1, 9, 128), ids, q, counter, randn(1, 9), counter)
+    scores = fused.step_pointer(q, q, ids[:, :1], resets, ring)
+    fused.step_mixture(randn(1, 1, 5000), x[:, :1], scores, ids)
     with torch.no_grad():
         fused.swiglu_mlp(randn(1, 64, dtype=half), *(randn(n, 64, dtype=half) for n in (128, 64)))
 

@@ -83,6 +83,14 @@ def pointer_inputs(dtype, batch, length, dim, *, classes=5, documents=()):
     return {"q": q, "k": k, "tokens": text[:, :-1], "targets": wanted, "resets": resets}
 
 
+def _grouped(dtype, batch, length, heads, kv_heads, dim, norms):
+    angles = randn(batch if norms else 1, length, dim // 2, scale=3)
+    packed = randn(batch, length, heads + 2 * kv_heads, dim, dtype=dtype)
+    arguments = {"packed": packed, "kv_heads": kv_heads, "table": (angles.cos(), angles.sin())}
+    gains = {name: randn(dim, dtype=dtype) for name in ("q_gain", "k_gain")}
+    return arguments | gains | {"eps": 0.25} if norms else arguments
+
+
 def _projected(dtype, batch, length, heads, head_dim, rope):
     return {
         "packed": randn(batch, length, 3, heads, head_dim, dtype=dtype),
@@ -187,6 +195,9 @@ CASES = {
     "pointer_norm-odd": lambda d: _pointer_projection(
         randn(2, 18, 9, dtype=d).mT, 5, pairs=2, first=torch.tensor([-1, 2**40 + 77], device=DEVICE)
     ),
+    "rope_norm": lambda d: _grouped(d, 2, 21, 4, 2, 6, norms=True),
+    "rope_norm-plain": lambda d: _grouped(d, 2, 7, 1, 1, 16, norms=False),
+    "rope_norm-blocks": lambda d: _grouped(d, 1, 261, 2, 1, 126, norms=True),
     "qk_norm": lambda d: _projected(d, 2, 21, 2, 6, rope=True),
     "qk_norm-blocks": lambda d: _projected(d, 1, 531, 2, 63, rope=False),
     "cross_entropy": lambda d: {

@@ -82,6 +82,17 @@ def qk_norm(packed, key_shift, resets, rope):
     return *results, v
 
 
+def rope_norm(packed, kv_heads, table, q_gain=None, k_gain=None, eps=0.0):
+    q, k, v = packed.tensor_split([-2 * kv_heads, -kv_heads], dim=2)
+    results = []
+    for x, gain in ((q, q_gain), (k, k_gain)):
+        if gain is not None:
+            x = gain * x / (x.square().mean(3, keepdim=True) + eps).sqrt()
+        turned = torch.complex(*x.chunk(2, 3)) * torch.complex(*table)[:, :, None]
+        results.append(torch.cat([turned.real, turned.imag], 3))
+    return *results, v
+
+
 def chosen_chunks(q, k, resets, chunk_size, local, top, window, recency=0):
     """By `(batch, head, token)`: its document's start, and its chosen chunks', best first."""
     q, k = q.detach().cpu().double(), k.detach().cpu().double()

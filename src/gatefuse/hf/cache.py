@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from ..models.pointer import PointerCache, PointerRing
+from ..kernels.steps import PointerRing
+from ..models.pointer import PointerCache
 from ..models.states import State, map_tensors
 from .rows import Rows
 

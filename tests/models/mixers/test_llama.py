@@ -81,7 +81,7 @@ def test_fp8_keeps_the_norms_epsilon_and_the_untied_head(backend):
 @torch.no_grad()
 def test_the_path_through_flex_attention_traces_whole_and_gives_the_dense_values(monkeypatch):
     x, resets = torch.randn(2, 300, 128), torch.rand(2, 300) < 0.01
-    layer = llama.LlamaAttention(GROUPED, window=200)
+    layer = llama.LlamaAttention(GROUPED, select(), window=200)
     wanted, _ = layer(x, resets)
     monkeypatch.setattr(flex, "suits", lambda _: True)
     monkeypatch.setattr(torch.version, "hip", "which has no tiles of its own")
@@ -92,7 +92,7 @@ def test_the_path_through_flex_attention_traces_whole_and_gives_the_dense_values
 @pytest.mark.parametrize("window", [None, 200])
 def test_flex_attention_gives_the_dense_values_and_gradients_and_repeats_its_bits(window):
     x, resets = randn(2, 600, 128, scale=3).requires_grad_(), torch.rand(2, 600).cuda() < 0.004
-    layer = llama.LlamaAttention(GROUPED, window).cuda()
+    layer = llama.LlamaAttention(GROUPED, select("fused"), window).cuda()
 
     def results(narrow):
         with torch.autocast("cuda", torch.bfloat16, enabled=narrow):
