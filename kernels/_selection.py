@@ -16,7 +16,7 @@ COMPOSITES = {
     "scan": ["packed_scan", "fp8_recurrence", "step_recurrence"],
     "swiglu": ["swiglu_mlp", "fp8_mlp"],
     "loss": ["mixture_loss", "fp8_loss"],
-    "softmax": ["step_attention"],
+    "softmax": ["dense_attention", "step_attention"],
     "pointer": ["pointer_norm", "step_pointer", "step_mixture"],
     "norm": ["qk_norm", "rope_norm", "fp8_norm", "fp8_linear", "step_linear"],
     "optimizer": ["adamw_step", "nesterov", "orthogonalised", "descend"],
@@ -47,6 +47,7 @@ class Ops:
     qk_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
     pointer_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
     rope_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    dense_attention: Callable[..., Tensor]
     step_linear: Callable[..., Tensor]
     step_recurrence: Callable[..., Tensor]
     step_attention: Callable[..., Tensor]

@@ -16,6 +16,7 @@ from ._eager_optimizer import adamw_step as adamw_step
 from ._eager_optimizer import descend as descend
 from ._eager_optimizer import nesterov as nesterov
 from ._eager_optimizer import orthogonalised as orthogonalised
+from .flex import dense_attention as dense_attention
 from .fp8 import Written
 from .rotary import rope_norm as rope_norm
 from .steps import step_attention as step_attention

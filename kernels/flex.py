@@ -1,11 +1,14 @@
 """Causal attention through torch's `flex_attention`, which skips the blocks that no query sees."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from .tokens import document_bounds
 
 BLOCK = 128  # of the block mask
 # For heads of 64 on Hopper these tiles take 0.59 ms with a window of 256, and 1.25 ms without, at
@@ -65,3 +68,30 @@ def attend(
         q, k, v, block_mask=mask, scale=scale, enable_gqa=is_grouped, kernel_options=options
     )
     return y.transpose(1, 2)
+
+
+def dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, resets: Tensor, window: int | None, scale: float
+) -> Tensor:
+    """Each query sees the last `window` tokens of its document, or else all. See `suits`.
+
+    Neighbouring heads of `q` may share one of `k` and `v`. This is a composite, and not public.
+    """
+    # The window is a tensor, so that one compilation serves every layer.
+    size = resets.new_full((), window or q.shape[1], dtype=torch.int32)
+    function = _in_window if torch.compiler.is_compiling() else _compiled_in_window()
+    return function(q, k, v, document_bounds(resets, q)[0], size, scale)
+
+
+def _in_window(
+    q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor, window: Tensor, scale: float
+) -> Tensor:
+    time = torch.arange(q.shape[1], device=q.device)
+    first = doc_start.maximum(time - window + 1).int()
+    return attend(q, k, v, block_mask(first, first), HOPPER_TILES, scale)
+
+
+@functools.cache
+def _compiled_in_window() -> Callable[..., Tensor]:
+    """Made on first use, since `torch.compile` takes seconds to import."""
+    return torch.compile(_in_window, dynamic=False)

@@ -1,6 +1,7 @@
 """Every op as Triton kernels, forward and backward. `eager.py` says what each computes."""
 
 from ._cross_entropy import cross_entropy
+from ._dense_attention import dense_attention as dense_attention
 from ._few_rows import step_linear as step_linear
 from ._few_rows import step_recurrence as step_recurrence
 from ._fp8 import fp8_linear as fp8_linear

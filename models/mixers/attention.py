@@ -1,10 +1,9 @@
 """Causal attention within the document, over all of it or a sliding window, with RoPE.
 
-Training on a GPU runs `flex_attention`. Everything else runs SDPA with a dense mask, which is
-the specification and compiles nothing.
+Training on a GPU runs `ops.dense_attention`. Everything else runs SDPA with a dense mask, which
+is the specification and compiles nothing.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -23,6 +22,7 @@ from .open_cache import PLAIN_NORMS, opened
 class DenseHeads(CachedHeads):
     """A base class of heads that see every key within their window, or else their document."""
 
+    ops: Ops
     window: int | None
     scale: float  # of the scores
 
@@ -40,10 +40,7 @@ class DenseHeads(CachedHeads):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, resets: Tensor) -> Tensor:
         if not flex.suits(q):
             return self.attend_in_blocks(q, k, v, document_starts(resets))
-        # The window is a tensor, so that one compilation serves every layer.
-        window = resets.new_full((), self.window or q.shape[1], dtype=torch.int32)
-        attend = attend_with_flex if torch.compiler.is_compiling() else _compiled_attend()
-        return attend(q, k, v, resets, window, self.scale)
+        return self.ops.dense_attention(q, k, v, resets, self.window, self.scale)
 
     def attend_last(self, q: Tensor, k: Tensor, v: Tensor, doc_start: Tensor) -> Tensor:
         return attend_with_mask(q, k, v, doc_start, self.window, self.scale)
@@ -89,17 +86,3 @@ def attend_with_mask(
     mask = visible.repeat(1, group, 1)[:, None]
     y = F.scaled_dot_product_attention(stacked, k, v, mask, scale=scale)
     return y.unflatten(2, (group, -1)).flatten(1, 2).transpose(1, 2)
-
-
-def attend_with_flex(
-    q: Tensor, k: Tensor, v: Tensor, resets: Tensor, window: Tensor, scale: float
-) -> Tensor:
-    time = torch.arange(q.shape[1], device=q.device)
-    first = document_starts(resets).maximum(time - window + 1).int()
-    return flex.attend(q, k, v, flex.block_mask(first, first), flex.HOPPER_TILES, scale)
-
-
-@functools.cache
-def _compiled_attend() -> Callable[..., Tensor]:
-    """Made on first use, since `torch.compile` takes seconds to import."""
-    return torch.compile(attend_with_flex, dynamic=False)

@@ -113,6 +113,13 @@ def run_decoding(half):
         fused.swiglu_mlp(randn(1, 64, dtype=half), *(randn(n, 64, dtype=half) for n in (128, 64)))
 
 
+def run_dense_attention(half):
+    for dim in (64, 128):
+        q, k, v = (randn(1, 256, heads, dim, dtype=half) for heads in (2, 1, 1))
+        options = {"resets": randn(1, 256) > 2, "window": None, "scale": 0.1}
+        evaluate(fused.dense_attention, {"q": q, "k": k, "v": v} | options)
+
+
 def run_optimizers():
     tensors, scalar = [randn(256, 128), randn(128, 128)], torch.ones(())
     options = dict.fromkeys(("lr", "beta1", "beta2", "eps", "weight_decay"), 0.5)
@@ -126,6 +133,8 @@ def run_everything(target, half):
     run_fp8(FP8_CASES if target in WITH_FP8 else ())
     run_optimizers()
     run_decoding(half)
+    if target == "sm_90":
+        run_dense_attention(half)
 
 
 def run_head_sizes(half):

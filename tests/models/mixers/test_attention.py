@@ -57,7 +57,7 @@ def test_block_mask_lists_every_block_with_a_visible_key_and_skips_the_rest(leng
 
 
 @pytest.mark.gpu
-def test_flex_attention_gives_the_dense_values_and_gradients_and_repeats_its_bits():
+def test_training_gives_the_dense_values_and_gradients_and_repeats_its_bits():
     x, resets = randn(2, 600, 128, scale=3).requires_grad_(), torch.rand(2, 600).cuda() < 0.004
     for window in (None, 200):
         layer = Attention(

@@ -90,9 +90,10 @@ def test_the_path_through_flex_attention_traces_whole_and_gives_the_dense_values
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 200])
-def test_flex_attention_gives_the_dense_values_and_gradients_and_repeats_its_bits(window):
+@pytest.mark.parametrize("backend", ["fused", "eager"])
+def test_training_gives_the_dense_values_and_gradients_and_repeats_its_bits(backend, window):
     x, resets = randn(2, 600, 128, scale=3).requires_grad_(), torch.rand(2, 600).cuda() < 0.004
-    layer = llama.LlamaAttention(GROUPED, select("fused"), window).cuda()
+    layer = llama.LlamaAttention(GROUPED, select(backend), window).cuda()
 
     def results(narrow):
         with torch.autocast("cuda", torch.bfloat16, enabled=narrow):
