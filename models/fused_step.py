@@ -24,7 +24,7 @@ from .states import State
 HEADS = (IndexedHeads, Attention, LlamaAttention)
 MODULES = (Block, AddRMSNorm, SwiGLUMLP, Recurrence, *HEADS, nn.Linear, Fp8Linear, nn.Dropout)
 # The code that this file stands in for, as it was before a plugin could patch it.
-FORWARDS = {kind: kind.forward for kind in MODULES}
+FORWARDS: dict[type, Any] = {kind: kind.forward for kind in MODULES}
 METHODS = {"predict": LanguageModel.predict, "read": LanguageModel.read}
 
 

@@ -4,8 +4,7 @@ Training on a GPU runs `ops.dense_attention`. Everything else runs SDPA with a d
 is the specification and compiles nothing.
 """
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,18 +19,21 @@ from .open_cache import PLAIN_NORMS, opened
 
 
 class DenseHeads(CachedHeads):
-    """A base class of heads that see every key within their window, or else their document."""
+    """A base class of heads that see every key within their window, or else their document.
+
+    A subclass is built from the config, the ops and the window.
+    """
 
     ops: Ops
     window: int | None
     scale: float  # of the scores
 
     @classmethod
-    def over_the_document(cls: Callable[..., Self], config: ModelConfig, *, ops: Ops) -> Self:
+    def over_the_document(cls: Any, config: ModelConfig, *, ops: Ops) -> "DenseHeads":
         return cls(config, ops, None)
 
     @classmethod
-    def over_a_window(cls: Callable[..., Self], config: ModelConfig, *, ops: Ops) -> Self:
+    def over_a_window(cls: Any, config: ModelConfig, *, ops: Ops) -> "DenseHeads":
         return cls(config, ops, config.attention_window)
 
     def most_keys(self, seq_len: int) -> int:
