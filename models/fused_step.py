@@ -18,11 +18,14 @@ from .layers import AddRMSNorm, SwiGLUMLP, has_hooks
 from .mixers.attention import Attention
 from .mixers.llama import LlamaAttention
 from .mixers.pooled_index import IndexedHeads
+from .mixers.pooled_means import PooledHeads
 from .mixers.recurrence import Recurrence
-from .states import State
+from .mixers.token_shift import TokenShift
+from .states import BlockState, State
 
-HEADS = (IndexedHeads, Attention, LlamaAttention)
-MODULES = (Block, AddRMSNorm, SwiGLUMLP, Recurrence, *HEADS, nn.Linear, Fp8Linear, nn.Dropout)
+FUSED = (SwiGLUMLP, Recurrence, IndexedHeads, Attention, LlamaAttention)
+CALLED = (TokenShift, PooledHeads)  # mixers that run as they are, between the fused layers
+MODULES = (Block, AddRMSNorm, *FUSED, *CALLED, nn.Linear, Fp8Linear, nn.Dropout)
 # The code that this file stands in for, as it was before a plugin could patch it.
 FORWARDS: dict[type, Any] = {kind: kind.forward for kind in MODULES}
 METHODS = {"predict": LanguageModel.predict, "read": LanguageModel.read}
@@ -46,19 +49,32 @@ def _is_as_built(module: nn.Module) -> bool:
 
 
 def predict(model: LanguageModel, tokens: Tensor, resets: Tensor, state: State) -> Prediction:
-    """`model.predict` of `tokens` `[B, 1]`. It changes a `state_for_steps` in place."""
+    """`model.predict` of `tokens` `[B, 1]`. It may change its `state_for_steps` in place."""
     stream = model.embedding_norm(model.embedding(tokens))[:, 0]  # it stays in fp32
-    blocks: Any = model.blocks
-    for block, of_block in zip(blocks, state, strict=False):
-        for pair, own in zip(block.pairs, of_block, strict=True):
-            norm, layer = getattr(block, pair.norm), getattr(block, pair.layer)
-            inner, out = _up_to_its_output(layer, stream, Norm(norm.weight, norm.eps), resets, own)
-            stream = model.ops.step_linear(inner, out.weight, out.bias, residual=stream)
+    after = list(state)
+    for index, block in enumerate(model.blocks):
+        stream, after[index] = _through(block, stream, resets, state[index])
     hidden, _ = model.norm(stream[:, None])
     if model.pointer is None:
-        return Prediction(hidden, state, None)
+        return Prediction(hidden, after, None)
     candidates, _ = model.pointer.read(hidden, tokens, resets, state[-1][0])
-    return Prediction(hidden, state, candidates)
+    return Prediction(hidden, after, candidates)
+
+
+def _through(
+    block: Any, stream: Tensor, resets: Tensor, state: BlockState
+) -> tuple[Tensor, BlockState]:
+    after = list(state)
+    for place, pair in enumerate(block.pairs):
+        norm, layer = getattr(block, pair.norm), getattr(block, pair.layer)
+        if type(layer) in FUSED:
+            given = stream, Norm(norm.weight, norm.eps), resets, state[place]
+            inner, out = _up_to_its_output(layer, *given)
+            stream = layer.ops.step_linear(inner, out.weight, out.bias, residual=stream)
+        else:
+            y, after[place] = layer(norm(stream[:, None])[0], resets, state[place])
+            stream = stream + y[:, 0]
+    return stream, tuple(after)
 
 
 def _up_to_its_output(

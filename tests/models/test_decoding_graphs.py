@@ -159,17 +159,24 @@ def assert_steps_give_the_whole(model, steps, dtype=torch.float32, tolerance=1e-
 LLAMA = {"mixers": ["llama", "llama_window"], "pooled_every": 0, "pointer_reach": 0, "kv_heads": 1}
 LLAMA |= {"attention_window": 5, "qkv_bias": True, "out_bias": True, "qk_norm": True}
 LLAMA["rope_scaling"] = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32}
+SIZES_OF = {
+    "gated": {"pooled_top": 2, "pointer_reach": 9},
+    "llama": LLAMA,
+    "shift and means": {"token_shift": True, "pooled_kind": "means", "pointer_reach": 0},
+}
 
 
-@pytest.mark.parametrize(
-    "sizes", [{"pooled_top": 2, "pointer_reach": 9}, LLAMA], ids=["gated", "llama"]
-)
+@pytest.mark.parametrize("sizes", SIZES_OF.values(), ids=list(SIZES_OF))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2)])
 def test_fused_step_gives_the_logits_of_the_whole_text(captures, sizes, dtype, tolerance):
     model, calls = fused_model(**sizes), []
-    step_linear = model.ops.step_linear
-    counted = lambda *args, **options: calls.append(1) or step_linear(*args, **options)  # noqa: E731
-    model.ops = dataclasses.replace(model.ops, step_linear=counted)
+    mlp, ops = model.blocks[0].mlp, model.ops
+
+    def counted(*args, **options):
+        calls.append(1)
+        return ops.step_linear(*args, **options)
+
+    mlp.ops = dataclasses.replace(ops, step_linear=counted)
     assert_steps_give_the_whole(model, 40, dtype, tolerance)
     assert calls
 
