@@ -3,7 +3,6 @@
 A decoding step is a chain of kernels so short that starting each costs as much as running it.
 """
 
-import os
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ import triton.language as tl
 
 from ._launch import INTERPRETED, is_hopper
 
-MODE = int(os.environ.get("OVERLAP", 1))
+MODE = 1  # the next kernel starts before this one waits (1), or after (2); 0 turns it off
 
 
 def overlap_options(device: torch.device, is_wanted: bool = True) -> dict[str, Any]:
