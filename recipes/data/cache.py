@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import secrets
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,9 +22,7 @@ from ..base.formats import digest
 
 TAG = "CACHEDIR.TAG"  # by which backup programs, and our own readers, pass over a folder
 SIGNATURE = "Signature: 8a477f597d28d172789f06886806bc55\n"
-CLOCK_TICK = (
-    2e9  # ns; a file that was changed more recently could change again under the same stamp
-)
+CLOCK_TICK = 2e9  # ns; a file that changed more recently could change again with the same times
 
 Entry = TypeVar("Entry")
 
@@ -32,6 +31,11 @@ def cache_folder(path: Path) -> Path:
     if not (atomic.make_folder(path, "cache_dir") / TAG).exists():
         (path / TAG).write_text(SIGNATURE)
     return path
+
+
+def node_name() -> str:
+    """This machine, as a part of a file name."""
+    return digest(socket.gethostname())[:16]
 
 
 def is_cache(folder: Path) -> bool:

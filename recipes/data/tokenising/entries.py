@@ -1,14 +1,13 @@
 """An entry of the token cache: a folder that is named by everything that shaped its tokens.
 
 Text that is read on demand has entries `NAME-COUNT`, each with at least so many training tokens or
-with all. A longer one starts with the tokens of a shorter one, and is built on a copy of it.
+with all. A longer one is built on a copy of a shorter one, which it then replaces.
 """
 
 import contextlib
 import hashlib
 import secrets
 import shutil
-import socket
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +18,12 @@ from ...base import atomic
 from ...base.errors import UserError
 from ...base.formats import VERSIONS, Record, digest, read_json, sha256_of
 from ...base.terminal import warn
-from ..cache import cache_folder, cannot_write, open_or_build, remembered
+from ..cache import cache_folder, cannot_write, node_name, open_or_build, remembered
 from ..corpus import Corpus, Split
 from ..reading.pieces import SPLITS
 from ..splitting.text import Text
 from ..tokens.tokenizer import Tokenizer
+from . import pruning
 from .writing import PROGRESS, CannotResume, file_types, tokenise
 
 METADATA = "corpus.json"
@@ -41,20 +41,32 @@ def tokenised(text: Text, tokenizer: Tokenizer, cache_dir: Path, needed: int | N
     if not text.is_read_on_demand:
         return _entry(stem, text, tokenizer, None)
     count = EVERYTHING if needed is None else max(needed, OPENING)
-    held = _shortest_entry(stem, count)
-    corpus = _entry(stem.with_name(f"{name}-{held}"), text, tokenizer, held)
+    entries = _entries_by_count(stem)
+    serving = [held for held in entries if held >= count or _holds_all(entries[held])]
+    held = min(serving, default=count)
+    folder = stem.with_name(f"{name}-{held}")
+    corpus = _entry(folder, text, tokenizer, held)
+    pruning.mark_as_opened(folder)
+    if not serving:
+        for shorter in entries.values():
+            pruning.delete_if_redundant(shorter, _lock_of(shorter), folder)
     return _first_tokens(corpus, count, text.data.max_tokens)
 
 
-def _shortest_entry(stem: Path, count: int) -> int:
-    """The count in the name of an entry that serves for `count` tokens, or else `count` itself."""
-    serving = []
+def _entries_by_count(stem: Path) -> dict[int, Path]:
+    entries = {}
     for file in stem.parent.glob(f"{stem.name}-*/{METADATA}"):
-        with contextlib.suppress(ValueError, KeyError):  # a draft, or a damaged entry
-            held = int(file.parent.name.removeprefix(f"{stem.name}-"))
-            if held >= count or read_json(file, "corpus")["is_whole"]:
-                serving.append(held)
-    return min(serving, default=count)
+        count = file.parent.name.removeprefix(f"{stem.name}-")
+        if count.isdigit():  # or else it is a draft
+            entries[int(count)] = file.parent
+    return entries
+
+
+def _holds_all(entry: Path) -> bool:
+    try:
+        return read_json(entry / METADATA, "corpus")["is_whole"]
+    except (UserError, KeyError):  # damaged, or just deleted
+        return False
 
 
 def _first_tokens(corpus: Corpus, count: int, max_tokens: int | None) -> Corpus:
@@ -81,11 +93,14 @@ def _entry(folder: Path, text: Text, tokenizer: Tokenizer, enough: int | None) -
         if was_there:  # and damaged
             shutil.rmtree(folder, ignore_errors=True)
         # A lock holds at least within a node, so there a draft under the node's name is free.
-        writer = digest(socket.gethostname())[:16] if is_locked else secrets.token_hex(8)
+        writer = node_name() if is_locked else secrets.token_hex(8)
         _build(folder, folder.with_suffix(f".{writer}"), text, tokenizer, enough)
 
-    lock = cache_folder(folder.parent / "locks") / folder.name
-    return open_or_build(lock, lambda: _open(folder, text, tokenizer), build)
+    return open_or_build(_lock_of(folder), lambda: _open(folder, text, tokenizer), build)
+
+
+def _lock_of(entry: Path) -> Path:
+    return cache_folder(entry.parent / "locks") / entry.name
 
 
 def _open(folder: Path, text: Text, tokenizer: Tokenizer) -> Corpus:

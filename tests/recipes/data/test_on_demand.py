@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import socket
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from gatefuse.recipes.config.settings import DataSettings, TokenizerSettings
 from gatefuse.recipes.data.loading import ONLY, load
 from gatefuse.recipes.data.mixture import corpora_of
 from gatefuse.recipes.data.splitting import content, text
-from gatefuse.recipes.data.tokenising import entries, writing
+from gatefuse.recipes.data.tokenising import entries, pruning, writing
 from gatefuse.recipes.data.tokens.tokenizer import Tokenizer
 from gatefuse.recipes.tasks import shuffle
 from gatefuse.recipes.tasks.demand import needed_for
@@ -28,6 +29,10 @@ MIXTURE = (
     *("data=mixture", "data.sources.a.source=hub", "data.sources.a.name=web"),
     *("data.sources.a.weight=3", "data.sources.b.source=hub", "data.sources.b.name=code"),
 )
+
+
+class Stream(list):
+    features = None
 
 
 def publish(name, texts):
@@ -93,6 +98,40 @@ def test_no_text_is_tokenised_twice_or_far_beyond_the_need(monkeypatch):
     assert sum(map(len, encoded)) < 20_000 + held_out + 1000
     monkeypatch.delattr(entries, "_build")
     assert len(read(7000).train.tokens) == 7000
+
+
+def cached_counts():
+    return sorted(file.stat().st_size // 2 for file in Path("cache").glob("*/train.tokens"))
+
+
+def test_reading_further_leaves_one_copy_of_the_tokens_and_an_open_corpus_readable():
+    first = read(500)
+    for tokens in (5000, 20_000, 700):
+        last = read(tokens)
+    assert cached_counts() == [pytest.approx(20_000, abs=100)]
+    assert (first.train.tokens == last.train.tokens[:500]).all()
+
+
+def test_tokens_that_another_node_may_be_reading_stay_for_a_while(monkeypatch):
+    read(500)
+    monkeypatch.setattr(socket, "gethostname", lambda: "another node")
+    read(5000)
+    assert len(cached_counts()) == 2
+    monkeypatch.setattr(pruning, "LONGEST_RUN", -60)
+    read(9000)
+    assert len(cached_counts()) == 1
+
+
+def test_a_further_read_that_fails_or_finds_other_text_keeps_the_earlier_tokens(monkeypatch):
+    rows = [{"text": each} for each in texts_of("web")]
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: Stream(rows))
+    remote = replace(WEB, name="owner/web")  # known by its name alone, unlike a folder
+    earlier = read(500, remote).train.tokens.tolist()
+    rows[:] = [{"text": each} for each in texts_of("code")] + [{"body": "no text"}]
+    with pytest.raises(gatefuse.UserError, match="no column"):
+        read(None, remote)
+    assert read(5000, remote).train.tokens[:500].tolist() != earlier
+    assert read(500, remote).train.tokens.tolist() == earlier
 
 
 def test_a_fault_beyond_the_need_is_never_reached():
