@@ -46,7 +46,8 @@ def _check_values(settings: Settings) -> None:
 
 
 def _check_recipe(settings: Settings) -> None:
-    if settings.recipe in ("generate", "evaluate", "predict") and not settings.checkpoint:
+    reads_a_model = settings.recipe in ("generate", "evaluate", "predict", "export")
+    if reads_a_model and not settings.checkpoint:
         raise UserError(f"recipe={settings.recipe} needs checkpoint: a run or a model folder")
     if settings.recipe == "predict" and not settings.predict.input:
         raise UserError("recipe=predict needs predict.input: a file, a folder, a glob or a list")

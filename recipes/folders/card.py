@@ -7,6 +7,8 @@ escaped so that they show as text.
 import re
 from typing import Any
 
+import yaml
+
 from ..base.formats import Record, read_json
 from ..config.settings import Values, flatten, packaged_options
 from ..config.stored import read_values
@@ -34,13 +36,6 @@ OWN_CODE = (
     "This folder holds the model's code, and needs only torch and transformers 5.17 or later."
 )
 CARD = """\
----
-library_name: transformers
-pipeline_tag: {task}
-tags:
-- gatefuse
----
-
 # A gatefuse {kind}
 
 {needs}
@@ -69,9 +64,11 @@ def model_card(stored: StoredModel, parameters: int, standard_class: str | None 
         "Task": f"{task.name}, on pairs of texts" if task.pairs else task.name,
         "Labels": ", ".join(task.labels),
     }
+    inherited = stored.source["attribution"]["card"] if stored.source else {}
+    started_from = "a trained model" if settings.get("checkpoint") else None
     training = {
         "Data": _data(settings),
-        "Started from": "a trained model" if settings.get("checkpoint") else None,
+        "Started from": inherited.get("base_model", started_from),
         "Steps": results.get("best_step") or results.get("steps"),
         **{title: settings.get(key) for key, title in SETTINGS.items()},
         "Device": results.get("device"),
@@ -79,7 +76,18 @@ def model_card(stored: StoredModel, parameters: int, standard_class: str | None 
     }
     scores = {title: results.get(key) for key, title in SCORES.items()}
     tables = [_table("Model", model), _table("Training", training), _table("Validation", scores)]
-    return "\n".join([_opening(stored, standard_class), *(table.markdown() for table in tables)])
+    opening = [_metadata(stored, inherited), _opening(stored, standard_class)]
+    return "\n".join([*opening, *(table.markdown() for table in tables)])
+
+
+def _pipeline(stored: StoredModel) -> str:
+    return "text-classification" if stored.task.has_head else "text-generation"
+
+
+def _metadata(stored: StoredModel, inherited: Record) -> str:
+    """What the hub reads. `inherited` is the name and the licence of an open model."""
+    own = {"library_name": "transformers", "pipeline_tag": _pipeline(stored), "tags": ["gatefuse"]}
+    return f"---\n{yaml.safe_dump(own | inherited, sort_keys=False)}---\n"
 
 
 def _opening(stored: StoredModel, standard_class: str | None) -> str:
@@ -91,7 +99,7 @@ def _opening(stored: StoredModel, standard_class: str | None) -> str:
     if stored.task.has_head:
         return CARD.format(
             kind="regression model" if stored.task.name == "regress" else "classifier",
-            task="text-classification",
+            task=_pipeline(stored),
             text=f'{{"text": {text}, "text_pair": "Long ago"}}' if stored.task.pairs else text,
             options=f"truncation=True, max_length={stored.seq_len}",
             **loading,
@@ -99,7 +107,7 @@ def _opening(stored: StoredModel, standard_class: str | None) -> str:
     chats = stored.task.name == "chat"
     return CARD.format(
         kind="chat model" if chats else "language model",
-        task="text-generation",
+        task=_pipeline(stored),
         text='[{"role": "user", "content": "Hello"}]' if chats else text,
         options="max_new_tokens=32",
         **loading,

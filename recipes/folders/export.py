@@ -20,7 +20,7 @@ from ..base import atomic
 from ..base.errors import UserError, reason
 from ..base.formats import VERSIONS, Record, read_json, sha256_of
 from ..data.tokens.open_tokenizer import OpenTokenizer
-from . import open_config, open_export
+from . import attribution, open_config, open_export
 from .card import model_card
 from .model import StoredModel
 from .remote_code import flat_name, flat_sources
@@ -84,7 +84,9 @@ def export(stored: StoredModel, model: LanguageModel, folder: Path) -> Record:
             open_export.write(stored, standard, model.state_dict(), draft)
         else:
             _write_with_code(stored, model.state_dict(), draft)
-        (draft / "README.md").write_text(card, "utf-8")
+        (draft / attribution.CARD).write_text(card, "utf-8")
+        if stored.source:
+            attribution.write_licence(stored.source["attribution"], draft)
         manifest = {
             "format_version": VERSIONS["export"],
             "gatefuse": __version__,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..base.errors import UserError, reason
 from ..data.tokens.open_tokenizer import FILES
-from . import open_config, open_weights
+from . import attribution, open_config, open_weights
 
 
 def is_hub_name(given: str | Path) -> bool:
@@ -27,6 +27,7 @@ def fetch(name: str) -> Path:
         open_config.sizes_of(open_config.read(config), name)
         folder = config.parent  # whose name is the revision
         files = [*FILES, open_weights.INDEX, "model.safetensors"]
+        files += [attribution.CARD, *attribution.LICENCE_FILES]
         huggingface_hub.snapshot_download(name, revision=folder.name, allow_patterns=files)
         for shard in open_weights.files_in(folder, name):
             huggingface_hub.hf_hub_download(name, shard.name, revision=folder.name)

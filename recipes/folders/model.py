@@ -33,7 +33,7 @@ from ..data.tokens.open_template import is_chat_model
 from ..data.tokens.open_tokenizer import OpenTokenizer
 from ..data.tokens.stored import OPEN_CONFIG, tokenizer_files, tokenizer_from_json, tokenizer_in
 from ..data.tokens.tokenizer import Tokenizer
-from . import checkpoints, hub, open_config
+from . import attribution, checkpoints, hub, open_config
 from .open_weights import OpenWeights
 from .run import RunFolder
 
@@ -53,7 +53,8 @@ class StoredModel:
     patches: list[str] = field(default_factory=list)  # plugins that changed the model's code
     checkpoint: dict[str, Any] | None = None  # mapped, so that a live run may prune the file
     origins: list[Origin] = field(default_factory=list)  # of its training data, the latest first
-    source: Record | None = None  # the config.json of the open model that it is, or came from
+    # Of the open model that it is, or came from: its `config` and its `attribution`.
+    source: Record | None = None
     open_weights: OpenWeights | None = None  # if it is that model
 
     @classmethod
@@ -63,7 +64,7 @@ class StoredModel:
             return cls._of_open_model(hub.fetch(str(given)), str(given))
         if (path / "config.json").exists():
             is_open = open_config.is_foreign(open_config.read(path / "config.json"))
-            return cls._of_open_model(path, str(path)) if is_open else cls._of_folder(path)
+            return cls._of_open_model(path, None) if is_open else cls._of_folder(path)
         if path.is_file() or RunFolder(path).is_unfinished():
             return cls._of_checkpoint(path)
         if (path / "model/config.json").exists():
@@ -71,12 +72,13 @@ class StoredModel:
         raise UserError(f"{path} is neither a model folder, a checkpoint, nor a run that has one")
 
     @classmethod
-    def _of_open_model(cls, path: Path, name: str) -> "StoredModel":
-        source = open_config.read(path / "config.json")
-        config, vocab_size, context = open_config.sizes_of(source, name)
+    def _of_open_model(cls, path: Path, hub_name: str | None) -> "StoredModel":
+        name = hub_name or str(path)
+        theirs = open_config.read(path / "config.json")
+        config, vocab_size, context = open_config.sizes_of(theirs, name)
         weights = OpenWeights.in_folder(path, name)
         if config.tied_head and weights.has_own_head():
-            config.tied_head = source["tie_word_embeddings"] = False
+            config.tied_head = theirs["tie_word_embeddings"] = False
         weights.check(config, vocab_size)
         tokenizer = OpenTokenizer.load(path)
         if tokenizer.vocab_size != vocab_size:
@@ -84,7 +86,8 @@ class StoredModel:
                 f"{name} has an embedding for {vocab_size:,} tokens, and its tokenizer has "
                 f"{tokenizer.vocab_size:,}"
             )
-        source |= dict.fromkeys(("dtype", "torch_dtype"), weights.dtype)  # its new and old name
+        theirs |= dict.fromkeys(("dtype", "torch_dtype"), weights.dtype)  # its new and old name
+        source = {"config": theirs, "attribution": attribution.read(path, hub_name)}
         seq_len = min(context, OPEN_SEQ_LEN)
         task = TaskSpec("chat") if is_chat_model(tokenizer) else TaskSpec()
         return cls(
@@ -101,10 +104,11 @@ class StoredModel:
             patches = [str(name) for name in stored.get("patches", [])]
             origins = [Origin(**each) for each in stored.get("origins", [])]
             source = dict(stored["source"]) if stored.get("source") else None
+            family = source["config"]["model_type"] if source else None
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise UserError(f"{path / 'config.json'} is damaged: {reason(error)}") from None
         if source and not (path / OPEN_CONFIG).exists():  # `save_pretrained` has written it
-            tokenizer: Tokenizer = OpenTokenizer.load(path, model_type=source.get("model_type"))
+            tokenizer: Tokenizer = OpenTokenizer.load(path, model_type=family)
         else:
             tokenizer = tokenizer_in(path)
         return cls(

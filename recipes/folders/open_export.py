@@ -19,7 +19,7 @@ def standard_config(stored: StoredModel) -> Record | None:
         return None
     vocab_size, is_tied = stored.tokenizer.vocab_size, stored.config.tied_head
     if stored.source:
-        return stored.source | {"vocab_size": vocab_size, "tie_word_embeddings": is_tied}
+        return stored.source["config"] | {"vocab_size": vocab_size, "tie_word_embeddings": is_tied}
     config = open_config.standard_config(stored.config, vocab_size, stored.seq_len)
     return config and config | _token_ids(stored)
 

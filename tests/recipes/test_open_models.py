@@ -290,6 +290,67 @@ def test_a_hub_name_is_fetched_unless_its_first_part_is_a_local_folder(folders, 
     assert set(asked) == {"owner/model"}
 
 
+LICENCE = {"license": "other", "license_name": "a: b\n---\nc", "license_link": "LICENSE.txt"}
+TERMS = b"\xa9 The makers\r\n"
+
+
+def licensed(folder):
+    copy = shutil.copytree(folder, Path("licensed"))
+    card = huggingface_hub.ModelCardData(**LICENCE, base_model="owner/its-own-base")
+    (copy / "README.md").write_text(f"---\n{json.dumps(card.to_dict())}\n---\n# A model\n")
+    (copy / "LICENSE.txt").write_bytes(TERMS)
+    return copy
+
+
+def card_of(folder):
+    return huggingface_hub.metadata_load(folder / "README.md")
+
+
+def test_every_export_has_the_name_and_licence_of_its_hub_model(folders, small, monkeypatch):
+    source, snapshot = licensed(folders["llama"]), Path("snapshot")
+    snapshot.mkdir()
+
+    def download(name, file=None, allow_patterns=(), **_):
+        for pattern in [file] if file else allow_patterns:
+            for each in source.glob(pattern):
+                shutil.copy(each, snapshot)
+        return file and snapshot / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    tuning = (*small, "train.steps=1")
+    run_dir = train(*tuning, "checkpoint=owner/licensed")
+    shutil.rmtree(snapshot)
+    exported(run_dir).rename("published")
+    Path("a.json").write_text(json.dumps([{"text": "." * n, "label": n % 2} for n in range(1, 19)]))
+    classifier = train(*tuning, "recipe=finetune", "checkpoint=published", "data.train=a.json")
+    gatefuse.hf.load(run_dir).save_pretrained("saved")
+    AutoTokenizer.from_pretrained(source).save_pretrained("saved")
+
+    for checkpoint in (run_dir, max((run_dir / "checkpoints").iterdir()), classifier, "saved"):
+        folder = exported(checkpoint)
+        assert card_of(folder).items() >= (LICENCE | {"base_model": "owner/licensed"}).items()
+        assert (folder / "LICENSE.txt").read_bytes() == TERMS
+
+
+def test_a_local_folder_gives_its_licence_and_a_warning_in_place_of_its_name(folders, capsys):
+    source = licensed(folders["llama"])
+    card = card_of(exported(source))
+    assert card["license"] == "other" and "base_model" not in card
+    assert "has no base_model, since" in capsys.readouterr().out
+    (source / "README.md").write_text("---\nlicense: [\n---\n")
+    assert "license" not in card_of(exported(source))
+    assert "cannot read the licence" in capsys.readouterr().err
+
+
+def test_a_stored_licence_cannot_name_a_path(tuned):
+    source = read_json(tuned / "model/config.json")["source"]
+    source["attribution"]["files"] = {"../LICENSE": ""}
+    folder = with_config(tuned / "model", source=source)
+    assert "not the name of a licence" in refusal("recipe=export", f"checkpoint={folder}")
+    assert not list(Path().rglob("LICENSE"))
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_hf_load_generates_as_transformers_and_exports_what_peft_has_tuned(folders, family):
     model, theirs = gatefuse.hf.load(folders[family]), in_transformers(folders[family])
