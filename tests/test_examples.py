@@ -94,9 +94,10 @@ def test_example_gets_fp8_muon_fsdp_decoding_and_transformers(name, small, shard
 
     assert_same_metrics(sharded / name, run_dir, 5e-3)  # Muon orthogonalises in bf16
 
-    in_fp8 = train(*arguments, "precision=fp8", *FUSED_CASTS, "train.steps=2")
+    short = (*arguments, "train.steps=2", "train.batch_size=1", "train.validation_tokens=9")
+    in_fp8 = train(*short, "precision=fp8", *FUSED_CASTS)
     assert last_checkpoint(in_fp8)["fp8"]["peaks"][example.matrix]["gradient"] > 0
-    assert metric(in_fp8) == pytest.approx(metric(train(*arguments, "train.steps=2")), abs=0.05)
+    assert metric(in_fp8) == pytest.approx(metric(train(*short)), abs=0.05)
 
     loaded = gatefuse.load(run_dir, "eager")
     tokens = torch.tensor([[256, *b"the gate"]], device=DEVICE)

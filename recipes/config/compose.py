@@ -1,6 +1,7 @@
 """The one composition: from overrides, a file, a stored run and `configs/` to frozen settings."""
 
 import contextlib
+import functools
 from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import field, make_dataclass, replace
@@ -152,7 +153,7 @@ def _frozen(values: Values) -> Settings:
     undecided = tuple(key for key in STAND_INS if values.get(key) == "auto")
     values = values | {key: STAND_INS[key] for key in undecided}
     known = nested({key: escaped(values[key]) for key in DEFAULTS if key in values})
-    config = OmegaConf.merge(_schema(), known)
+    config = OmegaConf.merge(_typed_schema(), known)
     # Not `to_object`, which takes the text `???` for a missing value.
     checked: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     for key in OPEN_KEYS:
@@ -174,15 +175,25 @@ def _schema() -> DictConfig:
     return schema
 
 
-def register_schema() -> None:
-    """Hydra's has no type for a key that may be `auto`. `_frozen` checks those."""
+@functools.cache  # building a schema takes longer than copying it, as each of its users does
+def _typed_schema() -> DictConfig:
+    return _schema()
+
+
+@functools.cache
+def _hydras_schema() -> DictConfig:
+    """It has no type for a key that may be `auto`. `_frozen` checks those."""
     schema = _schema()
     for name, keys in nested(STAND_INS).items():
         untyped = [(key, Any, field(default=DEFAULTS[f"{name}.{key}"])) for key in keys]
         kind, is_frozen = SECTIONS[name], name != "model"
         schema[name] = make_dataclass(kind.__name__, untyped, bases=(kind,), frozen=is_frozen)
         OmegaConf.set_readonly(schema[name], False)
-    ConfigStore.instance().store("gatefuse_settings", schema)
+    return schema
+
+
+def register_schema() -> None:
+    ConfigStore.instance().store("gatefuse_settings", _hydras_schema())
 
 
 @contextlib.contextmanager

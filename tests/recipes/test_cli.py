@@ -17,7 +17,7 @@ from running import (
     finish,
     read_json,
     refusal,
-    settings_of,
+    settings_of_command,
     signal_after,
     start,
     train,
@@ -125,20 +125,20 @@ def test_output_in_a_narrow_encoding_escapes_what_it_lacks(small, monkeypatch):
 
 def test_defaults_follow_the_device_whatever_the_kernels():
     gpu = torch.cuda.is_available()
-    assert set(settings_of().kernels.per_op().values()) == {"fused" if gpu else "eager"}
+    assert set(settings_of_command().kernels.per_op().values()) == {"fused" if gpu else "eager"}
     for kernels in ("fused", "eager"):
-        assert settings_of(f"kernels={kernels}").experiment == ("quick" if gpu else "cpu")
+        assert settings_of_command(f"kernels={kernels}").experiment == ("quick" if gpu else "cpu")
 
 
 def test_kernels_changes_kernels_and_nothing_else():
     fused, eager = (
-        settings_of(f"kernels={k}", "run_dir=same").as_dict() for k in ("fused", "eager")
+        settings_of_command(f"kernels={k}", "run_dir=same").as_dict() for k in ("fused", "eager")
     )
     assert [key for key in fused if fused[key] != eager[key]] == ["kernels"]
 
 
 def test_command_line_beats_the_experiment():
-    got = settings_of(
+    got = settings_of_command(
         "experiment=gpt2", "model=mini", "train.steps=7", "kernels=fused", "kernels.loss=eager"
     )
     assert (got.model.width, got.train.steps, got.train.seq_len) == (384, 7, 2048)
@@ -199,7 +199,10 @@ def test_config_dir_adds_options_which_may_interpolate(capsys):
     Path("mine/model").mkdir(parents=True)
     sizes = "{width: 64, layers: 1, mlp_width: '${.width}', pooled_every: 0}"
     Path("mine/model/square.yaml").write_text(sizes)
-    assert settings_of("--config-dir", "mine", "model=square", "model.width=8").model.mlp_width == 8
+    assert (
+        settings_of_command("--config-dir", "mine", "model=square", "model.width=8").model.mlp_width
+        == 8
+    )
     assert command("--help", "--config-dir=mine") == 0
     assert "square, tiny" in capsys.readouterr().out
 
@@ -222,11 +225,14 @@ def test_help_has_a_line_for_every_key_under_its_recipe(capsys):
 
 
 def test_architecture_beats_the_size_and_typed_keys_beat_both():
-    model = settings_of("architecture=transformer", "model=small").model
+    model = settings_of_command("architecture=transformer", "model=small").model
     assert (model.width, model.pooled_every, model.mixers[-1]) == (768, 0, "attention")
-    assert settings_of("architecture=recurrent", "model.pooled_every=2").model.pooled_every == 2
+    assert (
+        settings_of_command("architecture=recurrent", "model.pooled_every=2").model.pooled_every
+        == 2
+    )
 
 
 def test_the_learning_rate_of_the_cpu_experiment_is_not_used_on_a_trained_model(trained):
-    assert settings_of("experiment=cpu").optimizer.lr > 0.01
-    assert settings_of("experiment=cpu", f"checkpoint={trained}").optimizer.lr == 1e-3
+    assert settings_of_command("experiment=cpu").optimizer.lr > 0.01
+    assert settings_of_command("experiment=cpu", f"checkpoint={trained}").optimizer.lr == 1e-3

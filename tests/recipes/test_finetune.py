@@ -17,6 +17,7 @@ from gatefuse.recipes.config.settings import DataSettings
 from gatefuse.recipes.data.loading import load
 from gatefuse.recipes.tasks.classify import Classify
 from preparing import BYTES, corpus_of, documents
+from ranks import on_ranks
 from running import ROOT, json_lines, metric, read_json, refusal, settings_of, train, weights
 
 WORDS = {"007": ["gate", "scan"], "NA": ["holds", "forgets"], "$a_b$ <é>": ["café", "token"]}
@@ -170,14 +171,14 @@ def test_classifier_stores_no_pointer_and_a_model_trained_from_it_stays_without(
     assert "finetune.task=classify has no pointer" in capsys.readouterr().out
 
 
-def test_two_ranks_give_the_figures_of_one_and_each_imports_the_plugins(arguments):
+def test_two_ranks_give_the_figures_of_one(arguments):
     mixer = (
         f"plugins=[{ROOT}/examples/shift.py]",
         "model.mixers=[shift,window]",
         "checkpoint=null",
     )
     arguments = (*arguments, *mixer, "trainer.accelerator=cpu")
-    train(*arguments, "trainer.devices=2", "run_dir=two")
+    on_ranks([(*arguments, "run_dir=two")])
     one = train(*arguments, "run_dir=one")
     for name in ("train/loss", "val/loss", "val/accuracy"):
         assert metric(Path("two"), name) == pytest.approx(metric(one, name), abs=1e-4)

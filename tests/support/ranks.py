@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import torch
+
 from running import ROOT, finish, start
 
 # Several jobs in one pair of ranks, which spares them the imports. RANK becomes each one's number.
@@ -60,8 +62,20 @@ for job in json.loads(sys.argv[2]):
 """
 
 
+# torchrun, from a process that has made the slow imports once for all of its forks.
+FORKING = """
+import sys
+sys.path.insert(0, sys.argv[-2])
+import gatefuse.recipes.training.loop, torch._dynamo, torch.distributed.run
+torch.distributed.run.main(["--run-path", "--start-method=fork", *sys.argv[1:]])
+"""
+
+
 def on_ranks(jobs, ranks=2, folder=Path()):
     (folder / "jobs.py").write_text(JOBS)
-    torchrun = ("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}")
+    torchrun = (
+        ("-m", "torch.distributed.run") if torch.cuda.is_available() else ("-P", "-c", FORKING)
+    )
+    options = ("--standalone", f"--nproc-per-node={ranks}", "--local-addr=localhost")
     script = (folder / "jobs.py", ROOT / "src", json.dumps(jobs))
-    return finish(start(*torchrun, "--local-addr=localhost", *script))
+    return finish(start(*torchrun, *options, *script))

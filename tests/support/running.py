@@ -16,7 +16,7 @@ import yaml
 from safetensors.torch import load_file
 
 import gatefuse
-from gatefuse.recipes import cli, pretrain
+from gatefuse.recipes import api, cli, pretrain
 from gatefuse.recipes.base import processes
 
 ROOT = Path(__file__).parents[2]
@@ -48,7 +48,14 @@ def command(*arguments, recipe=None):
 
 
 def settings_of(*arguments):
-    """What the arguments resolve to, with nothing run."""
+    """What the overrides resolve to in `gatefuse.run`, with nothing run."""
+    with patch.object(api, "execute", return_value={}) as execute:
+        gatefuse.run(*arguments)
+    return execute.call_args.args[0]
+
+
+def settings_of_command(*arguments):
+    """The same on the command line, which takes flags too, and twice as long."""
     seen = []
     assert command(*arguments, recipe=seen.append) == 0
     return seen[0]

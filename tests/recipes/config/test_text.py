@@ -23,6 +23,7 @@ from running import (
     read_config,
     refusal,
     settings_of,
+    settings_of_command,
     start,
     train,
 )
@@ -46,7 +47,7 @@ def texts_in(job, keys):
 @pytest.mark.parametrize("text", [*TEXTS, "???", "-a=b, 'c' [d]\n\\"])
 def test_every_key_keeps_its_text_in_a_command_and_in_a_file(trained, text):
     job = (*GENERATE, f"checkpoint={trained}")
-    assert texts_in(settings_of(*job, *(f"{key}={text}" for key in KEYS)), KEYS) == {text}
+    assert texts_in(settings_of_command(*job, *(f"{key}={text}" for key in KEYS)), KEYS) == {text}
     in_a_file = [key for key in KEYS if key not in ("run_dir", "cache_dir", "plugins")]
     Path(text).write_text(yaml.safe_dump(dict.fromkeys(in_a_file, text)))
     assert texts_in(settings_of(*job, f"config={text}"), in_a_file) == {text}
@@ -71,34 +72,40 @@ def test_any_text_survives_hydras_grammar(text):
     assert parsed([for_hydra(as_typed(key, values[key])) for key in values]) == values
 
 
+PLAIN_KEYS = ("wandb.group", "wandb.entity", "data.subset", "data.revision")
+SOURCES = ("null", "a", "b", "c")
+
+
 def texts_of(job):
-    source, options = job.data.sources["null"], job.model.mixer_options["a"]
-    return [job.wandb.group, source["text_column"], *source["train"], options["b"], *options["c"]]
+    """For each of the texts, the five values that were given it."""
+    found = []
+    for key, name in zip(PLAIN_KEYS, SOURCES, strict=True):
+        source, options = job.data.sources[name], job.model.mixer_options[name]
+        in_source = [source["text_column"], *source["train"]]
+        found.append([attrgetter(key)(job), *in_source, options["b"], *options["c"]])
+    return found
 
 
-@settings(max_examples=4)
-@given(ANY_TEXT)
-@example("???")
-@example("1e3")
-@example("null")
-@example("${oc.env:HOME}\x85\udcff")
-def test_any_text_is_the_same_through_every_door(text):
-    values = {"wandb.group": text, "data.sources.null.text_column": text}
-    values |= {"data.sources.null.train": [text]}
-    values |= {"model.mixer_options.a.b": text, "model.mixer_options.a.c": [text]}
-    typed = ["data=mixture", "data.sources.null.source=files"]
-    typed += [as_typed(key, value) for key, value in values.items()]
-    first = settings_of(*typed)
+@settings(max_examples=2)
+@given(st.lists(ANY_TEXT, min_size=4, max_size=4))  # four at once, as each door takes a while
+@example(["???", "1e3", "null", "${oc.env:HOME}\x85\udcff"])
+def test_any_text_is_the_same_through_every_door(texts):
+    typed = ["data=mixture"]
+    for text, key, name in zip(texts, PLAIN_KEYS, SOURCES, strict=True):
+        source, options = f"data.sources.{name}", f"model.mixer_options.{name}"
+        values = {key: text, f"{source}.text_column": text, f"{source}.train": [text]}
+        values |= {f"{options}.b": text, f"{options}.c": [text]}
+        typed += [f"{source}.source=files", *(as_typed(*item) for item in values.items())]
+    first = settings_of_command(*typed)
     RunFolder.at("stored").write_settings(first)
     doors = {
-        "a sweep": ("-m", *typed, "seed=range(1)"),
-        "a resume": ("run_dir=stored",),
-        "a file": ("config=stored/config.yaml",),
-        "the printed command": shlex.split(shell_command(first))[1:],
+        "a sweep": settings_of_command("-m", *typed, "seed=range(1)"),
+        "a resume": settings_of("run_dir=stored"),
+        "a file": settings_of("config=stored/config.yaml"),
+        "the printed command": settings_of_command(*shlex.split(shell_command(first))[1:]),
     }
-    assert texts_of(first) == [text] * 5
-    for door, arguments in doors.items():
-        assert texts_of(settings_of(*arguments)) == [text] * 5, door
+    for door, job in {"a command": first, **doors}.items():
+        assert texts_of(job) == [[text] * 5 for text in texts], door
 
 
 @pytest.mark.parametrize(
@@ -119,14 +126,14 @@ def test_swept_option_an_agents_prompt_and_a_long_list_stay_text():
     jobs = []
     assert command("-m", "optimizer.options.a='${HOME}',???,2", recipe=jobs.append) == 0
     assert [job.optimizer.options["a"] for job in jobs] == ["${HOME}", "???", 2]
-    assert settings_of(*GENERATE, "checkpoint=a", "--prompt=None").prompt == "None"
+    assert settings_of_command(*GENERATE, "checkpoint=a", "--prompt=None").prompt == "None"
     assert settings_of(f"plugins=[{'a.py,' * 99}b.py]").plugins == ["a.py"] * 99 + ["b.py"]
 
 
 def test_printed_advice_gives_the_folder_through_a_shell(finished):
     shutil.copytree(finished, folder := "my ${HOME} 'run'")
     advice = refusal(f"run_dir={folder}", "seed=1").rpartition("another run_dir and ")[2]
-    assert settings_of(*GENERATE, *shlex.split(advice)).checkpoint == folder
+    assert settings_of_command(*GENERATE, *shlex.split(advice)).checkpoint == folder
 
 
 def test_prompt_reaches_the_model_from_a_shell_and_from_python(trained):

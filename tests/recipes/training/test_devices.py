@@ -48,6 +48,7 @@ def test_hints_that_fabric_gives_on_a_gpu_are_not_shown(small, caplog, monkeypat
 
 def test_two_processes_stop_on_a_signal_and_leave_one_run_that_one_process_resumes(small):
     small = (*small, "trainer.accelerator=cpu", "train.steps=60", "train.checkpoint_every=99")
+    small += (f"plugins=[{ROOT}/examples/shift.py]", "model.mixers=[shift]")  # each rank imports it
     two = ("trainer.devices=2", "wandb.mode=offline", "cache_dir=cache")
     process = start("-u", ROOT / "train.py", "-m", *small, *two)
     output = ""
