@@ -11,7 +11,7 @@ from .config.arguments import by_key, listed
 from .config.settings import Settings
 from .config.task import TaskSpec
 from .data.loading import is_plain_text, note_doubts
-from .data.mixture import corpora_of
+from .data.mixture import Data, corpora_of
 from .data.origins import as_in_run, load_held_out
 from .folders.model import StoredModel
 from .folders.run import RunFolder
@@ -19,6 +19,7 @@ from .inference.loading import load_for
 from .reporting.scores import report_benchmarks, scores_table
 from .reporting.tables import show
 from .tasks.mixing import by_source, held_out_of
+from .tasks.task import Task
 
 
 def run(settings: Settings) -> Record:
@@ -28,21 +29,13 @@ def run(settings: Settings) -> Record:
     model.check_pairs(settings.data)
     if options.tasks and model.task.has_head:
         raise UserError(f"evaluate.tasks are for language models, and {model.path} has a head")
-    task = tasks.stored_task(model.task)
-    cache = Path(str(settings.cache_dir))
-    if model.task.name == "chat" and is_plain_text(task.columns(settings.data), cache):
-        task = tasks.stored_task(TaskSpec())  # which shows what tuning has cost the model
-    wanted = task.columns(settings.data)
-    if not (model.origins or model.open_weights):
-        given = [*settings.from_file, *by_key(settings.command)]
-        wanted = as_in_run(wanted, model.run_settings(), given)
-    data = load_held_out(wanted, model.tokenizer, cache, model.origins)
-    rows = held_out_of(task, data, model.seq_len, options.max_tokens)
+    task, data = _task_and_data(settings, model)
+    validation = held_out_of(task, data, model.seq_len, options.max_tokens)
     for corpus in corpora_of(data):
         part = "the held-out part of " if len(corpus.train.tokens) else ""
         say(f"Data: {len(corpus.valid.tokens):,} tokens, {part}{corpus.name}")
     note_doubts(data)
-    task.note_omissions(by_source(rows), [])
+    task.note_omissions(by_source(validation), [])
 
     if options.tasks:
         from .inference import harness  # lm-eval is optional
@@ -52,7 +45,7 @@ def run(settings: Settings) -> Record:
     objective = loaded.objective
     objective.task = task
     size = settings.train.rows_per_pass or objective.decoder.rows_per_pass(model.seq_len)
-    scores = objective.validate(rows, size)
+    scores = objective.validate(validation, size)
     results = {
         "format_version": VERSIONS["evaluation"],
         "checkpoint": str(model.path),
@@ -61,7 +54,7 @@ def run(settings: Settings) -> Record:
         "data_fingerprint": data.fingerprint,
         "versions": machine.versions(),
         **scores,
-        **task.further_scores(scores, objective, by_source(rows), options),
+        **task.further_scores(scores, objective, by_source(validation), options),
     }
     if options.tasks:
         results["tasks"] = harness.run_tasks(loaded, model, benchmarks, options, settings.seed)
@@ -72,3 +65,16 @@ def run(settings: Settings) -> Record:
         report_benchmarks(results, settings, folder.path)
     say(f"\nevaluation.json and the plots are in {folder}")
     return results
+
+
+def _task_and_data(settings: Settings, model: StoredModel) -> tuple[Task, Data]:
+    """On plain text, a chat model is scored as a language model, which shows what it forgot."""
+    task = tasks.stored_task(model.task)
+    cache = Path(str(settings.cache_dir))
+    if model.task.name == "chat" and is_plain_text(task.columns(settings.data), cache):
+        task = tasks.stored_task(TaskSpec())
+    wanted = task.columns(settings.data)
+    if not (model.origins or model.open_weights):
+        given = [*settings.from_file, *by_key(settings.command)]
+        wanted = as_in_run(wanted, model.run_settings(), given)
+    return task, load_held_out(wanted, model.tokenizer, cache, model.origins)

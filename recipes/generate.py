@@ -17,12 +17,12 @@ from .inference.loading import LoadedModel, load_for
 
 
 def run(settings: Settings) -> Record:
-    folder = StoredModel.open(str(settings.checkpoint))
+    stored = StoredModel.open(str(settings.checkpoint))
     prompts = _prompts(settings)
-    model = load_for(settings, folder)
+    model = load_for(settings, stored)
     options = asdict(settings.generate)
     size = options.pop("batch_size")
-    chats = folder.task.name == "chat"
+    chats = stored.task.name == "chat"
     if chats and settings.prompt is None and not settings.prompt_file:
         return {"rows": _converse(model, settings.seed, options)}
     if len(prompts) == 1:

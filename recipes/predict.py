@@ -22,19 +22,19 @@ PROBABILITIES = 2**19  # at most, in a batch's results
 
 
 def run(settings: Settings) -> Record:
-    folder = StoredModel.open(str(settings.checkpoint))
-    folder.check_pairs(settings.data)
-    outputs = tasks.stored_task(folder.task).outputs
+    stored = StoredModel.open(str(settings.checkpoint))
+    stored.check_pairs(settings.data)
+    outputs = tasks.stored_task(stored.task).outputs
     output = settings.predict.output or outputs[0]
     if output not in outputs:
         head = "classifier" if output == "labels" else "regression head"
         raise UserError(
-            f"predict.output={output}, but {folder.path} has no {head}: see recipe=finetune"
+            f"predict.output={output}, but {stored.path} has no {head}: see recipe=finetune"
         )
     given = settings.predict.input
     files = Files.find(given, "predict.input", replace(settings.data, label_column=None))
     count = files.check(f"predict.input: {given}")
-    model = load_for(settings, folder)
+    model = load_for(settings, stored)
     records = files.texts(Counter())
     size = min(BATCH, math.ceil(PROBABILITIES / max(len(model.labels), 1)))
 

@@ -14,7 +14,7 @@ from .inference.loading import load
 from .training.job import Job
 from .training.launch import launch
 
-# Without a repetition penalty, a young model repeats one word. A model with the copy pointer gives
+# Without a repetition penalty, an undertrained model repeats one word. The copy pointer gives
 # log-probabilities, and those of likely tokens are near 0, so the same factor moves them less.
 PENALTY, PENALTY_WITH_POINTER = 1.3, 2.0
 
@@ -37,7 +37,7 @@ def _show_sample(job: Job) -> None:
         prompt, max_new_tokens=64, top_k=20, repetition_penalty=penalty, seed=job.settings.seed
     )
     say("\nSample", "bold")
-    # A young model writes stray bytes and control characters, and the prompt may end inside one.
+    # An undertrained model writes stray bytes, and the prompt may end inside a character.
     say("".join(c for c in text if c in "\n\t" or (c.isprintable() and c != "\ufffd")))
 
 

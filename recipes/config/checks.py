@@ -25,7 +25,7 @@ def check(settings: Settings) -> None:
         _check_batch(settings)
         _check_task(settings)
         _check_sampling(settings)
-        _check_rules(settings)
+        _check_auto_lr(settings)
     _check_reading(settings.data)
     if recipe in readers_of("data"):
         _check_data(settings)
@@ -113,7 +113,7 @@ def _check_sampling(settings: Settings) -> None:
         )
 
 
-def _check_rules(settings: Settings) -> None:
+def _check_auto_lr(settings: Settings) -> None:
     if "optimizer.lr" in settings.undecided and not settings.optimizer.is_built_in:
         raise UserError(
             f"optimizer.lr=auto has no rule for optimizer.name={settings.optimizer.name}: "

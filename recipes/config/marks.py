@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-TEXT = "arrives as typed, with no syntax read in it"
+TEXT = "is taken literally"
 PATHS = "one such text, or a list of them"
 FIXED = "a resume cannot change it"
 STEERED = "a resume may change it, though the rest of its section is fixed"

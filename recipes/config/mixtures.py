@@ -55,8 +55,9 @@ def _resolved(given: Any, own: str) -> dict[str, Any]:
     del presets["mixture"]
     if not isinstance(given, dict):
         raise UserError(f"{own} takes keys, such as {own}.source and {own}.weight; got {given!r}")
-    for key in given.keys() - {*KEYS, "weight"}:
-        raise UserError(unknown_key(f"{own}.{key}", [f"{own}.{k}" for k in (*KEYS, "weight")]))
+    known = [f"{own}.{key}" for key in (*KEYS, "weight")]
+    if unknown := [f"{own}.{key}" for key in given if f"{own}.{key}" not in known]:
+        raise UserError(unknown_key(unknown[0], known))
     if (kind := str(given.get("source"))) not in presets:
         raise UserError(f"{own}.source must be one of {', '.join(sorted(presets))}; got {kind}")
     values = presets[kind] | given | {"source": presets[kind]["source"]}

@@ -21,7 +21,7 @@ from . import importing
 from .settings import BUILT_IN_OPTIMIZERS, OptimizerSettings, Settings
 
 CAPTURE_REMEDY = (
-    "A CUDA graph cannot hold code that waits for the GPU, such as .item() or a shape that "
+    "A CUDA graph cannot hold code that synchronises with the GPU, such as .item() or a shape that "
     "depends on data: avoid that, give its layer `cuda_graphs = False`, or set cuda_graphs=false"
 )
 Factory = TypeVar("Factory", bound=Callable[..., torch.optim.Optimizer])
@@ -81,7 +81,7 @@ def patching(settings: Settings) -> list[str]:
 
 
 @contextlib.contextmanager
-def blaming(culprit: str, remedy: str = "Mend it, or leave it out") -> Iterator[None]:
+def blaming(culprit: str, remedy: str = "Fix it, or leave it out") -> Iterator[None]:
     """Turns an error in the user's code into a message, with the last line of theirs that ran."""
     try:
         yield

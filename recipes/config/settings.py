@@ -91,9 +91,9 @@ class KernelSettings:
     scan: str | None = None  # the scan's own backend: fused, eager, auto or a plugin's
     swiglu: str | None = None  # likewise for the MLP's activation
     loss: str | None = None  # likewise for the cross-entropy
-    softmax: str | None = None  # likewise for the pooled heads' attention
+    softmax: str | None = None  # likewise for the pooled heads' attention and the softmax
     pointer: str | None = None  # likewise for the copy pointer
-    pool: str | None = None  # likewise for the means
+    pool: str | None = None  # likewise for mean pooling
     norm: str | None = None  # likewise for the RMS norm
     optimizer: str | None = None  # likewise for gradient clipping, AdamW and Muon
 
@@ -111,7 +111,7 @@ class DataSettings:
     train: Paths = None  # files and tokens: a file, a folder, a glob or a list of them
     valid: Paths = None  # files and tokens: the same; without it, a part of `train` is held out
     valid_fraction: Annotated[float, up_to(0.5), NO_VALID] = 0.05  # the part held out
-    # how that part is chosen: by content, or by position, which only a stored run should keep
+    # how that part is chosen: by a hash of the text, or by position, which keeps duplicates
     split: Annotated[str, one_of("content", "position")] = "content"
     # in any letter case; a number from 1 where header=false
     text_column: Annotated[str, TEXT, COLUMNS, GENERATE, PREDICT] = "text"
@@ -163,7 +163,7 @@ class OptimizerSettings:
     beta2: BelowOne = 0.95  # AdamW's decay of the second moment
     momentum: Annotated[BelowOne, MUON] = 0.95  # Muon's momentum
     weight_decay: NonNegative[float] = 0.1  # on matrices only; or auto
-    clip: Positive[float | None] = 1.0  # the largest gradient norm
+    clip: Positive[float | None] = 1.0  # gradient clipping: the largest norm
     schedule: Annotated[str, one_of("cosine", "wsd")] = "cosine"  # wsd: warmup, stable, decay
     warmup_fraction: Fraction = 0.1  # the warmup's share of the steps
     decay_fraction: Annotated[Fraction, WSD] = 0.2  # wsd: the linear decay's share of the steps
@@ -178,24 +178,24 @@ class OptimizerSettings:
 class TrainSettings:
     # optimiser steps; the experiment sets this and other keys here
     steps: Annotated[int, up_to(MOST_STEPS)] = MISSING
-    tokens: Annotated[int | None, up_to(10**15)] = None  # or: as many as train on this many tokens
-    epochs: Annotated[float | None, up_to(10**6)] = None  # or: as many as read the data this often
-    # or: as many as take this long, timed in a short trial
+    tokens: Annotated[int | None, up_to(10**15)] = None  # or: this many training tokens
+    epochs: Annotated[float | None, up_to(10**6)] = None  # or: this many epochs
+    # or: this many seconds of training, converted to steps by a short trial
     seconds: Annotated[float | None, up_to(10**8)] = None
-    # or: as many as let the whole command end within this wall-clock time
+    # or: this many hours of wall-clock time for the whole command
     hours: Annotated[float | None, up_to(10**4)] = None
-    # seconds and hours end early once the data is read this often; model=auto sets 4
+    # a budget of time ends early after this many epochs; model=auto sets 4
     max_epochs: Annotated[float | None, up_to(10**6)] = None
-    # a floor under the default budget; a given one lifts it
+    # the fewest steps of the default budget; ignored if you give a budget
     min_steps: Annotated[int | None, up_to(MOST_STEPS)] = None
     seq_len: Annotated[Positive[int], FIXED] = MISSING  # tokens per sequence
     # sequences per step, over all devices; or auto
     batch_size: Annotated[Positive[int], FIXED] = MISSING
-    # gradient accumulation: sequences per forward and backward, or auto; by default all a device's
+    # sequences per forward and backward pass, for gradient accumulation; or auto
     micro_batch_size: Annotated[Any, MACHINE, EVALUATE] = None
     # sampled softmax: the classes that a training step scores; a number, auto, or null for all
     sampled_classes: Annotated[Any, FIXED] = "auto"
-    # the share of the steps, at the end, that score every class all the same
+    # the fraction of the steps, at the end, that use the full softmax
     full_softmax_fraction: Annotated[Fraction, FIXED, SAMPLED] = 0.15
     log_every: Positive[int] = MISSING  # steps between logged metrics
     validate_every: Positive[int] = MISSING  # steps between validations
@@ -205,8 +205,8 @@ class TrainSettings:
     keep_best: bool | None = None  # the best model, in best/; by default if the data repeats
     final_model: Annotated[str, one_of("last", "best")] = "last"  # what model/ holds
     keep_every: Positive[int | None] = None  # also keep a model every so many steps, in models/
-    validation_tokens: Positive[int | None] = MISSING  # the most scored, per source; null for all
-    # what that counts: bytes of text, which cuts alike under any tokenizer, or tokens
+    validation_tokens: Positive[int | None] = MISSING  # caps validation per source; null for all
+    # the unit of validation_tokens; bytes give every tokenizer the same text
     validation_unit: Annotated[str, one_of("bytes", "tokens")] = "bytes"
 
     @property
@@ -230,7 +230,7 @@ class TrainerSettings:
     accelerator: Annotated[str, one_of("auto", "gpu", "cuda", "cpu", "mps"), EVERY_RECIPE] = "auto"
     devices: Positive[int] = 1  # per node
     num_nodes: Positive[int] = 1  # set by torchrun
-    # how devices share a step; ddp_gloo lets ranks share a GPU
+    # DDP or FSDP; ddp_gloo lets ranks share a GPU
     strategy: Annotated[str, one_of("auto", "ddp", "ddp_gloo", "fsdp"), DISTRIBUTED] = "auto"
     under_torchrun: bool = field(default=False, metadata=NOT_A_KEY)
 
@@ -262,9 +262,9 @@ class WandbSettings:
 class FinetuneSettings:
     task: Annotated[str, one_of(*FINETUNING_TASKS)] = "classify"  # what the model learns
     head_only: bool = False  # freeze all but the task's head
-    label_smoothing: Annotated[BelowOne, CLASSIFY] = 0.0  # classify: the share spread over classes
+    label_smoothing: Annotated[BelowOne, CLASSIFY] = 0.0  # classify: label smoothing
     token_dropout: Annotated[BelowOne, HEAD] = 0.0  # not chat: the share of embeddings dropped
-    # that spares each text's first token; only a stored run should have false
+    # token_dropout skips each text's first token; false is only for resuming older runs
     keep_first_token: Annotated[bool, HEAD] = True
     # not chat: adversarial training (FGM), by the relative size of the embeddings' perturbation
     adversarial: Annotated[NonNegative[float], HEAD, UNFROZEN] = 0.0
@@ -288,7 +288,7 @@ class GenerateSettings:
     top_k: Positive[int | None] = None  # sample among this many likeliest tokens
     top_p: Annotated[float | None, up_to(1)] = None  # nucleus sampling: the probability to keep
     min_p: Fraction = 0.0  # drop tokens less likely than this share of the likeliest one
-    repetition_penalty: Positive[float] = 1.0  # above 1, tokens of the text so far are less likely
+    repetition_penalty: Positive[float] = 1.0  # above 1, penalises tokens that have occurred
     stop_strings: Paths = None  # a text also ends with this string, or with any of a list
     batch_size: Positive[int] = 64  # prompts at a time
 
@@ -298,7 +298,7 @@ class EvaluateSettings:
     max_tokens: Positive[int | None] = None  # at most this many are scored; by default all
     max_position: Positive[int | None] = None  # of loss by position; by default 4 × trained length
     tasks: Paths = None  # of lm-evaluation-harness: names or YAML files, alone or in a list
-    num_fewshot: NonNegative[int | None] = None  # tasks: examples a question; by default the task's
+    num_fewshot: NonNegative[int | None] = None  # tasks: few-shot examples; by default the task's
     limit: Positive[int | None] = None  # tasks: at most this many questions of each
 
 
@@ -360,8 +360,9 @@ class Settings:
     finetune: Annotated[FinetuneSettings, TRAINING, FIXED] = FinetuneSettings()
     prepare: Annotated[PrepareSettings, read_by("prepare")] = PrepareSettings()
     plan: Annotated[PlanSettings, read_by("plan")] = PlanSettings()
-    prompt: Annotated[Text, GENERATE] = None  # the text to continue; without it, a chat converses
-    prompt_file: Annotated[Text, GENERATE] = None  # or: a text file, or one with a prompt a record
+    # the text to continue; without it, an interactive chat
+    prompt: Annotated[Text, GENERATE] = None
+    prompt_file: Annotated[Text, GENERATE] = None  # or: a file of prompts
     generate: Annotated[GenerateSettings, GENERATE] = GenerateSettings()
     evaluate: Annotated[EvaluateSettings, EVALUATE] = EvaluateSettings()
     predict: Annotated[PredictSettings, PREDICT] = PredictSettings()
@@ -373,7 +374,7 @@ class Settings:
     run_dir: Annotated[Text, LOCAL] = None  # by default new, under runs/; an existing run resumes
     # for tokenised text; by default gatefuse in the user's cache folder
     cache_dir: Annotated[Text, TRAINING, EVALUATE, MACHINE, LOCAL] = None
-    # a model folder, a checkpoint file or a run folder
+    # a model folder, a checkpoint file, a run folder, or an open model's folder or hub name
     checkpoint: Annotated[Text, TRAINING, EVALUATE, GENERATE, PREDICT, read_by("export")] = None
     config: Annotated[Text, LOCAL] = None  # a YAML file of settings, such as a run's config.yaml
     command: tuple[str, ...] = field(default=(), metadata=NOT_A_KEY)  # the command-line overrides

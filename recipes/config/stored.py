@@ -1,20 +1,18 @@
 """The values that `config=FILE` and a stored run hand on, and what a resume may change."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import MISSING
 
 from ..base import migrate, ownership
-from ..base.errors import UserError, reason
+from ..base.errors import UserError
 from ..base.machine import user_path
 from ..base.terminal import note, warn
-from .arguments import by_key, for_shell, holds, key_of, unknown_key, within
-from .marks import FIXED, LOCAL, MACHINE, PATHS, STEERED, TEXT, TOKENS
+from .arguments import by_key, for_shell, key_of, unknown_key, within
+from .marks import FIXED, LOCAL, MACHINE, STEERED, TOKENS
 from .mixtures import with_source_keys
 from .settings import (
     DEFAULTS,
@@ -30,12 +28,10 @@ from .settings import (
     packaged_options,
 )
 from .unread import readers_of
+from .yaml_files import read_yaml
 
 NEVER_TAKEN = marked(LOCAL)
 OTHER_RECIPES = [name for name in SECTIONS if "pretrain" not in readers_of(name)]  # their sections
-TAG = "tag:yaml.org,2002:"
-EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
-UNSAFE = re.compile("[\x85\u2028\u2029]")  # line breaks that PyYAML does not read back as written
 
 
 @dataclass(frozen=True)
@@ -56,59 +52,6 @@ def read_values(path: Path) -> Values:
     content = read_yaml(path)
     is_a_runs = path.name in ownership.written(path.parent)
     return flatten(migrate.settings(content) if is_a_runs else content)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        loader = yaml.SafeLoader(path.read_bytes())
-        root = loader.get_single_node()
-        content = loader.construct_document(_as_meant(root)) if root else None
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        place = getattr(error, "problem_mark", None)
-        line = f", line {place.line + 1}" if place else ""
-        raise UserError(f"cannot read {path}{line}: {reason(error)}") from None
-    if not isinstance(content, dict | None):
-        raise UserError(f"{path} must hold keys and values, as a run's config.yaml does")
-    return {str(name): value for name, value in (content or {}).items()}
-
-
-def _as_meant(node: yaml.Node, key: str = "") -> yaml.Node:
-    """PyYAML alone reads `no` as false and `1e-1` as a text, and drops a key that is repeated."""
-    if isinstance(node, yaml.MappingNode):
-        seen = set()
-        for name, value in node.value:
-            inner = f"{key}.{name.value}".removeprefix(".")
-            if inner in seen:
-                problem = f"{inner} is given twice: merge the two"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=name.start_mark)
-            seen.add(inner)
-            if name.tag in (f"{TAG}bool", f"{TAG}null"):
-                name.tag = f"{TAG}str"
-            _as_meant(value, inner)
-    elif isinstance(node, yaml.SequenceNode):
-        for entry in node.value:
-            _as_meant(entry, key)
-    elif holds(key, TEXT, PATHS) and node.tag != f"{TAG}null":
-        node.tag = f"{TAG}str"
-    elif isinstance(node, yaml.ScalarNode) and not node.style and EXPONENT.fullmatch(node.value):
-        node.tag = f"{TAG}float"
-    elif node.tag in (f"{TAG}timestamp", f"{TAG}binary"):  # no key holds either
-        node.tag = f"{TAG}str"
-    return node
-
-
-def as_yaml(content: dict[str, Any]) -> str:
-    """What `read_yaml` reads as `content`."""
-
-    class Dumper(yaml.SafeDumper):
-        pass
-
-    def text(dumper: yaml.SafeDumper, value: str) -> yaml.Node:
-        needs_quotes = EXPONENT.fullmatch(value) or UNSAFE.search(value)
-        return dumper.represent_scalar(f"{TAG}str", value, '"' if needs_quotes else None)
-
-    Dumper.add_representer(str, text)
-    return yaml.dump(content, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def options_of(group: str) -> list[str]:

@@ -20,7 +20,7 @@ from ..base import atomic, locks
 from ..base.errors import UserError
 from ..base.formats import digest
 
-TAG = "CACHEDIR.TAG"  # by which backup programs, and our own readers, pass over a folder
+TAG = "CACHEDIR.TAG"  # by which backup programs, and our own readers, skip a folder
 SIGNATURE = "Signature: 8a477f597d28d172789f06886806bc55\n"
 CLOCK_TICK = 2e9  # ns; a file that changed more recently could change again with the same times
 

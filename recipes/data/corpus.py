@@ -7,7 +7,7 @@ import numpy as np
 
 from .tokens.tokenizer import Tokenizer
 
-MARKS = 32  # hashes by which training data is known again
+MARKS = 32  # hashes by which training data is recognised
 
 
 class Tokens(Protocol):

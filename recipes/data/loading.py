@@ -56,13 +56,7 @@ def load(
                 texts[name] = Text.open(source, cache_dir, name in untrained)
     texts = _apart(texts)  # before a BPE learns from them
 
-    tokenizer = _tokenizer(wanted, texts, cache_dir)
-    if data.task == "chat" and isinstance(tokenizer, OpenTokenizer):
-        tokenizer = ready_for_chat(tokenizer)
-    elif data.task == "chat":
-        tokenizer = tokenizer.with_markers(CHAT)
-    elif reads_pairs(data):
-        tokenizer = tokenizer.with_markers([PAIR])
+    tokenizer = _with_task_tokens(_tokenizer(wanted, texts, cache_dir), data)
 
     shards = {}
     for name in sorted(sources.keys() - texts):
@@ -199,6 +193,14 @@ def _tokenizer(
     key = [VERSIONS["corpus"], wanted.vocab_size, [text.identity for text in texts.values()]]
     file = cache_folder(cache_dir / "tokenizers") / f"{digest(key)[:24]}.json"
     return open_or_build(file.with_suffix(".lock"), lambda: Tokenizer.from_file(file), train)
+
+
+def _with_task_tokens(tokenizer: Tokenizer, data: DataSettings) -> Tokenizer:
+    if data.task == "chat" and isinstance(tokenizer, OpenTokenizer):
+        return ready_for_chat(tokenizer)
+    if data.task == "chat":
+        return tokenizer.with_markers(CHAT)
+    return tokenizer.with_markers([PAIR]) if reads_pairs(data) else tokenizer
 
 
 def describe(corpus: Corpus) -> str:

@@ -1,4 +1,4 @@
-"""Knows a model's training data again, so that an evaluation scores the run's own held-out part."""
+"""Recognises a model's training data, so that an evaluation scores the run's own held-out part."""
 
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -46,7 +46,7 @@ def load_held_out(
         if sources[name].source != "stdlib":
             with about(name):
                 raise _trained_on(sources[name], "it is not the data that the run split")
-        warn("the model was trained on the files of another Python, so this score may flatter")
+        warn("the model was trained on another Python's files, so this score may be optimistic")
     return loaded
 
 

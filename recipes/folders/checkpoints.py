@@ -24,7 +24,7 @@ def save(folder: RunFolder, content: Record, keep: int) -> None:
     path = folder.claim(f"{stem}.ckpt")
     with atomic.replacing(path) as draft, draft.open("wb") as stream:
         write(content, stream)
-    # Any later file is a damaged one that the resume passed over.
+    # Any later file is a damaged one that the resume skipped.
     earlier = [each for each in folder.checkpoints() if step_of(each) < content["step"]]
     kept = [*earlier, path][-keep:]
     ours = [name for name in ownership.written(folder.path) if name.startswith("checkpoints/")]
@@ -56,10 +56,10 @@ def newest(folder: RunFolder, quiet: bool = False) -> Record | None:
         if content := read(path):
             return content
         if not quiet:
-            warn(f"{path} is damaged, or holds more than plain values; passing over it")
+            warn(f"{path} is damaged, or holds more than plain values; skipping it")
     if folder.checkpoints():
         raise UserError(
-            f"no checkpoint in {folder / 'checkpoints'} is whole: choose another run_dir"
+            f"every checkpoint in {folder / 'checkpoints'} is damaged: choose another run_dir"
         )
     others = sorted((folder / "checkpoints").glob("*.ckpt"))
     if others and not quiet:

@@ -172,10 +172,7 @@ class StoredModel:
         return sha256_of(self.path / "model.safetensors")
 
     def load_weights(self, model: LanguageModel, task: TaskSpec) -> None:
-        """`task` is that of `model`, which keeps its own head unless the stored one fits it.
-
-        A marker that the task adds to the vocabulary starts near the mean of the other tokens.
-        """
+        """`task` is that of `model`, which keeps its own head unless the stored one fits it."""
         if self.open_weights:
             self.open_weights.load_into(model.state_dict(), self.config)
             return
@@ -196,25 +193,29 @@ class StoredModel:
                 weights = {name.removeprefix("model."): stored[name] for name in stored}
             else:
                 weights = load_file(file)
-            if (task.name, task.labels) != (self.task.name, self.task.labels):
-                weights.pop("head.weight", None)
-                weights |= {k: w for k, w in model.state_dict().items() if k == "head.weight"}
-            if task.has_head:
-                unused = ("pointer.", "lm_head.")
-                weights = {k: w for k, w in weights.items() if not k.startswith(unused)}
-            added = model.embedding.weight.detach()[self.tokenizer.vocab_size :]
-            if len(added):
-                for name in weights.keys() & {"embedding.weight", "lm_head.weight"}:
-                    weights[name] = torch.cat([weights[name], weights[name].mean(0) + added])
-                # A layer's table for the whole vocabulary grows too, and keeps its new rows.
-                for name, own in model.state_dict().items():
-                    if own.ndim and len(own) - len(weights[name]) == len(added):
-                        weights[name] = torch.cat([weights[name], own[-len(added) :]])
-            model.load_state_dict(weights)
+            model.load_state_dict(self._adapted(weights, model, task))
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {file}: {reason(error)}") from None
         except (RuntimeError, KeyError):
             raise UserError(f"{file} does not fit its stored sizes, tokenizer or plugin") from None
+
+    def _adapted(self, weights: Record, model: LanguageModel, task: TaskSpec) -> Record:
+        """A token that the task adds to the vocabulary starts near the mean of the others."""
+        if (task.name, task.labels) != (self.task.name, self.task.labels):
+            weights.pop("head.weight", None)
+            weights |= {k: w for k, w in model.state_dict().items() if k == "head.weight"}
+        if task.has_head:
+            unused = ("pointer.", "lm_head.")
+            weights = {k: w for k, w in weights.items() if not k.startswith(unused)}
+        added = model.embedding.weight.detach()[self.tokenizer.vocab_size :]
+        if len(added):
+            for name in weights.keys() & {"embedding.weight", "lm_head.weight"}:
+                weights[name] = torch.cat([weights[name], weights[name].mean(0) + added])
+            # A layer's table for the whole vocabulary grows too, and keeps its new rows.
+            for name, own in model.state_dict().items():
+                if own.ndim and len(own) - len(weights[name]) == len(added):
+                    weights[name] = torch.cat([weights[name], own[-len(added) :]])
+        return weights
 
     def to_config(self) -> Record:
         """Its `config.json` in a model folder."""

@@ -11,7 +11,8 @@ from ..base import atomic, machine, migrate, ownership
 from ..base.formats import VERSIONS, Record, read_json
 from ..base.machine import user_path
 from ..config.settings import Settings, flatten
-from ..config.stored import StoredRun, as_yaml, read_yaml
+from ..config.stored import StoredRun
+from ..config.yaml_files import as_yaml, read_yaml
 
 SETTINGS_FILES = (".run_id", "command.json", "config.yaml")
 

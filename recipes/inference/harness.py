@@ -40,7 +40,7 @@ def load_tasks(names: list[str]) -> list[Any]:
     except Exception as error:  # from a task's file, its code, the hub or the network
         raise UserError(
             f"evaluate.tasks: cannot load {', '.join(names)}: {reason(error)}. "
-            "Check the task's data set and the network"
+            "Check the task's dataset and the network"
         ) from error
     members = {member for group in loaded["group_map"].values() for member in group}
     found = loaded["groups"] | loaded["tasks"]
@@ -146,7 +146,7 @@ class HarnessModel(LM):
         return text
 
     def _score(self, requests: list[Request]) -> list[Score]:
-        """In batches of like length, the longest first."""
+        """In batches of similar length, the longest first."""
         waiting = sorted(range(len(requests)), key=lambda number: -len(requests[number][0]))
         scores: dict[int, Score] = {}
         with counter("Scoring", "texts") as advance:

@@ -37,24 +37,24 @@ Texts = Sequence[str] | Sequence[tuple[str, str]]  # pairs, for a model that was
 class LoadedModel:
     """`model` is the torch module, and `labels` are its classes, if it is a classifier."""
 
-    def __init__(self, folder: StoredModel, ops: Ops, device: torch.device, precision: str) -> None:
+    def __init__(self, stored: StoredModel, ops: Ops, device: torch.device, precision: str) -> None:
         if precision not in DTYPES:
             raise ValueError(f"precision must be one of {', '.join(DTYPES)}, got {precision!r}")
-        self._folder = folder
-        self.labels = folder.task.labels
-        task = tasks.stored_task(folder.task)
-        self._chats = folder.task.name == "chat"
-        self._has_template = OpenTemplate.exists_in(folder.tokenizer)
-        require_registered(folder.config)
+        self._stored = stored
+        self.labels = stored.task.labels
+        task = tasks.stored_task(stored.task)
+        self._chats = stored.task.name == "chat"
+        self._has_template = OpenTemplate.exists_in(stored.tokenizer)
+        require_registered(stored.config)
         with torch.random.fork_rng([]), torch.device("meta"):  # which spares the random start
-            model = task.model(folder.config, folder.tokenizer.vocab_size, ops)
+            model = task.model(stored.config, stored.tokenizer.vocab_size, ops)
         for module in model.modules():
             if any(weight.is_meta for weight in module.parameters(recurse=False)):
                 module.to_empty(device=device, recurse=False)
         self.model = model.to(device).eval()
-        folder.load_weights(self.model, folder.task)
-        self.tokenizer = folder.tokenizer.model
-        self.objective = Objective.of(task, self.model, folder.tokenizer, DTYPES[precision])
+        stored.load_weights(self.model, stored.task)
+        self.tokenizer = stored.tokenizer.model
+        self.objective = Objective.of(task, self.model, stored.tokenizer, DTYPES[precision])
 
     @overload
     def generate(self, prompt: str, **options: Any) -> str: ...
@@ -74,7 +74,7 @@ class LoadedModel:
         encoded = self._encode_prompts(prompt, self._chats, tools)
         seed = options.pop("seed", 0)
         texts: dict[int, str] = {}
-        for numbers in _of_like_length(encoded, batch_size):
+        for numbers in _of_similar_length(encoded, batch_size):
             batch = [encoded[number] for number in numbers]
             steps = self._parts(batch, self._chats, seed=seed + numbers[0], **options)
             for number, *parts in zip(numbers, *steps, strict=True):
@@ -84,7 +84,7 @@ class LoadedModel:
     def chat(self, messages: Messages, **options: Any) -> str:
         """A chat model's answer to a list of messages, each with a `role` and a `content`."""
         if not (self._chats or self._has_template):
-            raise UserError(f"{self._folder.path} is no chat model: see finetune.task=chat")
+            raise UserError(f"{self._stored.path} is no chat model: see finetune.task=chat")
         return "".join(self.stream(messages, **options))
 
     def stream(self, prompt: str | Messages, **options: Any) -> Iterator[str]:
@@ -124,7 +124,7 @@ class LoadedModel:
         texts = []
         for prompt in prompts:
             ids, _ = ids_and_resets(prompt, decoder.boundary)
-            texts.append(Continuation(self._folder.tokenizer, ids.tolist(), in_chat, stops))
+            texts.append(Continuation(self._stored.tokenizer, ids.tolist(), in_chat, stops))
         steps = decoder.continuations(prompts, sampling, seed)
         for tokens in itertools.islice(steps, max_new_tokens):
             yield [text.step(token) for text, token in zip(texts, tokens, strict=True)]
@@ -139,16 +139,16 @@ class LoadedModel:
     def classify(self, texts: Texts) -> list[Record]:
         """Each text's `label`, or for a multilabel model its `labels`, and `probabilities`."""
         if not self.labels:
-            raise UserError(f"{self._folder.path} has no classifier: see recipe=finetune")
+            raise UserError(f"{self._stored.path} has no classifier: see recipe=finetune")
         return self.predict(texts)
 
     @torch.no_grad()
     def predict(self, texts: Texts) -> list[Record]:
         """What `classify` gives, or each text's `value`. A long text is cut as in training."""
-        task, folder = self.objective.task, self._folder
+        task, stored = self.objective.task, self._stored
         if not isinstance(task, Labelled):
-            raise UserError(f"{folder.path} has no head to predict with: see recipe=finetune")
-        starts = [cut_to(each, folder.seq_len, folder.tokenizer) for each in self._encode(texts)]
+            raise UserError(f"{stored.path} has no head to predict with: see recipe=finetune")
+        starts = [cut_to(each, stored.seq_len, stored.tokenizer) for each in self._encode(texts)]
         return task.predictions(self.model.get_submodule("head")(self._means(starts)))
 
     def _means(self, documents: list[np.ndarray]) -> Tensor:
@@ -156,14 +156,14 @@ class LoadedModel:
 
     def _for_decoder(self, documents: list[np.ndarray]) -> list[np.ndarray]:
         """It puts our own models' end-of-text token before each itself."""
-        if self._folder.tokenizer.marks_starts:
+        if self._stored.tokenizer.marks_starts:
             return documents
         return [document[1:] for document in documents]
 
     def _encode(self, texts: Sequence[Any]) -> list[np.ndarray]:
         """Each as a document."""
-        tokenizer = self._folder.tokenizer
-        if not self._folder.task.pairs:
+        tokenizer = self._stored.tokenizer
+        if not self._stored.task.pairs:
             return [tokenizer.document(ids) for ids in tokenizer.encode(_strings(texts))]
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in texts):
             raise TypeError(f"this model takes a list of pairs of strings, got {texts!r:.60}")
@@ -174,7 +174,7 @@ class LoadedModel:
         self, prompts: Sequence[Any], in_chat: bool, tools: list[Any] | None
     ) -> list[np.ndarray]:
         """As the decoder takes them."""
-        tokenizer = self._folder.tokenizer
+        tokenizer = self._stored.tokenizer
         is_open = isinstance(tokenizer, OpenTokenizer)
         if tools and not (in_chat and is_open):
             raise UserError("tools are for a conversation with an open model's chat template")
@@ -192,7 +192,7 @@ class LoadedModel:
         return tokenizer.encode_parts(parts)
 
 
-def _of_like_length(prompts: list[np.ndarray], batch_size: int) -> Iterator[list[int]]:
+def _of_similar_length(prompts: list[np.ndarray], batch_size: int) -> Iterator[list[int]]:
     """The prompts' numbers in batches, none of which is mostly padding."""
     waiting = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
     while waiting:
@@ -225,7 +225,7 @@ def load(
     return LoadedModel(StoredModel.open(folder), select(kernels), device, precision)
 
 
-def load_for(settings: Settings, folder: StoredModel) -> LoadedModel:
-    """`folder` with the kernels, the device and the precision of a command line."""
+def load_for(settings: Settings, stored: StoredModel) -> LoadedModel:
+    """`stored` with the kernels, the device and the precision of a command line."""
     ops = select(**settings.kernels.as_arguments())
-    return LoadedModel(folder, ops, torch.device(settings.device), settings.autocast)
+    return LoadedModel(stored, ops, torch.device(settings.device), settings.autocast)

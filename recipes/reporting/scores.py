@@ -91,7 +91,7 @@ def report_positions(buckets: list[Record], trained: int, folder: Path) -> None:
 
 def report_recall(buckets: list[Record], folder: Path) -> None:
     if buckets:
-        note = "On tokens that end a rare bigram which their document had so many tokens earlier."
+        note = "On tokens that complete a rare bigram, by the distance to its previous occurrence."
         _show_buckets("Recall", "Distance", buckets, note)
         plot = plots.bars("Recall: loss by distance in tokens", _named(buckets), BUCKET_LOSS)
         plot.write_png(claim(folder, "recall.png"))

@@ -68,7 +68,7 @@ class Chat(Task):
         if cut := sum(documents.cut for documents in splits):
             unanswered = sum(len(documents.unanswered) for documents in splits)
             say(
-                f"Cut to their first {splits[0].seq_len:,} tokens (train.seq_len): {cut:,} "
+                f"Truncated to {splits[0].seq_len:,} tokens (train.seq_len): {cut:,} "
                 f"conversations, of which {unanswered:,} keep no answer and teach nothing"
             )
 

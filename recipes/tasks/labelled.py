@@ -94,7 +94,7 @@ class Labelled(Task):
             warn("'nan' is read as a label: if it marks missing ones, empty those cells")
         if cut := sum(each.documents.cut for each in validation + batches):
             seq_len = validation[0].documents.seq_len
-            say(f"Cut to their first {seq_len:,} tokens (train.seq_len): {cut:,} texts")
+            say(f"Truncated to {seq_len:,} tokens (train.seq_len): {cut:,} texts")
         if unseen := self.unseen(*(rows.documents.split for rows in validation)):
             names = _listed([*map(repr, unseen)])
             warn(f"validation labels unseen in training, which count as errors: {names}")

@@ -63,9 +63,9 @@ class MultiLabel(Labelled):
                 row[plane] |= 1 << bit
         return planes
 
-    def loss_targets(self, rows: Tensor) -> Tensor:
-        flags = _flags(rows[:, 1:].mT)[..., : len(self.labels)]
-        return flags.float().masked_fill(rows[:, 1, :, None] == IGNORED, math.nan)
+    def loss_targets(self, batch: Tensor) -> Tensor:
+        flags = _flags(batch[:, 1:].mT)[..., : len(self.labels)]
+        return flags.float().masked_fill(batch[:, 1, :, None] == IGNORED, math.nan)
 
     def count(self, objective: Scorer, batch: Tensor) -> dict[Any, Any]:
         """A label that the model lacks is always missed, and has no loss."""

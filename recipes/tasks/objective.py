@@ -97,7 +97,7 @@ class Objective(nn.Module):
         return self.task.count(self, torch.from_numpy(batch).to(self.device))
 
     def compile_kernels(self, examples: list[tuple[Tensor, Tensor | None]]) -> None:
-        """Those of the passes over each micro-batch with its classes, all at once."""
+        """Those of the forward and backward pass of each micro-batch, all at once."""
         weights = [weight for weight in self.parameters() if weight.requires_grad]
 
         def passes() -> None:

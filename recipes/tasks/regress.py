@@ -44,8 +44,8 @@ class Regress(Labelled):
         mean, deviation = self.spec.scale
         return ((_values(split) - mean) / deviation).astype(np.float32).view(np.uint32)[:, None]
 
-    def loss_targets(self, rows: Tensor) -> Tensor:
-        planes = rows[:, 1, :, None]
+    def loss_targets(self, batch: Tensor) -> Tensor:
+        planes = batch[:, 1, :, None]
         return _floats(planes).masked_fill(planes == IGNORED, math.nan)
 
     def count(self, objective: Scorer, batch: Tensor) -> dict[Any, Any]:

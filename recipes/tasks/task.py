@@ -51,7 +51,7 @@ class Scorer(Protocol):
     boundary: int | None
 
     def autocast(self) -> torch.autocast: ...
-    def losses(self, rows: Tensor, reduction: str) -> Tensor: ...
+    def losses(self, batch: Tensor, reduction: str) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ class Task(ABC):
         """A model whose `loss` is this task's."""
         return LanguageModel(config, vocab_size, ops=ops)
 
-    def loss_targets(self, rows: Tensor) -> Tensor:
-        """The targets of `rows` as that `loss` takes them."""
-        return rows[:, 1].contiguous()
+    def loss_targets(self, batch: Tensor) -> Tensor:
+        """The targets of `batch` as that `loss` takes them."""
+        return batch[:, 1].contiguous()
 
     def set_up(self, model: Any, settings: Settings) -> None:  # noqa: B027
         """Apply the settings that say how the model trains, such as what is frozen."""

@@ -1,1 +1,1 @@
-"""From files and hub data sets to documents of text, with their labels."""
+"""From files and hub datasets to documents of text, with their labels."""

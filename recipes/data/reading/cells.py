@@ -119,7 +119,9 @@ def document_from(cells: dict[str, Any], data: DataSettings, where: str) -> Docu
         if conversation:
             conversation.to_json().encode()
     except UnicodeEncodeError as error:
-        raise UserError(f"{where}: the text has half a character at {error.start}") from None
+        raise UserError(
+            f"{where}: the text has an unpaired surrogate at character {error.start}"
+        ) from None
     return Document([text], label, parts, conversation)
 
 

@@ -84,7 +84,7 @@ def conversation_of(cells: Mapping[str, Any], where: str, is_open: bool) -> list
         turns = system + earlier + rest
     answers = [turn for turn in turns if turn.role == "assistant" and not turn.is_context]
     if not any(turn.text.strip() or "tool_calls" in turn.fields for turn in answers):
-        raise UserError(f"{where}: no answer of the assistant to learn; mend or remove that row")
+        raise UserError(f"{where}: no answer of the assistant to learn; fix or remove that row")
     for name in SYSTEM:
         text = _text(cells.get(name), where)
         if text and not _is_copy(text, [turn for turn in turns if turn.role == "system"]):

@@ -60,7 +60,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
             yield io.TextIOWrapper(stream, "utf-8-sig" if name == "utf-8" else name)
         except UnicodeError as error:
             raise UserError(
-                f"{path} is not {name} text ({reason(error)}): mend it, or set data.encoding"
+                f"{path} is not {name} text ({reason(error)}): fix it, or set data.encoding"
             ) from None
 
 

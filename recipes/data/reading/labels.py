@@ -82,6 +82,6 @@ def _number(text: str, where: str) -> float:
     if not abs(value) < 1e150:  # so that its square is finite too
         raise UserError(
             f"{where}: the label {text[:40]!r} is not a finite number; "
-            "mend or remove that row, or set data.label_column"
+            "fix or remove that row, or set data.label_column"
         )
     return value

@@ -73,7 +73,7 @@ def _words(name: str, is_file: bool) -> Words:
     return tuple(word for word in re.findall(r"[^\W\d_]+", name) if word not in FILLERS)
 
 
-def _has_twin(words: Words, at: int, siblings: set[Words]) -> bool:
+def _has_training_sibling(words: Words, at: int, siblings: set[Words]) -> bool:
     """Whether the same name is there for training, as `wiki.train` is beside `wiki.test`."""
     return any((*words[:at], word, *words[at + 1 :]) in siblings for word in ("train", "training"))
 
@@ -82,7 +82,11 @@ def _role_of_text(words: Words, siblings: set[Words], is_at_top: bool) -> str | 
     if not words or words[-1] not in ROLES:
         return None
     is_bare = is_at_top and len(words) == 1
-    return ROLES[words[-1]] if is_bare or _has_twin(words, len(words) - 1, siblings) else None
+    return (
+        ROLES[words[-1]]
+        if is_bare or _has_training_sibling(words, len(words) - 1, siblings)
+        else None
+    )
 
 
 def _role_of_records(words: Words, siblings: set[Words]) -> str | None:
@@ -91,7 +95,12 @@ def _role_of_records(words: Words, siblings: set[Words]) -> str | None:
             continue
         is_last = at == len(words) - 1
         is_variant = at == 0 and ("train",) in siblings  # as dev_matched.tsv beside train.tsv
-        if is_last or is_variant or word in ("val", "validation") or _has_twin(words, at, siblings):
+        if (
+            is_last
+            or is_variant
+            or word in ("val", "validation")
+            or _has_training_sibling(words, at, siblings)
+        ):
             return ROLES[word]
     return None
 

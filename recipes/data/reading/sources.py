@@ -1,8 +1,6 @@
 """Where documents come from: the standard library, the user's files, or a hub."""
 
-import functools
 import os
-import re
 import sysconfig
 import tokenize
 from collections import Counter
@@ -11,15 +9,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...base.errors import UserError, reason
+from ...base.errors import UserError
 from ...config.settings import DataSettings
 from ..cache import remembered
+from . import hub
 from .archives import archive_of
 from .cells import Document, describe_columns
 from .encodings import file_digest
 from .files import Files, folder_name
 from .finding import suffix
-from .records import AbsentColumn, read_record
+from .records import AbsentColumn
 from .roles import Roles, assigned, nothing_to_train_on, roles_of, shown
 
 NOT_STDLIB = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"}
@@ -65,7 +64,8 @@ def open_sources(data: DataSettings, cache_dir: Path, only_valid: bool) -> dict[
         sources["valid"] = _files(valid, name, cache_dir)
     both = set(map(Path.resolve, train.paths)) & set(map(Path.resolve, valid.paths))
     if both and (only_valid or data.split == "position"):
-        sources["valid"].warnings.append(f"{min(both)} is in data.train too, so its scores flatter")
+        warning = f"{min(both)} is in data.train too, so its scores are optimistic"
+        sources["valid"].warnings.append(warning)
     return sources
 
 
@@ -162,57 +162,4 @@ def _hub(data: DataSettings, split: str, key: str) -> Source:
     if folder.is_dir():
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         identity += [f"{path.relative_to(folder)} {file_digest(path)}" for path in files]
-
-    @functools.cache
-    def stream() -> Any:
-        import datasets
-
-        datasets.disable_progress_bars()
-        return datasets.load_dataset(
-            data.name, data.subset, split=split, revision=data.revision, streaming=True
-        )
-
-    def read(notes: Counter[str]) -> Documents:
-        try:
-            rows = enumerate(_with_class_names(stream()), start=1)
-            documents = (read_record(row, data, f"{name}, row {n}") for n, row in rows)
-            yield from _joined(documents, data.document_start) if data.document_start else documents
-        except UserError:
-            raise
-        except Exception as error:  # `datasets` passes on the errors of many libraries
-            raise UserError(
-                f"cannot read {name}: {reason(error.__cause__ or error)}. "
-                f"Check data.name, data.subset, {key} and the network"
-            ) from error
-
-    return Source(name, identity, read, describe_columns(data))
-
-
-def _with_class_names(dataset: Any) -> Iterator[dict[str, Any]]:
-    """The hub stores a class as its number, and a missing one as -1."""
-    classes = {}
-    for column, feature in (dataset.features or {}).items():
-        item = getattr(feature, "feature", feature)  # of a list
-        if hasattr(item, "names"):
-            classes[column] = dict(enumerate(item.names))
-    for row in dataset:
-        for column, known in classes.items():
-            cell = row[column]
-            row[column] = [known.get(n) for n in cell] if type(cell) is list else known.get(cell)
-        yield row
-
-
-def _joined(rows: Documents, document_start: str) -> Documents:
-    """For data sets that hold a line a row. A document has the label of its first row."""
-    lines: list[str] = []
-    label = None
-    for row in rows:
-        line = "".join(row.blocks)
-        if lines and re.fullmatch(document_start, line):
-            yield Document(lines, label)
-            lines = []
-        if not lines:
-            label = row.label
-        lines.append(line)
-    if lines:
-        yield Document(lines, label)
+    return Source(name, identity, hub.reader(data, split, name, key), describe_columns(data))

@@ -27,7 +27,7 @@ from .stream import TokenStream
 
 MANY_TOKENS = 10**6  # so many use most of their tokenizer's range of ids
 MOST_HELD_OUT = 10 * 2**20  # tokens, which is what modded-nanogpt validates on
-OPENING = 256  # ids, by which a shard is known again
+OPENING = 256  # ids, by which a shard is recognised
 
 
 @dataclass(frozen=True)

@@ -168,7 +168,7 @@ def _described(path: Path) -> Shard | None:
     else:
         return None
     if size != shard.ids.end:
-        fault = "cut short" if size < shard.ids.end else "too long"
+        fault = "truncated" if size < shard.ids.end else "too long"
         witness = ".idx" if shard.megatron else "header"
         raise UserError(
             f"{path} is {fault}: it has {size:,} bytes, and its {witness} says {shard.ids.end:,}. "
@@ -185,7 +185,7 @@ def _numpy(path: Path) -> Shard:
         read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         shape, by_column, dtype = read(head)
     except (ValueError, SyntaxError, TokenError) as error:  # the header is Python
-        raise UserError(f"{path} is cut short or damaged: {reason(error)}") from None
+        raise UserError(f"{path} is truncated or damaged: {reason(error)}") from None
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
         raise UserError(
             f"{path} holds {dtype} of shape {shape}: "
@@ -199,12 +199,12 @@ def _megatron(path: Path, idx: Path) -> Shard:
         header = file.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size, b"\0")
     magic, version, code, sequences, documents = MEGATRON_HEADER.unpack(header)
     if (magic, version) != (MEGATRON_MAGIC, 1) or code not in MEGATRON_TYPES:
-        raise UserError(f"{idx} is not Megatron's index of integer ids, or is cut short")
+        raise UserError(f"{idx} is not Megatron's index of integer ids, or is truncated")
     lengths = FileArray(idx, np.dtype("<i4"), MEGATRON_HEADER.size, sequences)
     pointers = FileArray(idx, np.dtype("<i8"), lengths.end, sequences)
     firsts = FileArray(idx, np.dtype("<i8"), pointers.end, documents)
     if idx.stat().st_size < firsts.end:
-        raise UserError(f"{idx} is cut short: copy or make it again")
+        raise UserError(f"{idx} is truncated: copy or make it again")
     dtype = np.dtype(MEGATRON_TYPES[code])
     count = int(pointers.mapped()[-1] // dtype.itemsize + lengths.mapped()[-1]) if sequences else 0
     return Shard(FileArray(path, dtype, 0, count), "Megatron", MegatronIndex(pointers, firsts))
@@ -225,7 +225,7 @@ def _raw(path: Path, width: str, key: str) -> Shard:
     count, rest = divmod(path.stat().st_size, dtype.itemsize)
     if rest:
         raise UserError(
-            f"{key}: {path} is cut short: it ends inside a {width} id. "
+            f"{key}: {path} is truncated: it ends inside a {width} id. "
             "Copy or make it again, or set data.dtype"
         )
     return Shard(FileArray(path, dtype, 0, count), "raw")

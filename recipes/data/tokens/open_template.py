@@ -165,7 +165,7 @@ class OpenTemplate:
     def _require_rendered(self, chat: Conversation, first: int, text: str, asks: bool) -> None:
         """Raises if `text` lacks the tools, or a part of the messages from number `first` on.
 
-        Templates pass over what they do not know, so a part is rendered only if a change shows.
+        Templates ignore what they do not know, so a part is rendered only if a change shows.
         """
         if chat.tools and self._is_same(chat._replace(tools=None), text, asks):
             raise _no_place(chat.where, "tools")

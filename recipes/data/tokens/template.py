@@ -134,8 +134,8 @@ def fit_to_template(model: tokenizers.Tokenizer, pieces: Iterable[str]) -> None:
 
     own = model.normalizer
     if not own or BREAK in own.normalize_str(BREAK):
-        mending = normalizers.Replace(BREAK, "")
-        model.normalizer = normalizers.Sequence([mending, own]) if own else mending
+        unbreaking = normalizers.Replace(BREAK, "")
+        model.normalizer = normalizers.Sequence([unbreaking, own]) if own else unbreaking
 
     words = model.pre_tokenizer or pre_tokenizers.Sequence([])
     whole = [p for p in pieces if any(p in word for word, _ in words.pre_tokenize_str(p))]

@@ -20,7 +20,7 @@ from ...tasks.objective import Objective
 from ...training.job import Job
 from ...training.state import TrainState, initial_model
 from ...training.step_kinds import Inputs
-from .parity import MAX_BATCHES, MAX_SCALAR_SIZE, is_clear, shares_of_limit
+from .parity import CLEAR_PASS, MAX_BATCHES, MAX_SCALAR_SIZE, is_clear, shares_of_tolerance
 
 BOUNDARIES_PER_SEQUENCE = 2
 FP16_LOSS_SCALE = 2.0**14
@@ -61,7 +61,7 @@ def _measure(objective: Objective, weights: Tensors, inputs: Inputs, micro_batch
     model.load_state_dict(weights)
     scale = FP16_LOSS_SCALE if objective.dtype == torch.float16 else 1.0
 
-    def passes() -> Tensor:
+    def forward_and_backward() -> Tensor:
         model.zero_grad()
         shares = []
         for part in inputs.batch.split(micro_batch):
@@ -73,8 +73,8 @@ def _measure(objective: Objective, weights: Tensors, inputs: Inputs, micro_batch
     while True:
         try:
             if objective.fp8:  # a run's scales do not suit other weights
-                objective.fp8.calibrate(passes)
-            loss = passes()
+                objective.fp8.calibrate(forward_and_backward)
+            loss = forward_and_backward()
             break
         except torch.OutOfMemoryError:
             if micro_batch == 1:
@@ -132,7 +132,7 @@ class GradientCheck:
         for errors in self.pooled_errors(weights, step, {"arm": self.arm}):
             if is_clear(errors, self.precision):
                 break
-        shares = shares_of_limit(errors, "arm", self.precision)
+        shares = shares_of_tolerance(errors, "arm", self.precision)
         failed = [key for key, share in shares.items() if share > 1]
         return errors | {"at_fault": self._at_fault(weights, step, failed, errors["batches"])}
 
@@ -146,13 +146,13 @@ class GradientCheck:
         errors = next(
             e for e in self.pooled_errors(weights, step, alone) if e["batches"] == batches
         )
-        shares = {op: shares_of_limit(errors, op, self.precision) for op in own}
+        shares = {op: shares_of_tolerance(errors, op, self.precision) for op in own}
         worst = {op: max(shares[op][key] for key in failed) for op in own}
         # A gross error fails on few batches, on which a right op can exceed its tolerance too.
         least = max(1, max(worst.values()) / 2)
         # An error just past the tolerance may need the other ops' rounding to get there.
         guilty = [op for op in own if worst[op] >= least] or [max(own, key=worst.__getitem__)]
-        return [f"{op} ({own[op]})" for op in guilty if worst[op] > 0.75]
+        return [f"{op} ({own[op]})" for op in guilty if worst[op] > CLEAR_PASS]
 
 
 def compare_gradients(state: TrainState) -> Record:

@@ -20,7 +20,7 @@ COLUMNS = (*WHEN, *SPEED, VAL_LOSS, Column("parity", "Parity"))
 
 
 def past_results(folder: Path) -> list[Record]:
-    """Oldest first. A file that cannot be read is named, and passed over."""
+    """Oldest first. A file that cannot be read is skipped, with a warning."""
     found = []
     for path in sorted([*folder.rglob("results.json"), *folder.rglob("results-*.json")]):
         try:

@@ -42,7 +42,7 @@ def _error_check(name: str, errors: Record, arm: str, precision: str) -> Record:
     return _check(errors[arm][name], errors["eager"][name], factor, floor)
 
 
-def shares_of_limit(errors: Record, arm: str, precision: str) -> dict[str, float]:
+def shares_of_tolerance(errors: Record, arm: str, precision: str) -> dict[str, float]:
     """`arm`'s error in the loss and in each gradient, as a share of its tolerance. Over 1 fails."""
     checks = {name: _error_check(name, errors, arm, precision) for name in errors[arm]}
     shares = {name: check["value"] / check["limit"] for name, check in checks.items()}
@@ -54,7 +54,7 @@ def is_clear(errors: Record, precision: str) -> bool:
 
     Failing takes four of them, unless the error is gross. A scalar alone fails only on the last.
     """
-    shares = shares_of_limit(errors, "arm", precision)
+    shares = shares_of_tolerance(errors, "arm", precision)
     failure = CLEAR_FAILURE if errors["batches"] < 4 else CLEAR_FAILURE / 2
     fails = any(share > failure for name, share in shares.items() if name not in errors["scalars"])
     return fails or max(shares.values()) <= CLEAR_PASS
@@ -64,7 +64,7 @@ def _gradient_checks(arm: Record, precision: str) -> list[Record]:
     """Per stage: the loss, and the parameter whose error is the largest share of its tolerance."""
     checks = []
     for stage, errors in arm["gradients"].items():
-        shares = shares_of_limit(errors, "arm", precision)
+        shares = shares_of_tolerance(errors, "arm", precision)
         worst = max((name for name in shares if name != "loss"), key=shares.__getitem__)
         for name, title in {"loss": "loss", worst: f"worst gradient ({worst})"}.items():
             check = _error_check(name, errors, "arm", precision)

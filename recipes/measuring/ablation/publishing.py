@@ -15,9 +15,9 @@ from .results import revision
 METRICS = {
     "speedup": (SPEEDUP, "Speedup over eager", MAIN[1:]),
     "speedup_over_compiled": (OVER_COMPILED, "Speedup over compiled eager", MAIN[2:]),
-    "tokens_per_second": (THROUGHPUT, "Tokens a second", MAIN),
+    "tokens_per_second": (THROUGHPUT, "Tokens per second", MAIN),
     "peak_memory_gib": (PEAK_MEMORY, "Peak GiB", MAIN),
-    "saved_ms": (SAVED_TIME, "ms a step that each kernel saves", OPS),
+    "saved_ms": (SAVED_TIME, "ms per step that each kernel saves", OPS),
     "saved_gib": (SAVED_MEMORY, "Peak GiB that each kernel saves", OPS),
 }
 

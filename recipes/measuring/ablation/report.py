@@ -18,8 +18,8 @@ SPEEDUP = Column("speedup", "× eager", "{:.2f}×", resolved="speedup_resolved")
 OVER_COMPILED = Column(
     "speedup_over_compiled", "× compiled", "{:.2f}×", resolved="speedup_over_compiled_resolved"
 )
-THOUSANDS = Column("tokens_per_second", "thousand tokens a second", "{:,.0f}k", 1e3)
-SAVED_TIME = Column("seconds", "ms a step", "{:.2f}", 1e-3, resolved="resolved")
+THOUSANDS = Column("tokens_per_second", "thousand tokens per second", "{:,.0f}k", 1e3)
+SAVED_TIME = Column("seconds", "ms per step", "{:.2f}", 1e-3, resolved="resolved")
 SAVED_MEMORY = Column("memory_bytes", "Peak GiB", "{:.2f}", 2**30)
 SPEED = (THROUGHPUT, Column("spread", "Spread", "{:.1%}"), SPEEDUP, OVER_COMPILED, MFU, PEAK_MEMORY)
 FIRST_STEP = Column("first_step_seconds", "First step s", "{:.1f}")
@@ -81,9 +81,9 @@ def _tables(results: Record) -> list[Table]:
         note = "Each op is switched to eager alone, so the savings need not add up."
         tables.append(tabulate("What each kernel saves", savings, columns, [note]))
     parity = results["parity"]
-    note = "Eager's own is its relative rounding error."
+    note = "Eager's own is eager's relative error against a higher precision."
     if parity["twin"]:
-        note += f" For the gaps, in nats, it is that of the noise baseline, {parity['twin']}."
+        note += f" For gaps in loss, it is the gap of the noise baseline, {parity['twin']}."
     outcome = f"Parity {parity['reason']}."
     tables.append(_checks_table("Parity", parity, PARITY_COLUMNS, note, outcome))
     if gate := results["gate"]:

@@ -22,7 +22,7 @@ TRAINING = {  # by step
     ],
     "Learning rate": ["train/lr"],
     "Gradient norm": ["train/grad_norm"],
-    "Tokens a second": ["perf/tokens_per_second"],
+    "Tokens per second": ["perf/tokens_per_second"],
     "MFU": ["perf/mfu"],
 }
 LINES = {

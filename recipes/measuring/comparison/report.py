@@ -32,13 +32,12 @@ def _ranking_table(comparison: Record, score: Score) -> Table:
     rows = []
     for group in comparison["groups"]:
         seeds, runs = len(group["seeds"]), len(group["runs"])
+        ends_at_its_best = group[BEST_LOSS.key] == group["val_loss"]
         cells = {
             "seeds": str(seeds) if runs == seeds else f"{seeds} in {runs} runs",
             "range": span(group[f"{score.key}_range"]) if seeds > 1 else None,
             "interval": span(group["behind_best_interval"]),
-            BEST_LOSS.key: None
-            if group[BEST_LOSS.key] == group["val_loss"]
-            else group[BEST_LOSS.key],
+            BEST_LOSS.key: None if ends_at_its_best else group[BEST_LOSS.key],
         }
         rows.append(group | cells)
     columns = (

@@ -12,8 +12,8 @@ from ...base.machine import user_path
 from ...base.terminal import warn
 from ...config.arguments import by_key, listed, within
 from ...config.mixtures import with_source_keys
-from ...config.settings import BUDGETS
-from ...config.stored import DEFAULTS, NEVER_TAKEN, OTHER_RECIPES
+from ...config.settings import BUDGETS, DEFAULTS
+from ...config.stored import NEVER_TAKEN, OTHER_RECIPES
 from ...folders.run import RunFolder
 
 IRRELEVANT = ("seed", "wandb", "train.keep_checkpoints", *NEVER_TAKEN, *OTHER_RECIPES)
@@ -62,9 +62,8 @@ def _finished_run(folder: RunFolder) -> Run | None:
     values = DEFAULTS | stored.values
     summary = read_json(folder / "summary.json", "summary")
     try:
-        if (
-            summary["steps"] < values["train.steps"]
-        ):  # it was given more steps, and has not taken them
+        was_extended = summary["steps"] < values["train.steps"]
+        if was_extended:  # and has not taken its new steps
             return None
         metrics = [migrate.metrics_row(row) for row in JsonLines(folder / "metrics.jsonl")]
         float(summary["val_loss"] or 0)  # raises here, and not in the middle of a ranking

@@ -172,15 +172,15 @@ def without_a_brace(file):
 
 
 FAULTS = {
-    "b.npy is cut short or damaged": lambda: without_a_brace(npy("b", IDS)),
-    "a.bin is cut short: it has 7,022 bytes, and its header": lambda: cut(llmc("a", IDS), 2),
-    "a.bin is cut short: it has 24 bytes": lambda: cut(llmc("a", IDS), 7000),
-    "a.bin is cut short: it has 5,998 bytes, and its .idx": lambda: cut(megatron("a", IDS), 2),
-    "a.idx is cut short": lambda: cut(megatron("a", IDS).with_suffix(".idx"), 8),
-    "a.npy is cut short: it has": lambda: cut(npy("a", IDS), 2),
-    "a.npy is cut short or damaged": lambda: cut(npy("a", IDS), 6100),
-    "a.bin is cut short: it ends inside a uint16": lambda: cut(raw("a", IDS), 1),
-    "a.bin is cut short: it ends inside a uint32": lambda: cut(raw("a", IDS, "<u4"), 2),
+    "b.npy is truncated or damaged": lambda: without_a_brace(npy("b", IDS)),
+    "a.bin is truncated: it has 7,022 bytes, and its header": lambda: cut(llmc("a", IDS), 2),
+    "a.bin is truncated: it has 24 bytes": lambda: cut(llmc("a", IDS), 7000),
+    "a.bin is truncated: it has 5,998 bytes, and its .idx": lambda: cut(megatron("a", IDS), 2),
+    "a.idx is truncated": lambda: cut(megatron("a", IDS).with_suffix(".idx"), 8),
+    "a.npy is truncated: it has": lambda: cut(npy("a", IDS), 2),
+    "a.npy is truncated or damaged": lambda: cut(npy("a", IDS), 6100),
+    "a.bin is truncated: it ends inside a uint16": lambda: cut(raw("a", IDS), 1),
+    "a.bin is truncated: it ends inside a uint32": lambda: cut(raw("a", IDS, "<u4"), 2),
     "a.bin is empty": lambda: raw("a", []),
     "a.bin has the id 257 at token 3,000": lambda: raw("a", [*IDS, 257]),
     "a.bin has the id 65633 at token 0": lambda: raw("a", [65633, *IDS], "<u4"),
@@ -204,7 +204,7 @@ def test_a_damaged_npy_header_is_refused_without_the_memory_that_it_claims():
     file.write_bytes(file.read_bytes().replace(b"NUMPY\x01", b"NUMPY\x02"))  # a length of 4 bytes
     tracemalloc.start()
     try:
-        with pytest.raises(UserError, match=r"a\.npy is cut short or damaged"):
+        with pytest.raises(UserError, match=r"a\.npy is truncated or damaged"):
             opened(file)
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:

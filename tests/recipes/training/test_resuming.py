@@ -152,7 +152,7 @@ class Payload:
 def test_checkpoint_that_holds_code_is_not_run(arguments, copy):
     for path in saved(copy):
         torch.save({"format_version": 1, "step": Payload()}, path)
-    assert "no checkpoint in run/checkpoints is whole" in refusal(*arguments, "run_dir=run")
+    assert "every checkpoint in run/checkpoints is damaged" in refusal(*arguments, "run_dir=run")
     assert not Path("executed").exists()
 
 
