@@ -23,7 +23,7 @@ from running import (
     read_config,
     read_json,
     refusal,
-    settings_of,
+    settings_of_command,
     signal_after,
     start,
     train,
@@ -127,7 +127,11 @@ def test_first_run_on_a_cpu_learns_and_ends_with_commands_that_work(capsys):
     assert all(line.expandtabs().isprintable() for line in output.splitlines())
     commands = [shlex.split(line, comments=True)[1:] for line in output.splitlines()[-3:]]
     assert command(*commands[0]) == 0
-    assert [settings_of(*each).recipe for each in commands] == ["generate", "ablate", "pretrain"]
+    assert [settings_of_command(*each).recipe for each in commands] == [
+        "generate",
+        "ablate",
+        "pretrain",
+    ]
 
 
 def test_best_and_periodic_models_are_kept(small, tmp_path):
