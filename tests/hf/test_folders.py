@@ -137,6 +137,7 @@ def test_weights_on_disk_give_the_same_result(folder, model):
 
 @pytest.mark.full
 def test_imports_in_the_checkouts_root():
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "src")}
+    paths = [str(ROOT / "src"), os.environ["PYTHONPATH"]]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     code = "import gatefuse.hf; print(gatefuse.hf.GatefuseConfig.model_type)"
     assert finish(start("-c", code, cwd=ROOT, env=environment)).split()[-1] == "gatefuse"

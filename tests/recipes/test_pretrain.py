@@ -36,8 +36,8 @@ GPU = DEVICE == "cuda"
 
 def test_fused_gives_the_losses_of_eager_and_prints_no_noise(small):
     small = (*small, "train.steps=2", "train.batch_size=1", "train.validation_tokens=40")
+    finished = train(*small)  # which also leaves the tokens in the cache
     output = finish(start(ROOT / "train.py", *small, "kernels=fused", "run_dir=fused"))
-    finished = train(*small)
     for name in ("train/loss", "train/grad_norm", "val/loss"):
         assert metric(Path("fused"), name) == pytest.approx(metric(finished, name), abs=1e-4)
     summary = read_json(Path("fused/summary.json"))
