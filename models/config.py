@@ -52,9 +52,8 @@ class ModelConfig:
     pooled_top: int = 4  # index: the chunks that a query chooses
     embedding_norm: bool = True  # an RMS norm on the embedding
     zero_init: bool = True  # start output projections at 0, and input projections at 1/√width
-    # plain; or for a first loss near that of guessing, signed (the final norm's gains start at
-    # 1 and -1 in turn) or small (the embedding starts small)
-    logit_init: str = "plain"
+    # start the final norm's gains at 1 and -1 in turn, so that the first loss is that of guessing
+    signed_norm: bool = True
     mlps: list[str] = field(default_factory=lambda: ["swiglu"])  # repeated over the blocks
     mlp_options: dict[str, Any] = field(default_factory=dict)  # NAME.KEY, for a plugin's MLP
     pointer_reach: int = 2048  # tokens that the copy pointer can see; 0 turns it off
@@ -84,10 +83,6 @@ class ModelConfig:
             raise ValueError(f"model.dropout must be less than 1, got {self.dropout}")
         if self.pooled_kind not in ("means", "index"):
             raise ValueError(f"model.pooled_kind must be means or index, got {self.pooled_kind!r}")
-        if self.logit_init not in ("plain", "signed", "small"):
-            raise ValueError(
-                f"model.logit_init must be plain, signed or small, got {self.logit_init!r}"
-            )
         self._check_recurrence()
         _check_layers("mixer", self.mixers, self.mixer_options)
         _check_layers("mlp", self.mlps, self.mlp_options)

@@ -29,17 +29,16 @@ from .promises import is_traceable
 from .roles import record_roles, set_role
 from .states import State
 
-# A normed embedding reaches the head nearly unchanged at first, so a token's own logit starts at
-# width × std. So does the loss, and above 41 the fused loss takes its slow path for overflows.
+# An embedding reaches the head nearly unchanged at first, so a token's own logit starts at
+# width × std, unless `signed_norm` makes its terms cancel. So does the loss, and above 41 the fused
+# loss takes its slow path for overflows.
 MAX_OWN_LOGIT = 16
-SMALL_OWN_LOGIT = 3  # which adds less than 0.1 to the first loss, even among 257 tokens
 
 
 def embedding_std(sizes: ModelConfig) -> float:
-    if sizes.logit_init == "plain" and not sizes.embedding_norm:
-        return INIT_STD
-    own_logit = SMALL_OWN_LOGIT if sizes.logit_init == "small" else MAX_OWN_LOGIT
-    return min(INIT_STD, own_logit / sizes.width)
+    if sizes.signed_norm or sizes.embedding_norm:
+        return min(INIT_STD, MAX_OWN_LOGIT / sizes.width)
+    return INIT_STD
 
 
 class Reading(NamedTuple):
@@ -68,7 +67,7 @@ class Trunk(nn.Module):
         self.dropout = nn.Dropout(sizes.dropout)
         self.norm = AddRMSNorm(sizes.width, ops=ops, eps=sizes.norm_eps)
         self.activation_checkpointing = False  # keep only each block's inputs, and run it twice
-        if sizes.logit_init == "signed":  # the terms of a token's own logit then cancel
+        if sizes.signed_norm:
             nn.init.constant_(self.norm.weight[1::2], -1)
         record_roles(self)
 

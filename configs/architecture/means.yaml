@@ -7,6 +7,7 @@ model:
   pooled_window: 64
   embedding_norm: false
   zero_init: false
+  signed_norm: false
   pointer_reach: 0
   pooled_recency: 0.0
   output_gate: silu

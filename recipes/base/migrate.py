@@ -34,7 +34,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "pooled_top": 4,
         "embedding_norm": False,
         "zero_init": False,
-        "logit_init": "plain",
+        "signed_norm": False,
         "pointer_reach": 0,
         "pointer_rope": True,
         "output_gate": "silu",

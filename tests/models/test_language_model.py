@@ -292,17 +292,16 @@ def test_zero_init_starts_every_block_as_the_identity():
 
 
 @pytest.mark.parametrize(("width", "own_logit"), [(384, 7.68), (768, 15.36), (2048, 16)])
-def test_first_loss_stays_far_from_overflow_at_any_width(width, own_logit):
-    model = LanguageModel(ModelConfig(width, 1, 8, 0, embedding_norm=True, zero_init=True), VOCAB)
+def test_first_loss_stays_far_from_overflow_without_the_signed_norm(width, own_logit):
+    model = LanguageModel(ModelConfig(width, 1, 8, 0, signed_norm=False), VOCAB)
     logits = model(torch.arange(VOCAB)[None])[0][0] @ model.embedding.weight.T
     assert logits.diagonal().mean().item() == pytest.approx(own_logit, rel=0.02)
 
 
 @pytest.mark.parametrize("embedding_norm", [True, False])
-@pytest.mark.parametrize("logit_init", ["signed", "small"])
 @pytest.mark.parametrize("width", [32, 768, pytest.param(4096, marks=pytest.mark.full)])
-def test_first_loss_can_be_that_of_guessing_at_any_width(width, logit_init, embedding_norm):
-    config = ModelConfig(width, 1, 8, 0, embedding_norm=embedding_norm, logit_init=logit_init)
+def test_first_loss_is_about_that_of_guessing_at_any_width(width, embedding_norm):
+    config = ModelConfig(width, 1, 8, 0, embedding_norm=embedding_norm)
     model, (tokens, targets) = LanguageModel(config, 257), torch.randint(257, (2, 4, 64))
     with torch.no_grad():
         assert model.loss(tokens, targets) == pytest.approx(model.loss_of_guessing(), abs=0.25)

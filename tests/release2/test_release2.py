@@ -31,6 +31,7 @@ RELEASE_2_DEFAULTS = [
     "model.time_constants=[2,256]",
     "model.state_shift=false",
     "model.token_shift=false",
+    "model.signed_norm=false",
     "finetune.keep_first_token=false",
 ]
 STOPPED = [pytest.param(name, marks=INTERPRETS) if "fp8" in name else name for name in METRICS]
