@@ -33,10 +33,17 @@ class Written(NamedTuple):
 
     node: Tensor  # has its shape and takes its gradient, but need not hold its values
     operand: Operand
+    stream: Tensor | None = None  # of a layer's input: an op may add its result, and return `Added`
 
     @property
     def dtype(self) -> torch.dtype:
         return self.node.dtype
+
+
+class Added(NamedTuple):
+    """A layer's output, which a fused kernel has added to the residual stream already."""
+
+    stream: Tensor
 
 
 Cast = Callable[[Tensor, torch.dtype, Tensor], Operand]
@@ -51,6 +58,19 @@ def written(x: Tensor | Written, cast: Cast, site: Tensor) -> Written:
     if isinstance(x, Written):
         return x
     return Written(x, cast(x.detach().flatten(0, -2), E4M3, site))
+
+
+def cast_gradient(ctx: Any, d_y: Tensor) -> Operand:
+    """The gradient of a layer's output, by `ctx.cast` at `ctx.gradient_site`.
+
+    A fused norm that computes this gradient casts it too, and leaves that in `ctx.written`. It
+    serves only if nothing has changed the gradient on its way, as a hook or a second use would.
+    """
+    if not torch.compiler.is_compiling():
+        ready = vars(ctx).pop("written", None)
+        if ready is not None and ready.node is d_y:
+            return ready.operand
+    return ctx.cast(d_y.flatten(0, -2), E5M2, ctx.gradient_site)
 
 
 def matmul(
@@ -115,7 +135,7 @@ class _Linear(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x_columns, x_unit, weight_columns, weight_unit = ctx.saved_tensors
-        g = ctx.cast(d_y.flatten(0, -2), E5M2, ctx.gradient_site)
+        g = cast_gradient(ctx, d_y)
         d_x = input_gradient(g, weight_columns, weight_unit, d_y.dtype)
         d_weight = weight_gradient(g, x_columns, x_unit)
         no_gradients = [None] * 6  # for the cast, the sites and the operand

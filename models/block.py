@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..kernels import Ops
+from ..kernels.fp8 import Added, Written
 from .config import ModelConfig
 from .context import Context, Report, takes_context
 from .layers import AddRMSNorm, fp8_sites, has_hooks
@@ -50,7 +51,10 @@ class Pair(NamedTuple):
 
 
 class Block(nn.Module):
-    """Takes and returns the stream as `x + residual`: each add is left to the norm after it."""
+    """Takes and returns the stream as `x + residual`: each add is left to the norm after it.
+
+    With `adds_early`, a layer's last matmul may do the add, which leaves no `residual`.
+    """
 
     def __init__(self, config: ModelConfig, index: int, vocab_size: int, ops: Ops) -> None:
         super().__init__()
@@ -73,6 +77,7 @@ class Block(nn.Module):
         tokens: Tensor | None,
         resets: Tensor | None,
         state: BlockState | None,
+        adds_early: bool = False,
     ) -> tuple[Tensor, Tensor | None, BlockState, Report]:
         # Its own, so that the second run of activation checkpointing reports to nobody.
         context = Context(tokens, resets, self.index, x.device)
@@ -80,11 +85,15 @@ class Block(nn.Module):
         for place, pair in enumerate(self.pairs):
             norm, layer = getattr(self, pair.norm), getattr(self, pair.layer)
             normed, residual = norm(self.dropout(x), residual, _fp8_input_site(norm, layer))
+            if adds_early and isinstance(normed, Written):
+                normed = normed._replace(stream=residual)
             extra = {"context": context} if pair.takes_context else {}
             if pair.is_mixer:
                 x, after = layer(normed, resets, None if state is None else state[place], **extra)
             else:
                 x, after = layer(normed, **extra), None
+            if isinstance(x, Added):
+                x, residual = x.stream, None
             x = x.to(normed.dtype)  # a result in fp32 would widen the stream
             states.append(after)
         return x, residual, tuple(states), context.report

@@ -24,7 +24,7 @@ from .block import Block
 from .check import decodes_alike
 from .config import ModelConfig
 from .context import Report
-from .layers import INIT_STD, AddRMSNorm
+from .layers import INIT_STD, AddRMSNorm, has_hooks
 from .promises import is_traceable
 from .roles import record_roles, set_role
 from .states import State
@@ -92,12 +92,14 @@ class Trunk(nn.Module):
         if not x.numel():  # no layer need take an empty text
             return Reading(x, state, Report([], []), [])
         recompute = (recompute or self.activation_checkpointing) and torch.is_grad_enabled()
+        adds_early = self._may_add_early()
 
         states, reports, streams = [], [], []
         for index, block in enumerate(self.blocks):
             if keep_streams:
                 streams.append(x if residual is None else x + residual)
-            arguments = (x, residual, tokens, resets, None if state is None else state[index])
+            before = None if state is None else state[index]
+            arguments = (x, residual, tokens, resets, before, adds_early)
             if recompute:
                 x, residual, after, report = checkpoint(block, *arguments, use_reentrant=False)
             else:
@@ -106,6 +108,14 @@ class Trunk(nn.Module):
             reports.append(report)
         hidden, _ = self.norm(self.dropout(x), residual)
         return Reading(hidden, None if state is None else states, Report.joined(reports), streams)
+
+    def _may_add_early(self) -> bool:
+        """Whether nothing drops or looks at a layer's output before it joins the stream."""
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return False
+        modules = [*self.blocks.modules(), self.dropout, self.norm]
+        drops = any(isinstance(each, nn.Dropout) and each.training and each.p for each in modules)
+        return not drops and not any(map(has_hooks, modules))
 
     def _start_stream(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The stream keeps the dtype with which it starts. fp16 has too little range for it."""

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ._device_functions import dot
-from ._launch import cdiv, launch, num_sms
+from ._device_functions import INTERPRETED, dot
+from ._launch import cdiv, launch, num_sms, register_limit
 
 
 class Tiling(NamedTuple):
@@ -24,10 +24,19 @@ class Tiling(NamedTuple):
     num_warps: int
     num_stages: int
     programs_per_sm: int  # with two, one's epilogue overlaps the other's main loop
+    maxnreg: int | None = None
 
     def tiles_of(self, matrix: Tensor, columns: int) -> TensorDescriptor:
         """For an epilogue that reads or writes so many `columns` of its tile at a time."""
         return TensorDescriptor.from_tensor(matrix, [self.block_m, columns])
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts to bring the 128 bytes around each pointer into L2, for an epilogue to read."""
+    if not INTERPRETED:
+        PTX: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(PTX, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -84,6 +93,7 @@ def matmul(
     arguments: tl.tuple,
     state: tl.core.base_value = None,  # if given, the epilogue takes it too, and returns the next
     tiles: tl.tuple = None,  # this program's start, stop and step; by default programs take turns
+    PROLOGUE: tl.constexpr = None,  # takes a tile's row, column, `arguments` and shape, before it
     BAND: tl.constexpr = 1,  # tiles go down bands of so many rows, to find their operands in L2
     B_TRANSPOSED: tl.constexpr = True,  # or else `b` is [depth, columns]
     FLATTEN: tl.constexpr = True,  # the next tile's loads start before the epilogue
@@ -105,6 +115,8 @@ def matmul(
         else:
             tile_m, tile_n = tl.swizzle2d(0, tile, tiles_m, tiles_n, BAND)
         at = (0, tile_m * BLOCK_M, tile_n * BLOCK_N)
+        if PROLOGUE is not None:
+            PROLOGUE(at[1], at[2], arguments, (BLOCK_M, BLOCK_N))
         acc = tile_product(a, b, at, a.shape[1], (BLOCK_M, BLOCK_N, BLOCK_K), False, B_TRANSPOSED)
         if state is None:
             EPILOGUE(acc, at[1], at[2], arguments)
@@ -142,6 +154,7 @@ def launch_matmul(
         **arguments,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
+        **register_limit(tiling.maxnreg, a.device),
     )
 
 

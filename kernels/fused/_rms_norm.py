@@ -61,6 +61,29 @@ def rms_norm_forward_kernel(
     store(normed, row, column, mask, s * rstd * w)
 
 
+@triton.jit
+def norm_gradients(
+    inputs: tl.tuple,
+    w: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    EPS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`ds` for a block of whole rows, and each row's part of `dw`."""
+    summed, d_normed, d_summed = inputs
+    mask = (row < rows)[:, None] & (column < width)[None, :]
+    s = load(summed, row, column, mask, w.dtype)
+    grad_out = load(d_normed, row, column, mask, w.dtype)
+    d_s = 0.0 if d_summed is None else load(d_summed, row, column, mask, w.dtype)
+    rstd = tl.rsqrt(tl.sum(s * s, axis=1, keep_dims=True) / width + EPS)
+    x_hat = s * tl.where((row < rows)[:, None], rstd, 0.0)
+    d_x_hat = grad_out * w
+    d_s += rstd * (d_x_hat - x_hat * (tl.sum(d_x_hat * x_hat, axis=1, keep_dims=True) / width))
+    return d_s, grad_out * x_hat
+
+
 @triton.jit(do_not_specialize=["rows"])
 def rms_norm_backward_kernel(
     summed: tl.tuple,
@@ -85,14 +108,8 @@ def rms_norm_backward_kernel(
     for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=NUM_STAGES):
         row = block_offsets(block, BLOCK_M)
         mask = (row < rows)[:, None] & (column < width)[None, :]
-        s = load(summed, row, column, mask, ACC_DTYPE)
-        grad_out = load(d_normed, row, column, mask, ACC_DTYPE)
-        d_s = 0.0 if d_summed is None else load(d_summed, row, column, mask, ACC_DTYPE)
-        rstd = tl.rsqrt(tl.sum(s * s, axis=1, keep_dims=True) / width + EPS)
-        x_hat = s * tl.where((row < rows)[:, None], rstd, 0.0)
-        d_weight_acc += grad_out * x_hat
-        d_x_hat = grad_out * w
-        d_s += rstd * (d_x_hat - x_hat * (tl.sum(d_x_hat * x_hat, axis=1, keep_dims=True) / width))
+        d_s, d_w = norm_gradients((summed, d_normed, d_summed), w, row, column, rows, width, EPS)
+        d_weight_acc += d_w
         if d_x is not None:
             store(d_x, row, column, mask, d_s)
         if d_residual is not None:

@@ -13,7 +13,7 @@ from comparison import DEVICE, assert_close, error, evaluate, randn
 from gatefuse.kernels import eager, fp8, fused
 from gatefuse.kernels.fp8 import E4M3, E5M2
 from gatefuse.kernels.fused import _linear_cross_entropy as chunked
-from gatefuse.kernels.fused._fp8 import loss, mlp, recurrence
+from gatefuse.kernels.fused._fp8 import cast, loss, mlp, recurrence
 from gatefuse.kernels.fused._fp8.cast import fp8_cast
 from gatefuse.recipes.base import machine
 
@@ -129,6 +129,89 @@ def test_norm_writes_what_a_cast_would_and_has_the_norms_gradients(width, stream
     got = run(fused.fp8_norm)
     for key, wanted in run(lambda *inputs: fused.add_rms_norm(*inputs[:3])).items():
         assert_close(got[key], wanted, 2e-2 if key in ("output 0", "d_weight") else 4e-3)
+
+
+def layers_around_a_norm(name, between=lambda y: y, norm=fused.fp8_norm):
+    """The results of a layer, a norm and a linear layer, and how many casts were launched."""
+    arguments, sites, after = FP8_CASES[name](), fp8_sites(name), fp8_sites("fp8_linear")
+    layer = getattr(fused, name)
+    shape = layer(**arguments, sites=[each.clone() for each in sites]).shape
+    arguments |= {
+        "residual": randn(*shape, dtype=torch.bfloat16),
+        "gain": randn(shape[-1]),
+        "last": randn(20, shape[-1], scale=0.2),
+    }
+
+    def layers(residual, gain, last, **own):
+        normed, summed = norm(between(layer(**own, sites=sites)), residual, gain, after[0])
+        return fused.fp8_linear(normed, last, after), summed
+
+    launches, launch = [], cast.launch
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(cast, "launch", lambda *a, **k: launches.append(launch(*a, **k)))
+        results = evaluate(layers, arguments)
+    return results | {"peaks": torch.stack(sites)[:, 1]}, len(launches)
+
+
+@pytest.mark.parametrize("name", ["fp8_linear", "fp8_mlp"])
+def test_norm_casts_the_gradient_of_the_layer_before_it_as_that_would(name):
+    torch.manual_seed(0)
+    got, casts = layers_around_a_norm(name)
+    torch.manual_seed(0)
+    apart, casts_apart = layers_around_a_norm(name, between=torch.clone)
+    assert casts == casts_apart - 1
+    for key, wanted in apart.items():
+        assert_close(got[key], wanted, 2e-3)
+
+
+@pytest.mark.parametrize("change", ["hook", "second use"])
+def test_gradient_that_changes_between_the_norm_and_the_layer_is_cast_again(change):
+    def doubled(y, residual, gain, site):
+        if change == "hook":
+            y.register_hook(lambda gradient: 2 * gradient)
+        twice = 3 * y if change == "second use" else 0  # its gradient arrives after the norm's
+        normed, summed = fused.fp8_norm(y, residual, gain, site)
+        return normed, summed + twice
+
+    torch.manual_seed(0)
+    got, _ = layers_around_a_norm("fp8_linear", norm=doubled)
+    torch.manual_seed(0)
+    apart, _ = layers_around_a_norm("fp8_linear", between=torch.clone, norm=doubled)
+    for key in ("d_x", "d_weight"):
+        assert_close(got[key], apart[key], 2e-3)
+
+
+@pytest.mark.skipif(not mlp.is_hopper(torch.device(DEVICE)), reason="other GPUs add in the norm")
+@pytest.mark.parametrize(("rows", "width"), [(75, 144), (9, 272)])
+def test_mlp_adds_its_output_to_the_stream_that_came_with_its_input(rows, width):
+    arguments = {
+        "x": randn(2, rows, width, dtype=torch.bfloat16),
+        "stream": randn(2, rows, 2 * width, dtype=torch.bfloat16)[..., ::2],
+        "up": randn(2 * 144, width, scale=0.1),
+        "down": randn(width, 144, scale=0.2),
+    }
+
+    def inside(x, stream, up, down):
+        sites = fp8_sites("fp8_mlp")
+        x = fp8.written(x, fp8_cast, sites[0])._replace(stream=stream)
+        return fused.fp8_mlp(x, up, down, sites).stream
+
+    def after(x, stream, up, down):
+        return fused.fp8_mlp(x, up, down, fp8_sites("fp8_mlp")) + stream
+
+    got = evaluate(inside, arguments)
+    for key, wanted in evaluate(after, arguments).items():
+        assert_close(got[key], wanted, 1e-3)
+
+
+def test_weights_are_cast_together_as_each_would_be_alone():
+    weights, sites = [randn(300, 37), randn(70, 290).T], [site(4.0), site(32.0)]
+    casts = cast.fp8_cast_weights(weights[0], sites[0], weights[1], sites[1])
+    for weight, got, own in zip(weights, casts, sites, strict=True):
+        alone = site(own[0].item())
+        for part, wanted in zip(got, fp8_cast(weight, E4M3, alone), strict=True):
+            assert torch.equal(part.float(), wanted.float())
+        assert torch.equal(own, alone)
 
 
 def test_loss_adds_further_chunks_to_the_parts_of_the_weights_gradient(monkeypatch):

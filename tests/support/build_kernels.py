@@ -93,7 +93,11 @@ def run_fp8(cases):
         evaluate(function(fused, case), FP8_CASES[case]() | {"sites": sites})
     if len(cases) > 1:
         x = randn(2, 16, 768, dtype=torch.bfloat16)
-        fused.fp8_norm(x, x, randn(768), sites[0])
+        weight = randn(768, 768).requires_grad_()
+        normed, summed = fused.fp8_norm(fused.fp8_linear(x, weight, sites), x, randn(768), sites[0])
+        torch.autograd.backward([normed.node, summed], [x, x])
+        weights = randn(256, 768), randn(768, 128)
+        fused.fp8_mlp(normed._replace(stream=summed), *weights, fp8_sites("fp8_mlp"))
 
 
 def run_decoding(half):

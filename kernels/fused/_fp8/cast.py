@@ -12,20 +12,22 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...fp8 import Operand, Written, linear, padded
+from ...fp8 import E4M3, Operand, Written, linear, padded
 from .._device_functions import block_offsets, downcast, fp8_for_two_stores, load, record_peak
 from .._launch import INTERPRETED, cdiv, launch, mutating_op, strided
 from .._matmul import Tiling
 
 BLOCK_M, BLOCK_N, NUM_WARPS = (256, 256, 4) if INTERPRETED else (128, 64, 4)
-# Of the matmuls whose epilogues write fp8, so many columns at a time.
-TILING = Tiling(128, 128, 128, num_warps=4, num_stages=3, programs_per_sm=2)
-SUBTILE = tl.constexpr(64)
+WEIGHT_BLOCK = (256, 256) if INTERPRETED else (64, 64)
+IN_PAIRS = True
+SUBTILE = tl.constexpr(64)  # columns that a matmul's epilogue casts at once
 
 
-def subtiles_of(name: str, by_rows: Tensor, by_columns: Tensor) -> dict[str, TensorDescriptor]:
+def subtiles_of(
+    name: str, tiling: Tiling, by_rows: Tensor, by_columns: Tensor
+) -> dict[str, TensorDescriptor]:
     """A kernel's arguments `name` and `name_columns`, for `store_both`."""
-    block = [TILING.block_m, SUBTILE.value]
+    block = [tiling.block_m, SUBTILE.value]
     return {
         name: TensorDescriptor.from_tensor(by_rows, block),
         f"{name}_columns": TensorDescriptor.from_tensor(by_columns, block[::-1]),
@@ -45,6 +47,33 @@ def store_both(
     by_columns.store([off_n, off_m], cast.T)
 
 
+@triton.jit
+def _cast_block(
+    x: tl.tuple,
+    row_scale: tl.tensor,
+    site: tl.tensor,
+    outputs: tl.tuple,
+    sizes: tl.tuple,
+    number: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    by_rows, by_columns, unit = outputs
+    rows, width, padded_rows, padded_width = sizes
+    blocks = (padded_width + BLOCK_N - 1) // BLOCK_N
+    row = block_offsets(number // blocks, BLOCK_M)
+    column = block_offsets(number % blocks, BLOCK_N)
+    block = load(x, row, column, (row < rows)[:, None] & (column < width)[None, :], tl.float32)
+    if row_scale is not None:
+        block *= tl.load(row_scale + row, row < rows, other=0.0)[:, None]
+    cast = fp8_for_two_stores(block * tl.load(site), by_rows.dtype.element_ty)
+    mask = (row < padded_rows)[:, None] & (column < padded_width)[None, :]
+    tl.store(by_rows + row[:, None] * padded_width + column[None, :], cast, mask)
+    tl.store(by_columns + row[:, None] + column[None, :] * padded_rows, cast, mask)
+    record_peak(site, unit, tl.max(tl.abs(block)))
+    tl.store(unit, 1 / tl.load(site), number == 0)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def fp8_cast_kernel(
     x: tl.tuple,
@@ -60,17 +89,23 @@ def fp8_cast_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    blocks = (padded_width + BLOCK_N - 1) // BLOCK_N
-    row = block_offsets(tl.program_id(0) // blocks, BLOCK_M)
-    column = block_offsets(tl.program_id(0) % blocks, BLOCK_N)
-    block = load(x, row, column, (row < rows)[:, None] & (column < width)[None, :], tl.float32)
-    if row_scale is not None:
-        block *= tl.load(row_scale + row, row < rows, other=0.0)[:, None]
-    cast = fp8_for_two_stores(block * tl.load(site), by_rows.dtype.element_ty)
-    mask = (row < padded_rows)[:, None] & (column < padded_width)[None, :]
-    tl.store(by_rows + row[:, None] * padded_width + column[None, :], cast, mask)
-    tl.store(by_columns + row[:, None] + column[None, :] * padded_rows, cast, mask)
-    record_peak(site, unit, tl.max(tl.abs(block)))
+    sizes = (rows, width, padded_rows, padded_width)
+    outputs = (by_rows, by_columns, unit)
+    _cast_block(x, row_scale, site, outputs, sizes, tl.program_id(0), BLOCK_M, BLOCK_N)
+
+
+@triton.jit
+def fp8_cast_weights_kernel(
+    weights: tl.tuple,  # for each: the weight, its site, its outputs, its sizes and its programs
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    block = tl.program_id(0)
+    for i in tl.static_range(len(weights)):
+        own = weights[i]
+        if (block >= 0) & (block < own[4]):
+            _cast_block(own[0], None, own[1], own[2], own[3], block, BLOCK_M, BLOCK_N)
+        block -= own[4]
 
 
 def empty_operand(like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Operand:
@@ -120,6 +155,48 @@ def fp8_cast(
     x: Tensor, dtype: torch.dtype, site: Tensor, row_scale: Tensor | None = None
 ) -> Operand:
     return Operand(*_fp8_cast(x, dtype, site, row_scale))
+
+
+def _weights_outputs(
+    first: Tensor, second: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    return *_outputs(first, E4M3), *_outputs(second, E4M3)
+
+
+@mutating_op("first_site", "second_site")
+def _fp8_cast_weights(
+    first: Tensor, second: Tensor, first_site: Tensor, second_site: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    weights, sites = (first, second), (first_site, second_site)
+    block_m, block_n = WEIGHT_BLOCK
+    casts = [empty_operand(weight, len(weight), weight.shape[1], E4M3) for weight in weights]
+    programs = [cdiv(len(each.rows), block_m) * cdiv(len(each.columns), block_n) for each in casts]
+    launch(
+        fp8_cast_weights_kernel,
+        sum(programs),
+        weights[0].device,
+        weights=tuple(
+            (strided(weight), site, tuple(cast), (*weight.shape, *cast.rows.shape), count)
+            for weight, site, cast, count in zip(weights, sites, casts, programs, strict=True)
+        ),
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        num_warps=NUM_WARPS,
+    )
+    return *casts[0], *casts[1]
+
+
+_fp8_cast_weights.register_fake(_weights_outputs)
+
+
+def fp8_cast_weights(
+    first: Tensor, first_site: Tensor, second: Tensor, second_site: Tensor
+) -> tuple[Operand, Operand]:
+    """A layer's two weights in one launch, which takes about as long as a small weight's cast."""
+    if not IN_PAIRS:
+        return fp8_cast(first, E4M3, first_site), fp8_cast(second, E4M3, second_site)
+    parts = _fp8_cast_weights(first, second, first_site, second_site)
+    return Operand(*parts[:3]), Operand(*parts[3:])
 
 
 def fp8_linear(x: Tensor | Written, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:

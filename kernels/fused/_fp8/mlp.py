@@ -22,19 +22,43 @@ from ...fp8 import (
     E4M3,
     E5M2,
     MULTIPLE,
+    Added,
     Operand,
     Written,
+    cast_gradient,
     cropped,
     input_gradient,
     project,
     weight_gradient,
     written,
 )
-from .._device_functions import downcast, record_peak, silu_and_grad, split_columns, upcast
+from .._device_functions import (
+    INTERPRETED,
+    downcast,
+    record_peak,
+    silu_and_grad,
+    split_columns,
+    upcast,
+)
 from .._launch import cdiv, is_hopper, mutating_op, refuse_second_derivative
-from .._matmul import launch_matmul, matmul
+from .._matmul import Tiling, launch_matmul, matmul, prefetch
 from .._swiglu import swiglu
-from .cast import SUBTILE, TILING, empty_operand, fp8_cast, fp8_linear, store_both, subtiles_of
+from .cast import (
+    SUBTILE,
+    empty_operand,
+    fp8_cast,
+    fp8_cast_weights,
+    fp8_linear,
+    store_both,
+    subtiles_of,
+)
+from .residual import project_onto, stream_to_add
+from .streams import gradients
+
+BLOCK_M = 128  # the same in both kernels, for the factors' layout
+UP_TILING = Tiling(BLOCK_M, 128, 128, num_warps=4, num_stages=3, programs_per_sm=2)
+DOWN_TILING = Tiling(BLOCK_M, 128, 128, num_warps=4, num_stages=3, programs_per_sm=2)
+TANH, PREFETCH, AT_ONCE = True, True, True
 
 
 @triton.jit
@@ -50,15 +74,28 @@ def _factor_pointers(
 
 @triton.jit
 def _by_thread(block: tl.tensor) -> tl.tensor:
-    """A subtile in the order in which four warps hold a matmul's result, 16 values at a time."""
-    parts = block.reshape(block.shape[0] // 64, 4, 2, 8, block.shape[1] // 32, 4, 4, 2)
-    return parts.permute(0, 4, 1, 3, 6, 5, 2, 7).reshape(block.numel)
+    """A subtile in the order in which warps hold a matmul's result, 16 values at a time."""
+    parts = block.reshape(block.shape[0] // 16, 2, 8, block.shape[1] // 32, 4, 4, 2)
+    return parts.permute(3, 0, 2, 5, 4, 1, 6).reshape(block.numel)
 
 
 @triton.jit
 def _by_row(values: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    parts = values.reshape(SHAPE[0] // 64, SHAPE[1] // 32, 4, 8, 4, 4, 2, 2)
-    return parts.permute(0, 2, 6, 3, 1, 5, 4, 7).reshape(SHAPE[0], SHAPE[1])
+    parts = values.reshape(SHAPE[1] // 32, SHAPE[0] // 16, 8, 4, 4, 2, 2)
+    return parts.permute(1, 5, 2, 0, 4, 3, 6).reshape(SHAPE[0], SHAPE[1])
+
+
+@triton.jit
+def _silu_and_grad(x: tl.tensor, unit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Of `x·unit`, by NVIDIA's tanh: one instruction, whose error of 2⁻¹¹ is lost in fp8."""
+    if INTERPRETED:
+        return silu_and_grad(x * unit)
+    else:
+        half = x * (unit / 2)
+        PTX: tl.constexpr = "tanh.approx.f32 $0, $1;"
+        tanh = tl.inline_asm_elementwise(PTX, "=r,r", [half], tl.float32, is_pure=True, pack=1)
+        silu, gate = half * tanh + half, 0.5 * tanh + 0.5
+        return silu, gate + silu * (1 - gate)
 
 
 @triton.jit
@@ -71,21 +108,23 @@ def _raised(peak: tl.tensor, block: tl.tensor) -> tl.tensor:
 def _swiglu(
     packed: tl.tensor, off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple, peaks: tl.tuple
 ) -> tl.tuple:
-    factors, h, h_columns, unit, h_scale, factor_scale = arguments
+    factors, h, h_columns, unit, h_scale, factor_scale, tanh = arguments
     h_peak, factor_peak = peaks
     SUBTILES: tl.constexpr = packed.shape[1] // 2 // SUBTILE
     subtiles = split_columns(packed, 2 * SUBTILES)
     for i in tl.static_range(SUBTILES):
-        column, up = off_n // 2 + i * SUBTILE, subtiles[SUBTILES + i] * unit
-        silu, silu_grad = silu_and_grad(subtiles[i] * unit)
-        for_gate, product = silu_grad * up, silu * up
+        column, up = off_n // 2 + i * SUBTILE, subtiles[SUBTILES + i] * (unit * factor_scale)
+        if tanh is None:
+            silu, silu_grad = silu_and_grad(subtiles[i] * unit)
+        else:
+            silu, silu_grad = _silu_and_grad(subtiles[i], unit)
+        for_gate, for_up, product = silu_grad * up, silu * factor_scale, silu * up
         pointer, mask = _factor_pointers(factors, off_m, column, h.shape[1], up.shape)
-        for factor in tl.static_range(2):
-            cast = downcast((for_gate, silu)[factor] * factor_scale, h.dtype)
-            tl.store(pointer + factor * pointer.numel, _by_thread(cast), mask)
-        store_both(h, h_columns, off_m, column, product * h_scale)
+        tl.store(pointer, _by_thread(downcast(for_gate, h.dtype)), mask)
+        tl.store(pointer + pointer.numel, _by_thread(downcast(for_up, h.dtype)), mask)
+        store_both(h, h_columns, off_m, column, product * (h_scale / factor_scale))
         h_peak = _raised(h_peak, product)
-        factor_peak = _raised(factor_peak, tl.maximum(tl.abs(for_gate), tl.abs(silu)))
+        factor_peak = _raised(factor_peak, tl.maximum(tl.abs(for_gate), tl.abs(for_up)))
     return h_peak, factor_peak
 
 
@@ -98,34 +137,62 @@ def fp8_mlp_up_kernel(
     h_columns: tl.tensor_descriptor,  # [hidden, rows]
     units: tl.tuple,  # of x and U; out: of h and the factors
     sites: tl.tuple,  # of h and the factors
+    tanh: tl.tensor,
 ) -> None:
     BLOCK_M: tl.constexpr = a.block_shape[0]
     unit = tl.load(units[0]) * tl.load(units[1])
-    arguments = (factors, h, h_columns, unit, tl.load(sites[0]), tl.load(sites[1]))
+    factor_scale = tl.load(sites[1])  # which both peaks carry too
+    arguments = (factors, h, h_columns, unit, tl.load(sites[0]), factor_scale, tanh)
     zeros = tl.zeros((BLOCK_M,), tl.float32)
     h_peak, factor_peak = matmul(a, b, _swiglu, arguments, (zeros, zeros))
-    record_peak(sites[0], units[2], tl.max(h_peak))
-    record_peak(sites[1], units[3], tl.max(factor_peak))
+    record_peak(sites[0], units[2], tl.max(h_peak) / factor_scale)
+    record_peak(sites[1], units[3], tl.max(factor_peak) / factor_scale)
+
+
+@triton.jit
+def _load_factors(
+    factors: tl.tensor, off_m: tl.tensor, column: tl.tensor, hidden: tl.tensor, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    pointer, mask = _factor_pointers(factors, off_m, column, hidden, SHAPE)
+    for_gate = _by_row(tl.load(pointer, mask, other=0.0), SHAPE)
+    return for_gate, _by_row(tl.load(pointer + pointer.numel, mask, other=0.0), SHAPE)
+
+
+@triton.jit
+def _prefetch_factors(
+    off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple, SHAPE: tl.constexpr
+) -> None:
+    factors, hidden = arguments[0], arguments[1].shape[1]
+    subtiles, SIZE = tl.cdiv(hidden, SUBTILE), 2 * SHAPE[0] * SUBTILE
+    first = off_m // SHAPE[0] * subtiles + off_n // SUBTILE
+    lines = tl.arange(0, 2 * SHAPE[0] * SHAPE[1] // 128) * 128
+    lines = tl.minimum(lines, (subtiles - off_n // SUBTILE) * SIZE - 1)
+    prefetch(factors + first.to(tl.int64) * SIZE + lines)
 
 
 @triton.jit
 def _swiglu_backward(
     d_h: tl.tensor, off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple, peak: tl.tensor
 ) -> tl.tensor:
-    factors, d_gate, d_up, d_gate_columns, d_up_columns, gain = arguments
+    factors, d_gate, d_up, d_gate_columns, d_up_columns, gain, late = arguments
     subtiles, saved = split_columns(d_h, d_h.shape[1] // SUBTILE), ()
-    for i in tl.static_range(2 * len(subtiles)):  # all at once, so that their latencies overlap
-        column = off_n + i // 2 * SUBTILE
-        pointer, mask = _factor_pointers(factors, off_m, column, d_up.shape[1], subtiles[0].shape)
-        cast = tl.load(pointer + i % 2 * pointer.numel, mask, other=0.0)
-        saved += (_by_row(cast, subtiles[0].shape),)  # type: ignore[assignment]
+    if late is None:
+        for i in tl.static_range(len(subtiles)):  # all at once, so that their latencies overlap
+            pair = _load_factors(
+                factors, off_m, off_n + i * SUBTILE, d_up.shape[1], subtiles[0].shape
+            )
+            saved += (pair,)  # type: ignore[assignment]
     for i in tl.static_range(len(subtiles)):
         column, scaled = off_n + i * SUBTILE, subtiles[i] * gain
-        for_gate = scaled * upcast(saved[2 * i], tl.float32)
-        for_up = scaled * upcast(saved[2 * i + 1], tl.float32)
+        if late is not None:
+            pair = _load_factors(factors, off_m, column, d_up.shape[1], scaled.shape)
+            saved += (pair,)  # type: ignore[assignment]
+        for_gate = scaled * upcast(saved[i][0], tl.float32)
+        peak = _raised(peak, for_gate)
         store_both(d_gate, d_gate_columns, off_m, column, for_gate)
+        for_up = scaled * upcast(saved[i][1], tl.float32)
+        peak = _raised(peak, for_up)
         store_both(d_up, d_up_columns, off_m, column, for_up)
-        peak = _raised(peak, tl.maximum(tl.abs(for_gate), tl.abs(for_up)))
     return peak
 
 
@@ -140,12 +207,18 @@ def fp8_mlp_down_backward_kernel(
     d_up_columns: tl.tensor_descriptor,
     units: tl.tuple,  # of dy, D and the factors; out: of dpacked
     site: tl.tensor,  # of dpacked
+    late: tl.tensor,
+    PREFETCH: tl.constexpr,
 ) -> None:
     BLOCK_M: tl.constexpr = a.block_shape[0]
     scale = tl.load(site)
     gain = scale * tl.load(units[0]) * tl.load(units[1]) * tl.load(units[2])
-    arguments = (factors, d_gate, d_up, d_gate_columns, d_up_columns, gain)
-    peak = matmul(a, b, _swiglu_backward, arguments, tl.zeros((BLOCK_M,), tl.float32))
+    arguments = (factors, d_gate, d_up, d_gate_columns, d_up_columns, gain, late)
+    peak = tl.zeros((BLOCK_M,), tl.float32)
+    if PREFETCH:
+        peak = matmul(a, b, _swiglu_backward, arguments, peak, PROLOGUE=_prefetch_factors)
+    else:
+        peak = matmul(a, b, _swiglu_backward, arguments, peak)
     record_peak(site, units[3], tl.max(peak) / scale)
 
 
@@ -153,8 +226,8 @@ def _up_outputs(
     x: Tensor, weight: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     h = empty_operand(x, x.shape[0], weight.shape[0] // 2, E4M3)
-    subtiles = cdiv(x.shape[0], TILING.block_m), cdiv(weight.shape[0] // 2, SUBTILE.value)
-    factors = x.new_empty(*subtiles, 2, TILING.block_m * SUBTILE.value)
+    subtiles = cdiv(x.shape[0], BLOCK_M), cdiv(weight.shape[0] // 2, SUBTILE.value)
+    factors = x.new_empty(*subtiles, 2, BLOCK_M * SUBTILE.value)
     factor_unit = torch.empty_like(h.unit)
     return factors, factor_unit, *h
 
@@ -169,11 +242,12 @@ def _fp8_mlp_up(
         fp8_mlp_up_kernel,
         x,
         weight.unflatten(0, (2, -1)),
-        TILING,
-        **subtiles_of("h", h, h_columns),
+        UP_TILING,
+        **subtiles_of("h", UP_TILING, h, h_columns),
         factors=factors,
         units=(*units, h_unit, factor_unit),
         sites=(h_site, factor_site),
+        tanh=h_site if TANH else None,
     )
     return factors, factor_unit, h, h_columns, h_unit
 
@@ -194,12 +268,14 @@ def _fp8_mlp_down_backward(
         fp8_mlp_down_backward_kernel,
         d_y,
         weight,
-        TILING,
+        DOWN_TILING,
         factors=factors,
-        **subtiles_of("d_gate", d_gate, d_gate_columns),
-        **subtiles_of("d_up", d_up, d_up_columns),
+        **subtiles_of("d_gate", DOWN_TILING, d_gate, d_gate_columns),
+        **subtiles_of("d_up", DOWN_TILING, d_up, d_up_columns),
         units=(*units, unit),
         site=site,
+        late=None if AT_ONCE else site,
+        PREFETCH=PREFETCH,
     )
     return by_rows, by_columns, unit
 
@@ -215,13 +291,15 @@ class _Mlp(torch.autograd.Function):
         x: Tensor,
         up: Tensor,
         down: Tensor,
+        stream: Tensor | None,
         x_rows: Tensor,
         x_columns: Tensor,
         x_unit: Tensor,
         *sites: Tensor,
     ) -> Tensor:
-        up_site, ctx.d_packed_site, h_site, down_site, ctx.d_y_site, factor_site = sites
-        up8, down8 = fp8_cast(up, E4M3, up_site), fp8_cast(down, E4M3, down_site)
+        up_site, ctx.d_packed_site, h_site, down_site, ctx.gradient_site, factor_site = sites
+        ctx.cast = fp8_cast
+        up8, down8 = fp8_cast_weights(up, up_site, down, down_site)
         units = [x_unit, up8.unit]
         factors, factor_unit, *h_operand = _fp8_mlp_up(x_rows, up8.rows, units, h_site, factor_site)
         h8 = Operand(*h_operand)
@@ -229,6 +307,8 @@ class _Mlp(torch.autograd.Function):
         for_down = (h8.columns, h8.unit, down8.columns, down8.unit)
         ctx.save_for_backward(factors, factor_unit, *for_up, *for_down)
         ctx.x_shape, ctx.up_shape, ctx.down_shape = x.shape, up.shape, down.shape
+        if stream is not None:
+            return project_onto(stream, h8, down8)
         return cropped(project(h8, down8, autocast_dtype(x)), x.shape)
 
     @staticmethod
@@ -238,23 +318,28 @@ class _Mlp(torch.autograd.Function):
         x_columns, x_unit, up_columns, up_unit, *for_down = for_matmuls
         h_columns, h_unit, down_columns, down_unit = for_down
 
-        g = fp8_cast(d_y.flatten(0, -2), E5M2, ctx.d_y_site)
+        g = cast_gradient(ctx, d_y)
         units = [g.unit, down_unit, factor_unit]
         d_packed = Operand(
             *_fp8_mlp_down_backward(g.rows, down_columns, factors, units, ctx.d_packed_site)
         )
-        d_x = cropped(input_gradient(d_packed, up_columns, up_unit, d_y.dtype), ctx.x_shape)
-        d_up = cropped(weight_gradient(d_packed, x_columns, x_unit), ctx.up_shape)
-        d_down = cropped(weight_gradient(g, h_columns, h_unit), ctx.down_shape)
+        d_x, d_up, d_down = gradients(
+            lambda: cropped(input_gradient(d_packed, up_columns, up_unit, d_y.dtype), ctx.x_shape),
+            lambda: cropped(weight_gradient(d_packed, x_columns, x_unit), ctx.up_shape),
+            lambda: cropped(weight_gradient(g, h_columns, h_unit), ctx.down_shape),
+        )
+        d_stream = d_y if ctx.needs_input_grad[3] else None
         no_gradients = [None] * 9  # for the operand and the sites
-        return d_x, d_up, d_down, *no_gradients
+        return d_x, d_up, d_down, d_stream, *no_gradients
 
 
 def fp8_mlp(
     x: Tensor | Written, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]
-) -> Tensor:
+) -> Tensor | Added:
     if is_hopper(up_weight.device) and down_weight.shape[1] % MULTIPLE == 0:
         x_site, *other_sites = sites
         x = written(x, fp8_cast, x_site)
-        return _Mlp.apply(x.node, up_weight, down_weight, *x.operand, *other_sites)
+        stream = stream_to_add(x, down_weight)
+        y = _Mlp.apply(x.node, up_weight, down_weight, stream, *x.operand, *other_sites)
+        return y if stream is None else Added(y)
     return _eager_fp8.fp8_mlp(x, up_weight, down_weight, sites, swiglu, fp8_linear)
