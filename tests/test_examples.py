@@ -61,10 +61,12 @@ def last_checkpoint(run_dir):
     return torch.load(max((run_dir / "checkpoints").iterdir()))
 
 
-def assert_same_metrics(got, wanted, tolerance):
+def assert_same_metrics(got, wanted, tolerance, rerouted=0.0):
+    """`rerouted` is the share of tokens that rounding may send to another expert."""
     first = json.loads((wanted / "metrics.jsonl").read_text().splitlines()[0])
     for name in ["val/loss", *(key for key in first if key.startswith(("train/", "layers/")))]:
-        assert metric(got, name) == pytest.approx(metric(wanted, name), tolerance, tolerance), name
+        absolute = tolerance + (rerouted if name == "layers/busiest" else 0)
+        assert metric(got, name) == pytest.approx(metric(wanted, name), tolerance, absolute), name
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +94,8 @@ def test_example_gets_fp8_muon_fsdp_decoding_and_transformers(name, small, shard
         assert stored["roles"][weight] == role
         assert "exp_avg" in stored["optimizer"]["state"][weight]
 
-    assert_same_metrics(sharded / name, run_dir, 5e-3)  # Muon orthogonalises in bf16
+    # Muon orthogonalises in bf16. A step has 160 tokens.
+    assert_same_metrics(sharded / name, run_dir, 5e-3, rerouted=1 / 160)
 
     short = (*arguments, "train.steps=2", "train.batch_size=1", "train.validation_tokens=9")
     in_fp8 = train(*short, "precision=fp8", *FUSED_CASTS)

@@ -138,7 +138,7 @@ def test_best_and_periodic_models_are_kept(small, tmp_path):
     keys = ("train.keep_best=true", "train.keep_every=2", "train.validate_every=2")
     unlike = tmp_path / "unlike.txt"  # no training text has these letters, so their loss rises
     unlike.write_text("ABCDEFGHIJKLMNOPQRSTUVWXYZ")
-    run_dir = train(*small, *keys, f"data.valid={unlike}")
+    run_dir = train(*small, *keys, "optimizer.lr=0.02", f"data.valid={unlike}")
     losses = metric(run_dir, "val/loss")
     assert min(losses) < losses[-1]
     assert sorted(path.name for path in (run_dir / "models").iterdir()) == [
