@@ -24,7 +24,7 @@ from transformer import Transformer
 
 from gatefuse.kernels import select
 from gatefuse.models import LanguageModel, ModelConfig
-from gatefuse.models.cuda_graph import CudaGraph
+from gatefuse.models.cuda_graph import CudaGraph, side_by_side
 from gatefuse.models.fp8_scales import Fp8Scales
 from gatefuse.models.precision import autocast
 from gatefuse.recipes import cli
@@ -131,13 +131,18 @@ def measure(name: str, settings: Settings, text: Text) -> dict[str, Any]:
     with device:
         model, loss_of, fp8 = MODELS[name](settings.model, text)
     ops = select(**settings.kernels.as_arguments())
-    optimizers = build_optimizers(model, settings.optimizer, ops, graphs)
+    optimizers = build_optimizers(model, settings.optimizer, ops, graphs=False)
 
     def backward(batch: Tensor) -> Tensor:
         with autocast(device, torch.bfloat16):
             loss = loss_of(batch[0], batch[1])
         loss.backward()
         return loss.detach()
+
+    def update() -> None:
+        _, clip = norm_and_clip(model, settings.optimizer.clip, ops)
+        parts = [partial(optimizer.step, clip) for optimizer in optimizers]
+        side_by_side([*parts, fp8.update] if fp8 else parts)
 
     if isinstance(model, LanguageModel):
         model.ops.compile_ahead(lambda: backward(first))
@@ -146,19 +151,16 @@ def measure(name: str, settings: Settings, text: Text) -> dict[str, Any]:
         fp8.calibrate(lambda: backward(first))
         model.zero_grad()
     passes: Callable[[Tensor], Tensor] = backward
-    if graphs:
-        passes = CudaGraph(backward)
+    step: Callable[[], None] = update
+    if graphs:  # two, where a run has one, so that each can be timed
+        passes, step = CudaGraph(backward), CudaGraph(update)
         passes(first)  # its warm-up; the next call captures
         model.zero_grad()
     marks = [Timestamp(device)]
     for batch in text.batches:
         loss = passes(batch)
         marks.append(Timestamp(device))
-        _, clip = norm_and_clip(model, settings.optimizer.clip)
-        for optimizer in optimizers:
-            optimizer.step(clip)  # type: ignore[call-overload]
-        if fp8:
-            fp8.update()
+        step()
         if not graphs:
             model.zero_grad()
         marks.append(Timestamp(device))

@@ -18,8 +18,15 @@ COMPOSITES = {
     "loss": ["mixture_loss", "fp8_loss"],
     "softmax": ["dense_attention", "step_attention"],
     "pointer": ["pointer_norm", "step_pointer", "step_mixture"],
-    "norm": ["qk_norm", "rope_norm", "fp8_norm", "fp8_linear", "step_linear"],
-    "optimizer": ["adamw_step", "nesterov", "orthogonalised", "descend"],
+    "norm": ["embed", "qk_norm", "rope_norm", "fp8_norm", "fp8_linear", "step_linear"],
+    "optimizer": [
+        "copy_all",
+        "norm_and_clip",
+        "adamw_step",
+        "nesterov",
+        "orthogonalised",
+        "descend",
+    ],
 }
 
 
@@ -41,6 +48,7 @@ class Ops:
     mean_pool: Callable[..., Tensor]
     add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
     # The composites, which are not a stable interface.
+    embed: Callable[..., tuple[Tensor, Tensor]]
     packed_scan: Callable[..., tuple[Tensor, Tensor]]
     swiglu_mlp: Callable[..., Tensor]
     mixture_loss: Callable[..., Tensor]
@@ -58,6 +66,8 @@ class Ops:
     fp8_recurrence: Callable[..., Tensor]
     fp8_mlp: Callable[..., Tensor]
     fp8_loss: Callable[..., Tensor]
+    copy_all: Callable[..., None]
+    norm_and_clip: Callable[..., tuple[Tensor, Tensor]]
     adamw_step: Callable[..., None]
     nesterov: Callable[..., Tensor]
     orthogonalised: Callable[..., Tensor]

@@ -13,8 +13,10 @@ from torch import Tensor
 from . import _eager_fp8, contract, flex
 from ._eager_fp8 import fp8_linear as fp8_linear
 from ._eager_optimizer import adamw_step as adamw_step
+from ._eager_optimizer import copy_all as copy_all
 from ._eager_optimizer import descend as descend
 from ._eager_optimizer import nesterov as nesterov
+from ._eager_optimizer import norm_and_clip as norm_and_clip
 from ._eager_optimizer import orthogonalised as orthogonalised
 from .flex import dense_attention as dense_attention
 from .fp8 import Written
@@ -267,6 +269,19 @@ def mean_pool(
         return x.unflatten(1, (chunks, chunk_size)).mean(2)
     whole, last = x.split([length - rest, rest], dim=1)
     return torch.cat([mean_pool(whole, chunk_size), last.mean(1, keepdim=True)], dim=1)
+
+
+def embed(
+    ids: Tensor, weight: Tensor, classes: Tensor | None, eps: float | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The rows `ids` of `weight` in `dtype`, given `eps` after an RMS norm with no gain.
+
+    The second result is for a tied head: the rows `classes`, which are distinct, or else all.
+    """
+    x = F.embedding(ids, weight)
+    if eps is not None:
+        x = F.rms_norm(x, x.shape[-1:], eps=eps)
+    return x.to(dtype), weight if classes is None else weight.index_select(0, classes)
 
 
 def segment_mean(x: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:

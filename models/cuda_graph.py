@@ -1,8 +1,9 @@
 """CUDA graphs, which replay hundreds of kernels at the cost of one launch."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import torch
@@ -59,12 +60,18 @@ def refusing_to_wait(device: torch.device) -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def side_by_side(parts: list[Callable[[], Result]]) -> list[Result]:
+@functools.cache
+def _branch(trunk: torch.cuda.Stream, number: int) -> torch.cuda.Stream:
+    """The same in every capture, since memory that a stream has freed serves only that stream."""
+    return torch.cuda.Stream()
+
+
+def side_by_side(parts: Sequence[Callable[[], Result]]) -> list[Result]:
     """Runs independent `parts`. In a capture each gets a branch, so small kernels fill the GPU."""
     if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return [part() for part in parts]
     trunk = torch.cuda.current_stream()
-    branches = [torch.cuda.Stream() for _ in parts]
+    branches = [_branch(trunk, number) for number in range(len(parts))]
     results = []
     for branch in branches:
         branch.wait_stream(trunk)

@@ -71,13 +71,14 @@ class Fp8Scales:
         self.overflows = torch.zeros((), dtype=torch.int64, device=device)  # casts that saturated
         self.is_delayed = any(backend != "eager" for backend in self.backends.values())
         self.is_calibrated = False
-        self._follow(torch.zeros_like(self.largest))
+        self.expected, self.scales = torch.zeros_like(self.largest), torch.zeros_like(self.largest)
+        self._follow(self.expected)
 
     def _follow(self, expected: Tensor) -> None:
         """Sets the scales for `expected` peaks. Powers of 2 add no rounding of their own."""
-        self.expected = expected
+        self.expected.copy_(expected)  # in place, as the replay of a CUDA graph needs
         room = self.largest / self.headroom / torch.where(expected > 0, expected, self.guesses)
-        self.scales = room.log2().floor().clamp(-40, 40).exp2()
+        torch.exp2(room.log2().floor().clamp(-40, 40), out=self.scales)
         table = torch.stack([self.scales, torch.zeros_like(self.scales)], dim=1)
         torch._foreach_copy_(self.sites, table.unbind())
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..kernels import Ops, select
 from ..kernels.tokens import IGNORED, count_valid
 from .config import ModelConfig
+from .embedding import embed, trains_plain_embedding
 from .fp8 import Sites
 from .layers import linear
 from .pointer import Candidates, Pointer, PointerSums, StepCandidates, ids_of
@@ -24,6 +25,7 @@ class Batch(NamedTuple):
     targets: Tensor
     resets: Tensor | None
     classes: Tensor | None = None  # see `LanguageModel.losses`
+    head: Tensor | None = None  # the head's rows for those classes, if they are gathered already
 
 
 class Losses(NamedTuple):
@@ -175,12 +177,14 @@ class LanguageModel(Trunk):
         return [*super().state_for_steps(state[:-1], steps), (ring,)]
 
     def task_loss(self, hidden: Tensor, batch: Batch, reduction: str) -> Tensor:
-        weight, targets = self.vocabulary_weight, batch.targets
+        weight, targets = batch.head, batch.targets
+        if weight is None:
+            weight = self.vocabulary_weight
+            weight = weight if batch.classes is None else weight.index_select(0, batch.classes)
         sums = None
         if self.pointer is not None and not batch.tokens.is_floating_point():
             sums = self.pointer.sums(hidden, batch.tokens, targets, batch.resets)
         if batch.classes is not None:
-            weight = weight.index_select(0, batch.classes)
             rows = torch.searchsorted(batch.classes, targets.contiguous())
             targets = torch.where(targets == IGNORED, targets, rows)
         return self.cross_entropy(hidden, weight, targets, reduction, sums)
@@ -201,8 +205,13 @@ class LanguageModel(Trunk):
         With `classes`, the softmax is over those ids alone. They are sorted and distinct, and
         every target is among them.
         """
-        reading = self.read(tokens, resets)
-        task = self.task_loss(reading.hidden, Batch(tokens, targets, resets, classes), reduction)
+        batch, embedded = Batch(tokens, targets, resets, classes), None
+        if trains_plain_embedding(self) and not tokens.is_floating_point():
+            embedded, head = embed(self, tokens, classes if self.config.tied_head else None)
+            if self.config.tied_head:
+                batch = batch._replace(head=head)
+        reading = self.read(tokens, resets, embedded=embedded)
+        task = self.task_loss(reading.hidden, batch, reduction)
         return Losses(task, reading.report.summed_losses(), reading.report.mean_logs())
 
     def loss(

@@ -79,16 +79,17 @@ class Trunk(nn.Module):
         *,
         recompute: bool = False,
         keep_streams: bool = False,
+        embedded: Tensor | None = None,
     ) -> Reading:
         """`inputs` are token ids `[B, T]`, or their embeddings `[B, T, width]`.
 
         `resets` `[B, T]` is true where a document starts; nothing crosses such a boundary.
+        `embedded` is what the embedding and its norm make of `inputs`, if the caller has that.
         """
-        if inputs.is_floating_point():
-            tokens, embedded = None, inputs
-        else:
-            tokens, embedded = inputs, self.embedding(inputs)
-        x, residual = self._start_stream(self.embedding_norm(embedded))
+        tokens = None if inputs.is_floating_point() else inputs
+        if embedded is None:
+            embedded = self.embedding_norm(inputs if tokens is None else self.embedding(tokens))
+        x, residual = self._start_stream(embedded)
         if not x.numel():  # no layer need take an empty text
             return Reading(x, state, Report([], []), [])
         recompute = (recompute or self.activation_checkpointing) and torch.is_grad_enabled()

@@ -2,6 +2,7 @@
 
 from ._cross_entropy import cross_entropy
 from ._dense_attention import dense_attention as dense_attention
+from ._embedding import embed as embed
 from ._few_rows import step_linear as step_linear
 from ._few_rows import step_recurrence as step_recurrence
 from ._fp8 import fp8_linear as fp8_linear
@@ -16,8 +17,10 @@ from ._mean_pool import mean_pool, segment_mean
 from ._mlp import swiglu_mlp as swiglu_mlp
 from ._newton_schulz import orthogonalised as orthogonalised
 from ._optimizer import adamw_step as adamw_step
+from ._optimizer import copy_all as copy_all
 from ._optimizer import descend as descend
 from ._optimizer import nesterov as nesterov
+from ._optimizer import norm_and_clip as norm_and_clip
 from ._pointer import pointer_logsumexp
 from ._pointer_norm import pointer_norm as pointer_norm
 from ._pooled_attention import attend_chunks as attend_chunks

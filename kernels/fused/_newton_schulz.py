@@ -3,11 +3,11 @@
     G = X·Xᵀ,  F = a·I + b·G + c·G·G,  X = F·X        (transposed, for a tall X)
 
 G and F are symmetric, so only the tiles on and below the diagonal are computed, and each is stored
-twice. The sums, and the first division of X by its norm, are epilogues. That norm is the root of
-the first G's trace.
+twice. The sums, and the first division of X by its norm, are epilogues. That norm's square is the
+first G's trace, or for the tight norm its Frobenius norm.
 
-An oblong X takes two steps at a time, since the next G is F·G·F and needs no X. In bf16 that is
-about as accurate. Three at a time have up to four times the error, and five diverge.
+An oblong X takes a round of two steps at a time, since the next G is F·G·F and needs no X. In bf16
+that is about as accurate. Three at a time have up to four times the error, and five diverge.
 """
 
 import functools
@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .._muon import MIN_NORM, NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS
+from .._muon import ITERATIONS, MIN_NORM, Step
 from ._device_functions import downcast, upcast
 from ._launch import INTERPRETED, cdiv, is_hopper, is_turing, launch, next_power_of_2
 from ._matmul import block_pointers, load_block, tile_product
@@ -143,22 +143,30 @@ def _matmul(
     return out
 
 
-def _factor(gram: Tensor, trace: Tensor | None = None) -> Tensor:
-    a, b, c = NEWTON_SCHULZ
+def _factor(gram: Tensor, step: Step, trace: Tensor | None = None) -> Tensor:
+    a, b, c = step
     return _matmul(gram, gram.mT, gram, alpha=c, beta=b, diagonal=a, symmetric=True, trace=trace)
 
 
-def orthogonalised(stack: Tensor) -> Tensor:
+def _squared_norm(gram: Tensor, is_tight: bool) -> Tensor:
+    if is_tight:
+        return torch.linalg.vector_norm(gram, dim=(1, 2), dtype=torch.float32)
+    return gram.diagonal(0, 1, 2).sum(1, dtype=torch.float32)
+
+
+def orthogonalised(stack: Tensor, iteration: str) -> Tensor:
     _, rows, columns = stack.shape
     product = functools.partial(_matmul, symmetric=True)
     x, tall = stack.contiguous(), rows > columns
-    at_a_time = 2 if max(rows, columns) >= 2 * min(rows, columns) else 1
-    for done in range(0, NEWTON_SCHULZ_STEPS, at_a_time):
+    rounds, tight_norm = ITERATIONS[iteration]
+    if max(rows, columns) < 2 * min(rows, columns):  # then X costs no more than G
+        rounds = [[step] for step in ITERATIONS[iteration].steps]
+    for number, steps in enumerate(rounds):
         gram = product(x.mT, x) if tall else product(x, x.mT)
-        trace = gram.diagonal(0, 1, 2).sum(1, dtype=torch.float32) if done == 0 else None
-        factor = _factor(gram, trace)
-        if min(at_a_time, NEWTON_SCHULZ_STEPS - done) == 2:
+        trace = _squared_norm(gram, tight_norm) if number == 0 else None
+        factor = _factor(gram, steps[0], trace)
+        if len(steps) == 2:
             gram = product(product(factor, gram.mT, trace=trace), factor.mT)
-            factor = product(factor, _factor(gram).mT)
+            factor = product(factor, _factor(gram, steps[1]).mT)
         x = _matmul(x, factor, trace=trace) if tall else _matmul(factor, x, trace=trace)
     return x

@@ -52,7 +52,12 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "tied_head": True,
     },
     "data": {"split": "position", "read": "all"},
-    "optimizer": {"matrix_lr_scale": 3.33, "vector_lr_scale": 1.67, "options": {}},
+    "optimizer": {
+        "matrix_lr_scale": 3.33,
+        "vector_lr_scale": 1.67,
+        "options": {},
+        "newton_schulz": "jordan5",
+    },
     "train": {
         "min_steps": None,
         "validations": None,
@@ -60,6 +65,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "final_model": "last",
         "validation_unit": "tokens",
         "sampled_classes": None,
+        "reduce_in_fp32": True,
     },
     "finetune": {
         "task": "classify",

@@ -162,6 +162,8 @@ class OptimizerSettings:
     beta1: BelowOne = 0.9  # AdamW's decay of the first moment
     beta2: BelowOne = 0.95  # AdamW's decay of the second moment
     momentum: Annotated[BelowOne, MUON] = 0.95  # Muon's momentum
+    # Muon's iteration: 3 or 4 steps of Polar Express, or the 5 steps of torch's Muon
+    newton_schulz: Annotated[str, one_of("express3", "express4", "jordan5"), MUON] = "express4"
     weight_decay: NonNegative[float] = 0.1  # on matrices only; or auto
     clip: Positive[float | None] = 1.0  # gradient clipping: the largest norm
     schedule: Annotated[str, one_of("cosine", "wsd")] = "cosine"  # wsd: warmup, stable, decay
@@ -197,6 +199,8 @@ class TrainSettings:
     sampled_classes: Annotated[Any, FIXED] = "auto"
     # the fraction of the steps, at the end, that use the full softmax
     full_softmax_fraction: Annotated[Fraction, FIXED, SAMPLED] = 0.15
+    # under DDP with cuda_graphs: sum the gradients in fp32, even where the run is in bf16 or fp8
+    reduce_in_fp32: Annotated[bool, DISTRIBUTED] = False
     log_every: Positive[int] = MISSING  # steps between logged metrics
     validate_every: Positive[int] = MISSING  # steps between validations
     validations: Positive[int | None] = None  # or: this many in the run

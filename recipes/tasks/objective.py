@@ -96,17 +96,14 @@ class Objective(nn.Module):
     def count(self, batch: np.ndarray) -> dict[Any, Any]:
         return self.task.count(self, torch.from_numpy(batch).to(self.device))
 
-    def compile_kernels(self, examples: list[tuple[Tensor, Tensor | None]]) -> None:
-        """Those of the forward and backward pass of each micro-batch, all at once."""
+    def set_gradients(self, micro_batch: Tensor, classes: Tensor | None) -> None:
+        """To those of the summed loss, with none of the hooks that reduce them over ranks."""
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-
-        def passes() -> None:
-            for micro_batch, classes in examples:
-                loss = self._terms(micro_batch, "sum", classes).task
-                torch.autograd.grad(loss, weights, allow_unused=True)
-
-        if self.model.is_traceable and not self.is_sharded:
-            self.model.ops.compile_ahead(passes)
+        self.zero_grad()
+        loss = self._terms(micro_batch, "sum", classes).task
+        gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient
 
     @torch.no_grad()
     def validate(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels import Ops
+from .sending import sent
 from .sharding import local
 
 
@@ -14,10 +15,18 @@ class AdamW(torch.optim.AdamW):
         # With `fused`, the step counts stay on the device, and so does a GradScaler's verdict.
         super().__init__(groups, fused=True, **options)
         self.ops = ops
+        device = self.param_groups[0]["params"][0].device
+        self.rates = torch.zeros(len(self.param_groups), device=device)  # which a graph can read
+        self.send_rates()
+
+    def send_rates(self) -> None:
+        """Makes a change of the groups' `lr` take effect."""
+        rates = torch.tensor([group["lr"] for group in self.param_groups])
+        self.rates.copy_(sent(rates, self.rates.device))
 
     @torch.no_grad()
     def step(self, clip: Tensor) -> None:  # type: ignore[override]
-        for group in self.param_groups:
+        for group, rate in zip(self.param_groups, self.rates, strict=True):
             weights = [weight for weight in group["params"] if weight.grad is not None]
             if not weights:
                 continue
@@ -29,11 +38,13 @@ class AdamW(torch.optim.AdamW):
                 [local(state["exp_avg"]) for state in states],
                 [local(state["exp_avg_sq"]) for state in states],
                 [local(state["step"]) for state in states],
+                rate,
                 clip,
                 getattr(self, "found_inf", None),
                 beta1=beta1,
                 beta2=beta2,
-                **{name: group[name] for name in ("lr", "eps", "weight_decay")},
+                eps=group["eps"],
+                weight_decay=group["weight_decay"],
             )
 
     def _state_of(self, weight: Tensor) -> dict[str, Tensor]:

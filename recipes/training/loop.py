@@ -48,9 +48,7 @@ def train(
             while state.step < last_step:
                 with profiler.tracing(state.step + 1, metrics):
                     metrics.start_clock()
-                    losses = state.backward(state.next_batch())
-                    grad_norm, lr = state.update()
-                    metrics.record(losses, grad_norm, lr)
+                    metrics.record(state.take_step(state.next_batch()))
 
                 if deadline and (end := deadline.last_step()) < last_step:
                     bring_end_forward(end, state, metrics, log)

@@ -16,7 +16,7 @@ from ..tasks.objective import loss_name
 from . import hardware
 from .job import Job
 from .sharding import whole
-from .state import TrainState
+from .state import Figures, TrainState
 from .timing import WARMUP_STEPS, Pace, Timestamp, after_warmup, mfu, throughput
 
 COMPILING_STEPS = 3
@@ -117,14 +117,12 @@ class Metrics:
     def pause_clock(self) -> None:
         self.previous = None
 
-    def record(self, losses: dict[str, Tensor], grad_norm: Tensor, lr: float) -> None:
-        named = losses | {"grad_norm": grad_norm}
-        if self.state.fp8:
-            named["fp8_overflows"] = self.state.fp8.overflows.float()
-        values = torch.stack(list(named.values())).to("cpu", non_blocking=True)
+    def record(self, figures: Figures) -> None:
+        values = figures.values.to("cpu", non_blocking=True, copy=True)
         end = Timestamp(self.device)
-        start = self.previous or end
-        self.pending.append(Pending(self.state.step, list(named), values, lr, start, end))
+        start, number = self.previous or end, self.state.step
+        lr = self.state.schedule.at(number)
+        self.pending.append(Pending(number, figures.names, values, lr, start, end))
         self.previous = end
 
     def rows(self, through: int | None) -> list[Record]:

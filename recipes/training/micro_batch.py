@@ -47,14 +47,13 @@ def _fits(job: Job, size: int, share: int, device: torch.device) -> bool:
     try:
         state = TrainState(trial, single, initial_model(trial))
         spare = 0
-        if trainer.world_size > 1:  # the ranks need a copy of the gradients to reduce them
-            spare += sum(weight.nbytes for weight in state.model.parameters())
+        if trainer.world_size > 1:  # the ranks reduce copies of the gradients, in fp32 and in bf16
+            spare += sum(weight.nbytes for weight in state.model.parameters()) * 3 // 2
         if device.type == "cuda":
             spare += int(HEADROOM * torch.cuda.mem_get_info(device)[1])
         _reserved = torch.empty(spare, dtype=torch.uint8, device=device)
         for _ in range(2):  # the second has the optimiser's state, and its CUDA graph
-            state.backward(Inputs(state.next_batch().batch[: min(2 * size, share)]))
-            state.update()
+            state.take_step(Inputs(state.next_batch().batch[: min(2 * size, share)]))
     except torch.OutOfMemoryError:
         return False
     return True

@@ -11,6 +11,7 @@ from torch import Tensor, distributed
 
 from ...kernels import Ops
 from ...models.cuda_graph import CudaGraph, side_by_side
+from .sending import sent
 from .sharding import joined, local, own_rows
 
 
@@ -22,8 +23,8 @@ class Stack(NamedTuple):
 class Muon(torch.optim.Optimizer):
     """Its state is that of torch's Muon. `parts` says how many matrices a weight packs in its rows.
 
-    `gain` gives the factor on the learning rate for a matrix's rows and columns. With `graphs`, the
-    gradients must stay in place, as a CUDA graph's do.
+    `gain` gives the factor on the learning rate for a matrix's rows and columns. With `graphs`, it
+    captures CUDA graphs of its own, so the gradients must stay in place.
     """
 
     def __init__(
@@ -32,35 +33,42 @@ class Muon(torch.optim.Optimizer):
         gain: Callable[[int, int], float],
         ops: Ops,
         graphs: bool,
+        iteration: str,
         **options: Any,
     ) -> None:
         super().__init__(list(parts), options)
         self.parts = parts
         self.gain = gain
         self.ops = ops
-        scalar = partial(torch.zeros, (), device=next(iter(parts)).device)  # which a graph can read
-        self.rates = {self._shape(weight): scalar() for weight in parts}
-        self.kept, self.clip = scalar(), scalar()
-        self.is_compiled = ops.backends["optimizer"] != "fused"
+        self.iteration = iteration
+        shapes = dict.fromkeys(self._shape(weight) for weight in parts)
+        self.scalars = torch.zeros(1 + len(shapes), device=next(iter(parts)).device)
+        self.kept, *rates = self.scalars  # which a graph can read
+        self.rates = dict(zip(shapes, rates, strict=True))
         self.update = CudaGraph(self._update) if graphs else self._update
+        self.send_rates()
+
+    def send_rates(self) -> None:
+        """Makes a change of the group's `lr` take effect."""
+        (group,) = self.param_groups
+        rates = [group["lr"] * self.gain(*shape) for shape in self.rates]
+        scalars = torch.tensor([1 - group["lr"] * group["weight_decay"], *rates])
+        self.scalars.copy_(sent(scalars, self.scalars.device))
 
     @torch.no_grad()
     def step(self, clip: Tensor) -> None:  # type: ignore[override]
-        if not self.is_compiled:
-            self.ops.compile_ahead(self._update)
-            self.is_compiled = True
-        (group,) = self.param_groups
-        for shape, rate in self.rates.items():
-            rate.fill_(group["lr"] * self.gain(*shape))
-        self.kept.fill_(1 - group["lr"] * group["weight_decay"])
-        self.clip.copy_(clip)
-        self.update()
+        self.update(clip)
 
-    def _update(self) -> None:
-        side_by_side([partial(self._update_stack, stack) for stack in self._stacks()])
+    @torch.no_grad()
+    def step_without_graphs(self, clip: Tensor) -> None:
+        self._update(clip)
 
-    def _update_stack(self, stack: Stack) -> None:
-        self._descend(stack, self.ops.orthogonalised(self._updates(stack).view(-1, *stack.shape)))
+    def _update(self, clip: Tensor) -> None:
+        side_by_side([partial(self._update_stack, stack, clip) for stack in self._stacks()])
+
+    def _update_stack(self, stack: Stack, clip: Tensor) -> None:
+        updates = self._updates(stack, clip).view(-1, *stack.shape)
+        self._descend(stack, self.ops.orthogonalised(updates, self.iteration))
 
     def _stacks(self) -> list[Stack]:
         """Of the weights that have a gradient."""
@@ -73,13 +81,13 @@ class Muon(torch.optim.Optimizer):
     def _shape(self, weight: Tensor) -> tuple[int, int]:
         return len(weight) // self.parts[weight], weight.shape[1]
 
-    def _updates(self, stack: Stack) -> Tensor:
+    def _updates(self, stack: Stack, clip: Tensor) -> Tensor:
         for weight in stack.weights:
             if not self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         grads = [local(cast(Tensor, weight.grad)) for weight in stack.weights]
         momenta = [local(self.state[weight]["momentum_buffer"]) for weight in stack.weights]
-        return self.ops.nesterov(grads, momenta, self.clip, self.param_groups[0]["momentum"])
+        return self.ops.nesterov(grads, momenta, clip, self.param_groups[0]["momentum"])
 
     def _descend(self, stack: Stack, directions: Tensor) -> None:
         unpadded = directions.flatten(0, 1)[: sum(len(weight) for weight in stack.weights)]
@@ -99,33 +107,33 @@ class DistributedMuon(Muon):
             self.before, self.after = CudaGraph(self._own_shares), CudaGraph(self._descend_all)
             self.received: list[Tensor] = []
 
-    def _update_stack(self, stack: Stack) -> None:
+    def _update_stack(self, stack: Stack, clip: Tensor) -> None:
         """Of sharded weights, a rank can afford to hold only a few whole."""
         is_sharded = local(stack.weights[0]) is not stack.weights[0]
         size = distributed.get_world_size() if is_sharded else len(stack.weights)
         for first in range(0, len(stack.weights), size):
             part = Stack(stack.shape, stack.weights[first : first + size])
-            share = self._own_share(part)
+            share = self._own_share(part, clip)
             directions = _room_for_all(share)
             distributed.all_gather_into_tensor(directions, share)
             self._descend(part, directions)
 
-    def _own_share(self, stack: Stack) -> Tensor:
+    def _own_share(self, stack: Stack, clip: Tensor) -> Tensor:
         """Padded to the size of rank 0's."""
-        whole = joined(stack.weights, self._updates(stack)).view(-1, *stack.shape)
+        whole = joined(stack.weights, self._updates(stack, clip)).view(-1, *stack.shape)
         size = -(-len(whole) // distributed.get_world_size())
-        own = self.ops.orthogonalised(whole[distributed.get_rank() * size :][:size])
+        own = self.ops.orthogonalised(whole[distributed.get_rank() * size :][:size], self.iteration)
         return own if len(own) == size else F.pad(own, (0, 0, 0, 0, 0, size - len(own)))
 
-    def _update_around_exchange(self) -> None:
-        shares = self.before()
+    def _update_around_exchange(self, clip: Tensor) -> None:
+        shares = self.before(clip)
         self.received = self.received or [_room_for_all(share) for share in shares]
         for directions, share in zip(self.received, shares, strict=True):
             distributed.all_gather_into_tensor(directions, share)
         self.after()
 
-    def _own_shares(self) -> list[Tensor]:
-        return side_by_side([partial(self._own_share, stack) for stack in self._stacks()])
+    def _own_shares(self, clip: Tensor) -> list[Tensor]:
+        return side_by_side([partial(self._own_share, stack, clip) for stack in self._stacks()])
 
     def _descend_all(self) -> None:
         for stack, directions in zip(self._stacks(), self.received, strict=True):

@@ -14,7 +14,7 @@ from ..config.plugins import OPTIMIZERS, blaming
 from ..config.settings import OptimizerSettings
 from .adamw import AdamW
 from .muon import DistributedMuon, Muon
-from .sharding import gathered, sharded_like, whole
+from .sharding import gathered, local, sharded_like, whole
 
 GAINS = {  # on Muon's learning rate. The second is torch's `match_rms_adamw`
     "tuned": lambda rows, columns: max(1, rows / columns) ** 0.5,
@@ -32,8 +32,7 @@ def build_optimizers(
 ) -> list[Optimizer]:
     """The named optimiser for the role `matrix`, and AdamW for the others.
 
-    A group's learning rate is the scheduled one, times its `lr_scale`. With `is_shared`, the ranks
-    share Muon's work.
+    With `graphs`, Muon has CUDA graphs of its own. With `is_shared`, the ranks share its work.
     """
     roles = roles or roles_of(model)
     by_role: dict[str, dict[str, Tensor]] = {role: {} for role in ROLES}
@@ -52,11 +51,12 @@ def build_optimizers(
     if matrices and settings.name in GAINS:
         is_tuned = settings.name == "tuned"
         parts = {w: _parts(model, name) if is_tuned else 1 for name, w in matrices.items()}
-        options = {
+        options: Record = {
             "lr": settings.lr,
             "lr_scale": settings.matrix_lr_scale if is_tuned else 1,
             "weight_decay": settings.weight_decay,
             "momentum": settings.momentum,
+            "iteration": settings.newton_schulz,
         }
         kind = DistributedMuon if is_shared else Muon
         optimizers.append(kind(parts, GAINS[settings.name], ops, graphs, **options))
@@ -100,16 +100,37 @@ def _weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def norm_and_clip(model: nn.Module, limit: float | None) -> tuple[Tensor, Tensor]:
+def set_learning_rate(optimizers: list[Optimizer], lr: float) -> None:
+    """A group's is the scheduled one, times its `lr_scale`."""
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+        if isinstance(optimizer, AdamW | Muon):
+            optimizer.send_rates()
+
+
+def norm_and_clip(model: nn.Module, limit: float | None, ops: Ops) -> tuple[Tensor, Tensor]:
     """The gradient's norm, and the factor that brings it within `limit`."""
     grads = [weight.grad for weight in model.parameters() if weight.grad is not None]
-    norm = whole(torch.nn.utils.get_total_norm(grads))
-    return norm, torch.ones_like(norm) if limit is None else (limit / (norm + 1e-6)).clamp(max=1)
+    if local(grads[0]) is not grads[0]:  # torch sums over the shards
+        grads = [whole(torch.nn.utils.get_total_norm(grads))]
+    return ops.norm_and_clip(grads, limit)
 
 
-def take_step(optimizer: Optimizer, lr: float, clip: Tensor, scaler: torch.GradScaler) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = lr * group["lr_scale"]
+def launch_kernels(
+    model: nn.Module, optimizers: list[Optimizer], limit: float | None, ops: Ops
+) -> None:
+    """For `compile_ahead`: those of a fused step, which changes nothing while none of them runs."""
+    if ops.backends["optimizer"] == "fused":
+        _, clip = norm_and_clip(model, limit, ops)
+        for optimizer in optimizers:
+            if isinstance(optimizer, Muon):
+                optimizer.step_without_graphs(clip)
+            elif isinstance(optimizer, AdamW):
+                optimizer.step(clip)
+
+
+def take_step(optimizer: Optimizer, clip: Tensor, scaler: torch.GradScaler) -> None:
     if isinstance(optimizer, AdamW | Muon):  # they clip in the kernel that reads the gradient
         scaler.step(optimizer, clip)
         return

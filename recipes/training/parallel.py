@@ -16,6 +16,7 @@ from ..base.formats import Record
 from ..base.processes import on_stop_signals
 from ..config.settings import Settings
 from ..tasks.objective import Objective
+from .buckets import Buckets
 
 
 def is_distributed(fabric: Fabric) -> bool:
@@ -42,6 +43,9 @@ class Replicas:
     def accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
         return self.fabric.no_backward_sync(self.module, more_follow)  # type: ignore[arg-type]
 
+    def launch_kernels(self) -> None:
+        """For `compile_ahead`: any that it runs on the present gradients, which it may take."""
+
     def reduce(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
         if not is_distributed(self.fabric):
             return metrics
@@ -51,30 +55,26 @@ class Replicas:
 
 
 class GraphedReplicas(Replicas):
-    """DDP's hooks do not run in the replay of a CUDA graph, so one all-reduce follows it."""
+    """DDP's hooks do not run in the replay of a CUDA graph, so `Buckets` take their place."""
+
+    def __init__(self, fabric: Fabric, objective: Objective, dtype: torch.dtype | None) -> None:
+        super().__init__(fabric, objective)
+        self.loss_scale = 1  # these take a sum
+        weights = [weight for weight in objective.parameters() if weight.requires_grad]
+        self.buckets = Buckets(weights, dtype, objective.model.ops)
 
     def _set_up(self) -> nn.Module:
-        self.loss_scale = 1  # these take a sum
-        self.replayed: list[Tensor] = []  # the gradients as the graph writes them
         return self.objective.to(self.fabric.device)
 
     def accumulating(self, more_follow: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return nullcontext() if more_follow else self.buckets.filling()
+
+    def launch_kernels(self) -> None:
+        self.buckets.pack()
 
     def reduce(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
-        if not self.replayed:
-            self._flatten()
-        distributed.all_reduce(torch.cat(self.replayed, out=self.flat))
+        self.buckets.reduce()
         return super().reduce(metrics)
-
-    def _flatten(self) -> None:
-        """From here on, the optimisers read their gradients straight from the reduced buffer."""
-        grads = {w: w.grad for w in self.objective.parameters() if w.grad is not None}
-        self.replayed = [grad.view(-1) for grad in grads.values()]
-        self.flat = torch.cat(self.replayed)
-        parts = self.flat.split([len(grad) for grad in self.replayed])
-        for weight, part in zip(grads, parts, strict=True):
-            weight.grad = part.view_as(weight)
 
 
 class Shards(Replicas):
@@ -110,7 +110,8 @@ def parallel_for(settings: Settings, fabric: Fabric, objective: Objective) -> Re
     if settings.trainer.shards:
         return Shards(fabric, objective)
     if settings.cuda_graphs and is_distributed(fabric):
-        return GraphedReplicas(fabric, objective)
+        in_bf16 = settings.autocast == "bf16" and not settings.train.reduce_in_fp32
+        return GraphedReplicas(fabric, objective, torch.bfloat16 if in_bf16 else None)
     return Replicas(fabric, objective)
 
 

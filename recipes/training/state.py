@@ -4,8 +4,9 @@ The batch, its sampled classes and the dropout seed are functions of the step, s
 no data position or random state.
 """
 
-from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ...kernels import Ops, select
 from ...models import LanguageModel
+from ...models.cuda_graph import side_by_side
 from ...models.fp8_scales import Fp8Scales
 from ...models.precision import DTYPES
 from ...models.roles import roles_of
@@ -24,12 +26,20 @@ from ..tasks.objective import Objective
 from ..tasks.sampling import is_sampled
 from . import optimizer, sharding
 from .best import BestModel
+from .casting import casting_by_block
 from .job import Job
 from .parallel import is_distributed, parallel_for
 from .perturbing import Perturbations
 from .repeatable import repeatable_embeddings
 from .schedule import Schedule
 from .step_kinds import Inputs, StepGraphs, examples_of, warm_up
+
+
+class Figures(NamedTuple):
+    """What a step has measured. The values are on the device, and the next step overwrites them."""
+
+    names: list[str]
+    values: Tensor
 
 
 def initial_model(job: Job, ops: Ops | None = None) -> LanguageModel:
@@ -68,13 +78,19 @@ class TrainState:
         self.objective.fp8 = self.fp8
         self.parallel = parallel_for(settings, fabric, self.objective)  # and on its device
         self.perturbations = Perturbations(settings, model, job.task.is_perturbed)
-        graphs, is_shared = settings.cuda_graphs, is_distributed(fabric)
+        is_shared, has_scaler = is_distributed(fabric), dtype == torch.float16
+        # A graph holds no collective, no plugin's optimiser, and no decision to skip a step.
+        can_hold_update = settings.optimizer.is_built_in and not (is_shared or has_scaler)
+        self.is_one_graph = settings.cuda_graphs and can_hold_update
+        muon_graphs = settings.cuda_graphs and not self.is_one_graph
         self.optimizers = optimizer.build_optimizers(
-            model, settings.optimizer, model.ops, graphs, is_shared, self.roles
+            model, settings.optimizer, model.ops, muon_graphs, is_shared, self.roles
         )
         self.schedule = Schedule.of(settings, checkpoint)
-        self.scaler = torch.GradScaler(fabric.device.type, enabled=dtype == torch.float16)
-        self.graphs: StepGraphs | None = None
+        self.scaler = torch.GradScaler(fabric.device.type, enabled=has_scaler)
+        share = self.parallel.loss_scale / self.perturbations.passes
+        self.loss_gradient = torch.tensor(share, device=fabric.device)
+        self.graphs: StepGraphs[Any] | None = None
         self.best = BestModel(job.task, model, settings.train.final_model == "best")
         self.is_prepared = False
         self.step = 0  # optimiser steps begun
@@ -89,38 +105,66 @@ class TrainState:
         classes = self.job.classes_of(self.step, batch)
         return Inputs.on(self.fabric.device, batch, classes)
 
-    def backward(self, inputs: Inputs) -> dict[str, Tensor]:
-        """Leaves the gradients of the batch's loss. Returns its terms, and what layers logged."""
+    def take_step(self, inputs: Inputs) -> Figures:
+        """The forward and backward passes, and the update, of the step that has begun."""
+        optimizer.set_learning_rate(self.optimizers, self.schedule.at(self.step))
         if not self.is_prepared:
-            self._prepare(inputs)
-            self.is_prepared = True
+            return self._first_step(inputs)
         if self.graphs is None:
-            return self.parallel.reduce(self._accumulate(*inputs))
+            return self._whole_step(*inputs)
         self._seed_dropout(self.fabric.global_rank)
-        return self.parallel.reduce(self.graphs.replay(inputs))
+        replayed = self.graphs.replay(inputs)
+        return replayed if self.is_one_graph else self.update(self.parallel.reduce(replayed))
 
-    def _prepare(self, first: Inputs) -> None:
-        """Compiles, warms up and captures each kind of step to come, so that no later step does."""
-        train, size = self.settings.train, self.job.micro_batch_size
+    def _first_step(self, first: Inputs) -> Figures:
+        """Also compiles, warms up and captures each kind of step, so that no later step does."""
+        train = self.settings.train
         count = train.sampled_classes if is_sampled(train, self.step) else None
         examples = examples_of(first.batch, count)
-        self.objective.compile_kernels([(batch[:size], classes) for batch, classes in examples])
+        compiles_passes = self.model.is_traceable and not self.objective.is_sharded
+        if compiles_passes:
+            self.model.ops.compile_ahead(partial(self._launch_steps, examples))
         if self.fp8 and not self.fp8.is_calibrated:
             self.fp8.calibrate(lambda: self._accumulate(*first), self.fabric.world_size)
             self.model.zero_grad()
-        if self.settings.cuda_graphs:
-            warm_up(self._accumulate, examples, self.model, self.fp8)
-            culprit = f"capturing {self.settings.plugins}"
-            with nullcontext() if self.model.is_traceable else blaming(culprit, CAPTURE_REMEDY):
-                self.graphs = StepGraphs(self._accumulate, examples, self.model)
-        elif others := [each for each in examples if each.is_sampled != first.is_sampled]:
+        if others := [each for each in examples if each.is_sampled != first.is_sampled]:
             warm_up(self._accumulate, others, self.model, self.fp8)
 
+        self._seed_dropout(self.fabric.global_rank)
+        terms = self.parallel.reduce(self._accumulate(*first))  # the warm-up of its own kind
+        if not compiles_passes:
+            self.model.ops.compile_ahead(self._launch_update)
+        figures = self.update(terms)
+        if self.settings.cuda_graphs:
+            captured = self._whole_step if self.is_one_graph else self._accumulate
+            culprit = f"capturing {self.settings.plugins}"
+            with nullcontext() if self.model.is_traceable else blaming(culprit, CAPTURE_REMEDY):
+                self.graphs = StepGraphs(captured, examples, self.model)
+        self.is_prepared = True
+        return figures
+
+    def _launch_steps(self, examples: list[Inputs]) -> None:
+        """For `compile_ahead`, under which no kernel runs."""
+        for batch, classes in examples:
+            with self._casting():
+                self.objective.set_gradients(batch[: self.job.micro_batch_size], classes)
+        self._launch_update()
+        self.parallel.launch_kernels()
+        self.model.zero_grad()
+
+    def _launch_update(self) -> None:
+        limit = self.settings.optimizer.clip
+        optimizer.launch_kernels(self.model, self.optimizers, limit, self.model.ops)
+
+    def _whole_step(self, batch: Tensor, classes: Tensor | None = None) -> Figures:
+        return self.update(self.parallel.reduce(self._accumulate(batch, classes)))
+
     def _accumulate(self, batch: Tensor, classes: Tensor | None = None) -> dict[str, Tensor]:
+        """Leaves the gradients of the batch's loss. Returns its terms, and what layers logged."""
         rank, size = self.fabric.global_rank, self.job.micro_batch_size
         micro_batches = batch.chunk(self.fabric.world_size)[rank].split(size)
         passes = self.perturbations.passes
-        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=batch.device))
+        totals: dict[str, Tensor] = {}
         for index, micro_batch in enumerate(micro_batches):
             place = rank * len(micro_batches) + index  # among those of all ranks
             if not self.settings.cuda_graphs:  # a graph has one seed a replay
@@ -131,14 +175,22 @@ class TrainState:
                     self.parallel.accumulating(more_follow=not is_last),
                     self.perturbations.applied(place * size, number),
                     repeatable_embeddings(self.model),
+                    self._casting(),
                 ):
                     loss, metrics = self.parallel.module(micro_batch, batch, classes)
-                    self.fabric.backward(
-                        self.scaler.scale(loss / passes * self.parallel.loss_scale)
-                    )
+                    self.fabric.backward(self.scaler.scale(loss), gradient=self.loss_gradient)
                 for name, value in metrics.items():
-                    totals[name] += value / passes
-        return dict(totals)
+                    share = value if passes == 1 else value / passes
+                    totals[name] = totals[name] + share if name in totals else share
+        return totals
+
+    def _casting(self) -> AbstractContextManager[None]:
+        """It saves launches on the GPU at a cost on the host, and `torch.compile` has its own."""
+        dtype, settings = self.objective.dtype, self.settings
+        is_fused = self.model.ops.backends["optimizer"] == "fused"
+        if dtype.itemsize == 2 and is_fused and settings.cuda_graphs and not settings.compile:
+            return casting_by_block(self.model, dtype)
+        return nullcontext()
 
     def _seed_dropout(self, micro_batch: int) -> None:
         """A plugin's layer may draw random numbers too."""
@@ -146,24 +198,26 @@ class TrainState:
             entropy = np.random.SeedSequence([self.settings.seed, self.step, micro_batch])
             torch.manual_seed(int(entropy.generate_state(1)[0]))
 
-    def update(self) -> tuple[Tensor, float]:
-        """Clip, and step the optimisers. Returns the gradient's norm and the learning rate."""
-        settings = self.settings.optimizer
+    def update(self, terms: dict[str, Tensor]) -> Figures:
+        """Clips, and steps the optimisers and the fp8 scales. Adds its figures to `terms`."""
         for each in self.optimizers:
             self.scaler.unscale_(each)
-        norm, clip = optimizer.norm_and_clip(self.model, settings.clip)
-        lr = self.schedule.at(self.step)
+        limit = self.settings.optimizer.clip
+        norm, clip = optimizer.norm_and_clip(self.model, limit, self.model.ops)
         # The scaler looks for an overflow in each optimiser's own gradients, before clipping.
         overflowed = self.scaler.is_enabled() and len(self.optimizers) > 1 and not norm.isfinite()
-        if not overflowed:
-            for each in self.optimizers:
-                optimizer.take_step(each, lr, clip, self.scaler)
-        self.scaler.update()
+        stepped = [] if overflowed else self.optimizers
+        parts = [partial(optimizer.take_step, each, clip, self.scaler) for each in stepped]
         if self.fp8:
-            self.fp8.update(self.fabric.world_size)
-        if self.graphs is None:  # a graph overwrites its gradients in place
+            parts.append(partial(self.fp8.update, self.fabric.world_size))
+        side_by_side(parts)
+        self.scaler.update()
+        if self.graphs is None:  # a graph of the passes alone overwrites its gradients in place
             self.model.zero_grad()
-        return norm, lr
+        named = terms | {"grad_norm": norm}
+        if self.fp8:
+            named["fp8_overflows"] = self.fp8.overflows.float()
+        return Figures(list(named), torch.stack(list(named.values())))
 
     def end_at(self, steps: int) -> None:
         """Between two steps. Only an earlier end is sure to need no new kind of step."""

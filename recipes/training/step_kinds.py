@@ -1,10 +1,10 @@
 """A step scores sampled classes or all of them, and a run may switch between the two at any step.
 
-Each kind has its own shapes, so both are compiled, warmed up and captured before the first step.
+Each kind has its own shapes, so both are compiled, warmed up and captured in the first step.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ...models.cuda_graph import CudaGraph
 from ...models.fp8_scales import Fp8Scales
+from .sending import sent
 
-Terms = dict[str, Tensor]
-Backward = Callable[..., Terms]  # takes the tensors of `Inputs`, and leaves gradients
+Result = TypeVar("Result")
 
 
 class Inputs(NamedTuple):
@@ -24,14 +24,8 @@ class Inputs(NamedTuple):
     @classmethod
     def on(cls, device: torch.device, batch: np.ndarray, classes: np.ndarray | None) -> "Inputs":
         """Does not wait for the GPU."""
-
-        def sent(array: np.ndarray) -> Tensor:
-            tensor = torch.from_numpy(array)
-            if device.type == "cuda":
-                tensor = tensor.pin_memory()
-            return tensor.to(device, non_blocking=True)
-
-        return cls(sent(batch), None if classes is None else sent(classes))
+        arrays = [batch] if classes is None else [batch, classes]
+        return cls(*(sent(torch.from_numpy(array), device) for array in arrays))
 
     @property
     def is_sampled(self) -> bool:
@@ -51,7 +45,7 @@ def examples_of(batch: Tensor, sampled_classes: int | None) -> list[Inputs]:
 
 
 def warm_up(
-    backward: Backward, examples: list[Inputs], model: nn.Module, fp8: Fp8Scales | None
+    backward: Callable[..., object], examples: list[Inputs], model: nn.Module, fp8: Fp8Scales | None
 ) -> None:
     """Passes that leave no trace, since a resumed run takes them at another step."""
     stored = model.state_dict().keys()
@@ -66,38 +60,42 @@ def warm_up(
         each.copy_(value)
 
 
-class StepGraphs:
-    """A CUDA graph for each of `examples`, all warmed up already, in one pool of memory.
+class StepGraphs(Generic[Result]):
+    """A CUDA graph of `function` for each of `examples`, all warmed up, in one pool of memory.
 
-    The optimisers' graphs read the gradients at fixed addresses. Those are the first graph's, and a
+    If it leaves gradients, they are read at fixed addresses. Those are the first graph's, and a
     second copies its own there. A replay overwrites what either graph returned before.
     """
 
-    def __init__(self, backward: Backward, examples: list[Inputs], model: nn.Module) -> None:
+    def __init__(
+        self, function: Callable[..., Result], examples: list[Inputs], model: nn.Module
+    ) -> None:
         first, *others = examples
-        owner = CudaGraph(backward)
+        owner = CudaGraph(function)
         owner.capture(*first.tensors)
         self.graphs = {first.is_sampled: owner}
         for inputs in others:
-            graph = CudaGraph(_into_present_gradients(backward, model))
+            graph = CudaGraph(_into_present_gradients(function, model))
             graph.capture(*inputs.tensors, sharing=owner)
             self.graphs[inputs.is_sampled] = graph
 
-    def replay(self, inputs: Inputs) -> Terms:
+    def replay(self, inputs: Inputs) -> Result:
         return self.graphs[inputs.is_sampled].replay(*inputs.tensors)
 
 
-def _into_present_gradients(backward: Backward, model: nn.Module) -> Backward:
-    """`backward`, made to overwrite the tensors that hold the gradients now."""
+def _into_present_gradients(
+    function: Callable[..., Result], model: nn.Module
+) -> Callable[..., Result]:
+    """`function`, made to overwrite the tensors that hold the gradients now."""
     present = {weight: weight.grad for weight in model.parameters() if weight.grad is not None}
 
-    def overwriting(*tensors: Tensor) -> Terms:
+    def overwriting(*tensors: Tensor) -> Result:
         model.zero_grad()
-        terms = backward(*tensors)
+        result = function(*tensors)
         own = [cast(Tensor, weight.grad) for weight in present]
         torch._foreach_copy_(list(present.values()), own)
         for weight, gradient in present.items():
             weight.grad = gradient
-        return terms
+        return result
 
-    return overwriting
+    return overwriting if present else function

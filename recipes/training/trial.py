@@ -93,8 +93,8 @@ def _seconds_a_step(state: TrainState, full_softmax_share: float) -> float:
         start = Timestamp(fabric.device)
         for _ in range(steps):
             inputs = state.next_batch()
-            losses = state.backward(Inputs(inputs.batch) if full_softmax else inputs)
-            metrics.record(losses, *state.update())  # which is part of a step's time
+            figures = state.take_step(Inputs(inputs.batch) if full_softmax else inputs)
+            metrics.record(figures)  # which is part of a step's time
             metrics.pending.clear()
         return fabric.broadcast(Timestamp(fabric.device).seconds_since(start) / steps)
 

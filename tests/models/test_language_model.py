@@ -226,6 +226,7 @@ def test_a_step_uses_an_op_of_every_switch():
         gradients(LanguageModel(config, VOCAB, ops=spied).to(DEVICE))
     composites = {"packed_scan", "swiglu_mlp", "qk_norm", "mixture_loss", "pointer_norm"}
     assert used == {
+        "embed",
         *composites,
         "softmax",
         "pooled_attention",

@@ -20,7 +20,7 @@ COMMANDS, METRICS = read_json(STORED / "commands.json"), read_json(STORED / "met
 STOPPED = ["adamw", "muon", "finetune-adamw"]
 RELEASE_1_DEFAULTS = [
     *("architecture=means", "model.pooled_window=4", "optimizer=adamw"),
-    *("data.split=position", "train.validation_unit=tokens"),
+    *("data.split=position", "train.validation_unit=tokens", "optimizer.newton_schulz=jordan5"),
     *("train.steps=16", "train.final_model=last", "train.validations=null"),
     *("finetune.label_smoothing=0", "finetune.token_dropout=0", "finetune.adversarial=0"),
 ]

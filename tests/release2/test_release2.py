@@ -33,6 +33,7 @@ RELEASE_2_DEFAULTS = [
     "model.token_shift=false",
     "model.signed_norm=false",
     "finetune.keep_first_token=false",
+    "optimizer.newton_schulz=jordan5",
 ]
 STOPPED = [pytest.param(name, marks=INTERPRETS) if "fp8" in name else name for name in METRICS]
 

@@ -126,16 +126,26 @@ def run_dense_attention(half):
 
 def run_optimizers():
     tensors, scalar = [randn(256, 128), randn(128, 128)], torch.ones(())
-    options = dict.fromkeys(("lr", "beta1", "beta2", "eps", "weight_decay"), 0.5)
-    fused.adamw_step(*[tensors] * 4, [scalar] * 2, scalar, torch.zeros(()), **options)
+    options = dict.fromkeys(("beta1", "beta2", "eps", "weight_decay"), 0.5)
+    fused.adamw_step(*[tensors] * 4, [scalar] * 2, scalar, scalar, torch.zeros(()), **options)
     updates = fused.nesterov(tensors, tensors, scalar, 0.9)
-    fused.descend(tensors, fused.orthogonalised(updates[None])[0], scalar, scalar)
+    fused.descend(tensors, fused.orthogonalised(updates[None], "express4")[0], scalar, scalar)
+    fused.copy_all([each.bfloat16() for each in tensors], tensors)
+    fused.norm_and_clip(tensors, 1.0)
+
+
+def run_embedding(half):
+    for dtype, classes in ((half, None), (torch.float32, torch.arange(64))):
+        weight = randn(256, 768).requires_grad_()
+        x, head = fused.embed(torch.arange(128), weight, classes, 1e-6, dtype)
+        torch.autograd.backward([x, head], [torch.ones_like(x), torch.ones_like(head)])
 
 
 def run_everything(target, half):
     run_cases([case for case in CASES if case not in SLOW_REPEATS], half)
     run_fp8(FP8_CASES if target in WITH_FP8 else ())
     run_optimizers()
+    run_embedding(half)
     run_decoding(half)
     if target == "sm_90":
         run_dense_attention(half)
@@ -203,7 +213,7 @@ def run_pointer():
 
 def run_newton_schulz():
     for shape in ((2, 768, 768), (2, 2048, 768), (2, 768, 2048)):
-        fused.orthogonalised(torch.empty(shape, dtype=torch.bfloat16))
+        fused.orthogonalised(torch.empty(shape, dtype=torch.bfloat16), "express4")
 
 
 def count_builds(target):

@@ -21,24 +21,18 @@ from gatefuse.recipes import api, pretrain
 from gatefuse.recipes.training import muon, state
 
 class Replay:
-    '''Stands in for a step's CUDA graphs on a CPU: each call overwrites the gradients in place.'''
+    '''Stands in for the CUDA graphs of a step's passes on a CPU.'''
     def __init__(self, backward, examples, model):
-        self.backward, self.weights = backward, list(model.parameters())
-        self.own = [torch.zeros_like(weight) for weight in self.weights]
+        self.backward, self.model = backward, model
     def replay(self, inputs):
-        seen = [own if w.grad is None else w.grad for w, own in zip(self.weights, self.own)]
-        for weight, own in zip(self.weights, self.own):
-            weight.grad = own.zero_()
-        loss = self.backward(*inputs)
-        for weight, grad in zip(self.weights, seen):
-            weight.grad = grad
-        return loss
+        self.model.zero_grad()
+        return self.backward(*inputs)
 
 class Call:
     def __init__(self, function):
         self.function = function
-    def __call__(self):
-        return self.function()
+    def __call__(self, *inputs):
+        return self.function(*inputs)
 
 if "trainer.accelerator=cpu" in sys.argv[2]:
     state.StepGraphs, muon.CudaGraph = Replay, Call

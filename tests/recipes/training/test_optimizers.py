@@ -1,5 +1,7 @@
 """Both backends take the steps of torch's own optimisers."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -9,8 +11,10 @@ from gatefuse.kernels import eager, fused, select
 from gatefuse.recipes.training.adamw import AdamW
 from gatefuse.recipes.training.muon import Muon
 from gatefuse.recipes.training.optimizer import GAINS
+from running import metric, read_config, refusal, train
 
 BACKENDS = pytest.mark.parametrize("backend", ["eager", "fused"])
+ITERATIONS = pytest.mark.parametrize("iteration", ["express3", "express4", "jordan5"])
 STEPS = [(0.1, 1.0), (0.3, 0.25), (0.05, 0.6)]  # the rate, and the factor that clips
 
 
@@ -23,6 +27,7 @@ def take_steps(ours, theirs, pairs):
             for part, grad in zip(parts, weight.grad.normal_().chunk(len(parts)), strict=False):
                 part.grad = clip * grad
         ours.param_groups[0]["lr"] = theirs.param_groups[0]["lr"] = lr
+        ours.send_rates()
         ours.step(torch.tensor(clip, device=DEVICE))
         theirs.step()
 
@@ -65,7 +70,7 @@ def test_each_part_takes_the_steps_that_torchs_muon_gives_it_alone(backend, grap
     packed = {nn.Parameter(randn(*shape, scale=0.01)): n for shape, n in shapes.items()}
     pairs = [(w, [nn.Parameter(p.clone()) for p in w.detach().chunk(n)]) for w, n in packed.items()]
     options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.5}
-    ours = Muon(packed, GAINS[gain], select(backend), graphs, **options)
+    ours = Muon(packed, GAINS[gain], select(backend), graphs, "jordan5", **options)
     alone = [part for _, parts in pairs for part in parts]
     take_steps(ours, theirs := torch.optim.Muon(alone, adjust_lr_fn=rule, **options), pairs)
     for weight, parts in pairs:
@@ -82,20 +87,73 @@ def test_each_part_takes_the_steps_that_torchs_muon_gives_it_alone(backend, grap
 )
 def test_newton_schulz_on_ragged_tiles_is_as_close_to_float64_as_eager(shape):
     stack = randn(*shape, dtype=torch.bfloat16)
-    exact, got = eager.orthogonalised(stack.double()), fused.orthogonalised(stack)
-    assert (got - exact).norm() <= 1.5 * (eager.orthogonalised(stack) - exact).norm() + 1e-2
-    assert torch.equal(got, fused.orthogonalised(stack))
+    exact = eager.orthogonalised(stack.double(), "express3")
+    got, plain = (backend.orthogonalised(stack, "express3") for backend in (fused, eager))
+    assert (got - exact).norm() <= 1.5 * (plain - exact).norm() + 1e-2
+    assert torch.equal(got, fused.orthogonalised(stack, "express3"))
 
 
-def test_newton_schulz_leaves_a_matrix_of_zeros_alone():
-    assert not fused.orthogonalised(torch.zeros(1, 16, 48, device=DEVICE).bfloat16()).any()
+@BACKENDS
+@ITERATIONS
+def test_newton_schulz_leaves_a_matrix_of_zeros_alone(backend, iteration):
+    zeros = torch.zeros(1, 16, 48, device=DEVICE).bfloat16()
+    assert not select(backend).orthogonalised(zeros, iteration).any()
+
+
+def with_singular_values(shape, values):
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    return (left * values @ right).to(DEVICE, torch.bfloat16)
 
 
 @pytest.mark.parametrize("shape", [(160, 48), (48, 160), (64, 64)], ids=str)
 @pytest.mark.parametrize("decay", [1, 3])
-def test_newton_schulz_stays_accurate_where_a_few_directions_outweigh_the_rest(shape, decay):
-    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
-    values = 1e-4 * torch.arange(1.0, 1 + min(shape)) ** -decay
-    stack = (left * values @ right)[None].to(DEVICE, torch.bfloat16)
-    exact, got = eager.orthogonalised(stack.double()), fused.orthogonalised(stack)
-    assert (got - exact).norm() <= 2.5 * (eager.orthogonalised(stack) - exact).norm()
+@pytest.mark.parametrize("iteration", ["express3", "jordan5"])
+def test_newton_schulz_stays_accurate_where_a_few_directions_outweigh_the_rest(
+    shape, decay, iteration
+):
+    stack = with_singular_values(shape, 1e-4 * torch.arange(1.0, 1 + min(shape)) ** -decay)[None]
+    exact = eager.orthogonalised(stack.double(), iteration)
+    got, plain = (backend.orthogonalised(stack, iteration) for backend in (fused, eager))
+    assert (got - exact).norm() <= 2.5 * (plain - exact).norm()
+
+
+@pytest.mark.parametrize(("iteration", "least"), [("express3", 0.008), ("express4", 0.0025)])
+def test_polar_express_takes_its_range_of_singular_values_near_1(iteration, least):
+    smaller = torch.linspace(math.log(1.01 * least), 0, 2000, dtype=torch.float64).exp()
+    stack = torch.stack([torch.ones_like(smaller), smaller], dim=1).diag_embed()
+    values = eager.orthogonalised(stack, iteration).diagonal(0, 1, 2)
+    assert 0.55 <= values.min() <= values.max() <= 1.251
+
+
+@BACKENDS
+@pytest.mark.parametrize("iteration", ["express3", "express4"])
+def test_rounding_makes_no_singular_value_run_away(backend, iteration):
+    count = 8 if backend == "fused" and DEVICE == "cpu" else 2000
+    spectra = torch.rand(count, 1, 4) * torch.arange(1.0, 5) ** (-4 * torch.rand(count, 1, 1))
+    stack = with_singular_values((count, 4, 8), spectra)
+    largest = torch.linalg.matrix_norm(select(backend).orthogonalised(stack, iteration).float(), 2)
+    assert 0.4 < largest.min() <= largest.max() < 1.4
+
+
+def test_run_stores_its_iteration_and_cannot_change_it(small):
+    arguments = (*small, "optimizer=tuned", "train.steps=2")
+    run_dir = train(*arguments, "optimizer.newton_schulz=jordan5")
+    assert read_config(run_dir)["optimizer"]["newton_schulz"] == "jordan5"
+    assert metric(run_dir) != metric(train(*arguments))
+    changed = refusal(f"run_dir={run_dir}", "optimizer.newton_schulz=express3")
+    assert "cannot change optimizer.newton_schulz" in changed
+
+
+@pytest.mark.parametrize("limit", [None, 1.0, 1e4])
+def test_norm_and_clip_are_those_of_torch(limit):
+    grads = [randn(1), randn(130, 131), randn(7, 5).T, randn(0, 3), randn(9, dtype=torch.bfloat16)]
+    grads += [randn(16) for _ in range(33 * (limit == 1))]  # more than one launch takes
+    wanted = eager.norm_and_clip([grad.float() for grad in grads], limit)
+    for got, value in zip(fused.norm_and_clip(grads, limit), wanted, strict=True):
+        assert_close(got, value, 1e-6)
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_norm_shows_a_gradient_that_is_not_finite(value):
+    norm, _ = fused.norm_and_clip([randn(3), randn(5) * value], 1.0)
+    assert not norm.isfinite()

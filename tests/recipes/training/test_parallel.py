@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from comparison import error
 from gatefuse.recipes.tasks.objective import Objective
 from gatefuse.recipes.training import micro_batch
 from ranks import on_ranks
@@ -36,6 +37,13 @@ def before_the_end(run_dir, copy):
     return f"run_dir={copy}"
 
 
+def first_moment(run_dir):
+    """After one step, a multiple of the gradient."""
+    (saved,) = Path(run_dir, "checkpoints").iterdir()
+    states = torch.load(saved)["optimizer"]["state"].values()
+    return torch.cat([own.get("exp_avg", own.get("momentum_buffer")).flatten() for own in states])
+
+
 @pytest.fixture
 def cpu(small):
     """Validation takes three passes, so that one rank has fewer."""
@@ -58,6 +66,10 @@ def test_each_strategy_trains_and_resumes_as_one_device_does(cpu, optimizer):
             (*run, strategy, f"run_dir={name}"),
             (*run, strategy, before_the_end(one, f"{name}-resumed")),
         ]
+    half = (*run, "precision=bf16", "train.steps=1")
+    for in_fp32 in (False, True):
+        reduction = f"train.reduce_in_fp32={in_fp32}"
+        jobs.append((*half, STRATEGIES["graphs"], reduction, f"run_dir=in-fp32-{in_fp32}"))
     Path("0.txt").write_text("a gate " * 99)
     Path("1.txt").write_text("a scan " * 99)
     jobs += [(*run, "data.train=RANK.txt"), (*run, "run_dir=one-RANK")]
@@ -69,6 +81,9 @@ def test_each_strategy_trains_and_resumes_as_one_device_does(cpu, optimizer):
         train(*run, before_the_end(name, f"{name}-on-one"))
         for run_dir in (name, f"{name}-resumed", f"{name}-on-one"):
             assert_same_run(run_dir, one, tolerance)
+    wanted = first_moment(train(*half))
+    assert error(first_moment("in-fp32-True"), wanted) < 1e-6
+    assert 1e-4 < error(first_moment("in-fp32-False"), wanted) < 2**-7
     assert output.count("refused:") == 4
     assert "rank 0 holds the whole" in output and "rank 1 holds the whole" not in output
     assert output.count("ranks 0 and 1 differ in the data: give each node the same") == 2

@@ -20,6 +20,7 @@ from gatefuse.models import LanguageModel
 from gatefuse.models.states import tensors_of
 from gatefuse.recipes import api
 from gatefuse.recipes.base import machine
+from gatefuse.recipes.config.plugins import OPTIMIZERS
 from gatefuse.recipes.tasks import sampling
 from gatefuse.recipes.tasks.objective import Objective
 from gatefuse.recipes.training import hardware, step_kinds
@@ -323,9 +324,12 @@ class Recording(TorchDispatchMode):
 
     def __init__(self, function):
         super().__init__()
-        self.function, self.ops = function, []
+        self.function, self.ops, self.overwritten = function, [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        for declared, given in zip(op._schema.arguments, args, strict=False):
+            if declared.is_write:
+                self.overwritten += [(each, each.clone()) for each in tensors_of(given)]
         result = op(*args, **kwargs or {})
         if not op.is_view:
             self.ops.append((op, args, kwargs or {}, result))
@@ -335,6 +339,8 @@ class Recording(TorchDispatchMode):
         self.inputs = [each.clone() for each in inputs]
         with self:
             self.result = self.function(*self.inputs)
+        for tensor, before in reversed(self.overwritten):  # a real capture runs no kernel
+            tensor.detach().copy_(before)
 
     @torch.no_grad()
     def replay(self, *inputs):
@@ -347,13 +353,18 @@ class Recording(TorchDispatchMode):
 
 
 @ON_A_CPU
-def test_either_graph_leaves_its_gradients_where_the_optimisers_read_them(
-    sampled, whole, monkeypatch
+@pytest.mark.parametrize("optimizer", ["optimizer=tuned", "optimizer.name=sgd"])
+def test_graphs_of_whole_steps_or_of_the_passes_leave_the_run_as_it_is(
+    sampled, optimizer, monkeypatch
 ):
-    execute = api.execute
+    """A plugin's optimiser steps outside the graphs, and reads the gradients of either."""
+    monkeypatch.setitem(OPTIMIZERS.plugins, "sgd", torch.optim.SGD)
+    arguments = (*sampled, optimizer, "train.micro_batch_size=2", "model.layers=1")
+    plain, execute = train(*arguments), api.execute
     monkeypatch.setattr(api, "execute", lambda given: execute(replace(given, cuda_graphs=True)))
     monkeypatch.setattr(step_kinds, "CudaGraph", Recording)
-    assert_same_run(train(*sampled, "train.micro_batch_size=2"), whole, 1e-5)
+    assert "sF" in kinds(plain) and "Fs" in kinds(plain)
+    assert_same_run(train(*arguments), plain, 1e-6)
 
 
 @pytest.mark.gpu

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from comparison import DEVICE, assert_close
+from gatefuse.kernels import select
 from gatefuse.models import LanguageModel, ModelConfig
 from gatefuse.recipes.config.settings import OptimizerSettings
 from gatefuse.recipes.tasks import NextToken
 from gatefuse.recipes.tasks.objective import Objective
 from gatefuse.recipes.training import hardware
+from gatefuse.recipes.training.casting import casting_by_block
 from gatefuse.recipes.training.schedule import learning_rate
 from gatefuse.recipes.training.state import initial_model
 from running import (
@@ -42,6 +44,28 @@ def test_micro_batches_of_1_and_100_tokens_give_the_gradient_of_101():
     parts = sum(objective(rows, batch)[0] for rows in batch.split(1))
     whole = objective.losses(batch, "mean")
     assert_close(*(torch.autograd.grad(x, model.embedding.weight)[0] for x in (parts, whole)))
+
+
+@pytest.mark.parametrize("backend", ["eager", "fused"])
+@pytest.mark.parametrize(
+    "options",
+    [{"mixers": ["recurrence", "attention"]}, {"mixers": ["llama"], "pooled_kind": "means"}],
+    ids=["gated", "llama and means"],
+)
+def test_casting_a_block_at_once_gives_the_bits_of_autocast(backend, options):
+    config = ModelConfig(
+        16, 2, 16, 1, pooled_chunk=2, pooled_head_dim=8, zero_init=False, **options
+    )
+    model = LanguageModel(config, 9, ops=select(optimizer=backend)).to(DEVICE)
+    objective = Objective(NextToken(), model, 0, torch.bfloat16)
+    batch, weights = torch.randint(1, 9, (2, 2, 12), device=DEVICE), list(model.parameters())
+    wanted = torch.autograd.grad(objective(batch, batch)[0], weights)
+    seen, mlp = [], model.blocks[0].mlp
+    mlp.register_forward_pre_hook(lambda *_: seen.append(mlp.up.weight.dtype))
+    with casting_by_block(model, torch.bfloat16):
+        got = torch.autograd.grad(objective(batch, batch)[0], weights)
+    assert (seen, mlp.up.weight.dtype) == ([torch.bfloat16], torch.float32)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
 def test_clipping_bounds_the_gradient_that_the_optimiser_sees(small):
