@@ -67,3 +67,9 @@ def descend(weights: list[Tensor], directions: Tensor, lr: Tensor, kept: Tensor)
     rows = [len(weight) for weight in weights]
     for weight, direction in zip(weights, directions.split(rows), strict=True):
         weight.addcmul_(direction, lr, value=-1)  # rounds once, as torch's Muon does
+
+
+def descend_orthogonally(
+    weights: list[Tensor], stack: Tensor, iteration: str, lr: Tensor, kept: Tensor
+) -> None:
+    descend(weights, orthogonalised(stack, iteration).flatten(0, 1), lr, kept)

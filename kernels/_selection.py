@@ -26,6 +26,7 @@ COMPOSITES = {
         "nesterov",
         "orthogonalised",
         "descend",
+        "descend_orthogonally",
     ],
 }
 
@@ -72,6 +73,7 @@ class Ops:
     nesterov: Callable[..., Tensor]
     orthogonalised: Callable[..., Tensor]
     descend: Callable[..., None]
+    descend_orthogonally: Callable[..., None]
 
     @property
     def are_built_in(self) -> bool:

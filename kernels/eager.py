@@ -15,6 +15,7 @@ from ._eager_fp8 import fp8_linear as fp8_linear
 from ._eager_optimizer import adamw_step as adamw_step
 from ._eager_optimizer import copy_all as copy_all
 from ._eager_optimizer import descend as descend
+from ._eager_optimizer import descend_orthogonally as descend_orthogonally
 from ._eager_optimizer import nesterov as nesterov
 from ._eager_optimizer import norm_and_clip as norm_and_clip
 from ._eager_optimizer import orthogonalised as orthogonalised

@@ -15,6 +15,7 @@ from ._linear_cross_entropy import linear_cross_entropy
 from ._linear_cross_entropy import mixture_loss as mixture_loss
 from ._mean_pool import mean_pool, segment_mean
 from ._mlp import swiglu_mlp as swiglu_mlp
+from ._newton_schulz import descend_orthogonally as descend_orthogonally
 from ._newton_schulz import orthogonalised as orthogonalised
 from ._optimizer import adamw_step as adamw_step
 from ._optimizer import copy_all as copy_all

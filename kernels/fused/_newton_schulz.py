@@ -8,9 +8,13 @@ first G's trace, or for the tight norm its Frobenius norm.
 
 An oblong X takes a round of two steps at a time, since the next G is F·G·F and needs no X. In bf16
 that is about as accurate. Three at a time have up to four times the error, and five diverge.
+
+The weights' descent is an epilogue of the last product, so its result is never stored.
 """
 
 import functools
+import itertools
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,14 +23,25 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._muon import ITERATIONS, MIN_NORM, Step
-from ._device_functions import downcast, upcast
+from ._device_functions import downcast, split_columns, upcast
 from ._launch import INTERPRETED, cdiv, is_hopper, is_turing, launch, next_power_of_2
 from ._matmul import block_pointers, load_block, tile_product
+from ._optimizer import descend
 
 BLOCK_K = 128 if INTERPRETED else 64
 NUM_WARPS, NUM_STAGES = 4, 3
 MAX_BLOCK = 128  # without TMA, the addresses of so large a tile outgrow the registers
 TURING_BLOCKS = 32, 16  # with no tensor cores for bf16, the operands lie in registers too
+MAX_WEIGHTS = 128  # in one launch, whose arguments may take 4 KiB
+BY_CUBLAS = False
+
+
+class Descent(NamedTuple):
+    """`weight = kept·weight - lr·direction`. The `weights` hold the stack's matrices by rows."""
+
+    weights: list[Tensor]
+    lr: Tensor
+    kept: Tensor
 
 
 @triton.jit
@@ -39,11 +54,27 @@ def _store(stack: tl.core.base_value, at: tl.tuple, block: tl.tensor) -> None:
 
 
 @triton.jit
+def _descend(descent: tl.tuple, at: tl.tuple, columns: tl.tensor, direction: tl.tensor) -> None:
+    weights, first_matrices, rows, lr, kept = descent
+    weight, first = weights[0], first_matrices[0]
+    for i in tl.static_range(1, len(weights)):
+        if at[0] >= first_matrices[i]:
+            weight, first = weights[i], first_matrices[i]
+    halves = split_columns(direction, 2)  # or the weights would outgrow the registers
+    for i in tl.static_range(2):
+        place = (at[0] - first, at[1], at[2] + i * halves[i].shape[1])
+        pointers, mask = block_pointers((weight, rows, columns), place, halves[i].shape)
+        decayed = tl.load(pointers, mask) * tl.load(kept)
+        tl.store(pointers, decayed - upcast(halves[i], tl.float32) * tl.load(lr), mask)
+
+
+@triton.jit
 def stacked_matmul_kernel(
     a: tl.core.base_value,  # [n, rows, depth]
     b: tl.core.base_value,  # [n, depth, columns]
     addend: tl.core.base_value,
     out: tl.core.base_value,  # s·a·b; or given addend, alpha·s²·a·b + beta·s·addend + diagonal·I
+    descent: tl.tuple,  # if given, it takes the place of `out`
     trace: tl.tensor,  # [n]; s is its inverse, or the root of that unless SYMMETRIC, or else 1
     columns: tl.tensor,
     depth: tl.tensor,
@@ -78,7 +109,10 @@ def stacked_matmul_kernel(
         within = tl.arange(0, BLOCK)
         acc += tl.where(within[:, None] == within[None, :], (tile_m == tile_n) * diagonal, 0.0)
     result = downcast(acc, tl.bfloat16)
-    _store(out, at, result)
+    if descent is None:
+        _store(out, at, result)
+    else:
+        _descend(descent, at, columns, result)
     if SYMMETRIC and tile_m != tile_n:
         _store(out, [index, off_n, off_m], result.T)
 
@@ -95,6 +129,12 @@ def _operand(stack: Tensor, rows: int, columns: int) -> TensorDescriptor | tuple
     return TensorDescriptor(stack, [count, height, width], strides, [1, rows, columns])
 
 
+def _as_arguments(descent: Descent, rows: int) -> tuple[object, ...]:
+    counts = [len(weight) // rows for weight in descent.weights]
+    first_matrices = itertools.accumulate(counts[:-1], initial=0)
+    return tuple(descent.weights), tuple(first_matrices), rows, descent.lr, descent.kept
+
+
 def _matmul(
     a: Tensor,
     b: Tensor,
@@ -105,7 +145,11 @@ def _matmul(
     diagonal: float = 0.0,
     symmetric: bool = False,
     trace: Tensor | None = None,
+    descent: Descent | None = None,
 ) -> Tensor:
+    """With a `descent`, the product is spent on that, and the result is empty."""
+    if BY_CUBLAS and is_hopper(a.device) and not symmetric and trace is None and descent is None:
+        return torch.bmm(a, b)
     count, rows, depth = a.shape
     columns = b.shape[2]
     by_tma = is_hopper(a.device) and rows % 8 == 0 and columns % 8 == 0 and depth % 8 == 0
@@ -115,7 +159,7 @@ def _matmul(
         block, block_k = TURING_BLOCKS
     tiles_m = cdiv(rows, block)
     tiles = tiles_m * (tiles_m + 1) // 2 if symmetric else tiles_m * cdiv(columns, block)
-    out = a.new_empty(count, rows, columns)
+    out = a.new_empty(0 if descent else count, rows, columns)
     launch(
         stacked_matmul_kernel,
         count * tiles,
@@ -123,7 +167,8 @@ def _matmul(
         a=_operand(a, block, block_k),
         b=_operand(b, block_k, block),
         addend=None if addend is None else _operand(addend, block, block),
-        out=_operand(out, block, block),
+        out=None if descent else _operand(out, block, block),
+        descent=_as_arguments(descent, rows) if descent else None,
         trace=trace,
         columns=columns,
         depth=depth,
@@ -154,7 +199,7 @@ def _squared_norm(gram: Tensor, is_tight: bool) -> Tensor:
     return gram.diagonal(0, 1, 2).sum(1, dtype=torch.float32)
 
 
-def orthogonalised(stack: Tensor, iteration: str) -> Tensor:
+def _iterate(stack: Tensor, iteration: str, descent: Descent | None) -> Tensor:
     _, rows, columns = stack.shape
     product = functools.partial(_matmul, symmetric=True)
     x, tall = stack.contiguous(), rows > columns
@@ -168,5 +213,20 @@ def orthogonalised(stack: Tensor, iteration: str) -> Tensor:
         if len(steps) == 2:
             gram = product(product(factor, gram.mT, trace=trace), factor.mT)
             factor = product(factor, _factor(gram, steps[1]).mT)
-        x = _matmul(x, factor, trace=trace) if tall else _matmul(factor, x, trace=trace)
+        operands = (x, factor) if tall else (factor, x)
+        x = _matmul(*operands, trace=trace, descent=descent if number == len(rounds) - 1 else None)
     return x
+
+
+def orthogonalised(stack: Tensor, iteration: str) -> Tensor:
+    return _iterate(stack, iteration, None)
+
+
+def descend_orthogonally(
+    weights: list[Tensor], stack: Tensor, iteration: str, lr: Tensor, kept: Tensor
+) -> None:
+    are_plain = all(each.is_contiguous() and each.dtype == torch.float32 for each in weights)
+    if are_plain and len(weights) <= MAX_WEIGHTS:
+        _iterate(stack, iteration, Descent(weights, lr, kept))
+    else:
+        descend(weights, orthogonalised(stack, iteration).flatten(0, 1), lr, kept)

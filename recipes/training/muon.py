@@ -68,7 +68,8 @@ class Muon(torch.optim.Optimizer):
 
     def _update_stack(self, stack: Stack, clip: Tensor) -> None:
         updates = self._updates(stack, clip).view(-1, *stack.shape)
-        self._descend(stack, self.ops.orthogonalised(updates, self.iteration))
+        rate = self.rates[stack.shape]
+        self.ops.descend_orthogonally(stack.weights, updates, self.iteration, rate, self.kept)
 
     def _stacks(self) -> list[Stack]:
         """Of the weights that have a gradient."""
@@ -88,13 +89,6 @@ class Muon(torch.optim.Optimizer):
         grads = [local(cast(Tensor, weight.grad)) for weight in stack.weights]
         momenta = [local(self.state[weight]["momentum_buffer"]) for weight in stack.weights]
         return self.ops.nesterov(grads, momenta, clip, self.param_groups[0]["momentum"])
-
-    def _descend(self, stack: Stack, directions: Tensor) -> None:
-        unpadded = directions.flatten(0, 1)[: sum(len(weight) for weight in stack.weights)]
-        rows = own_rows(stack.weights, unpadded)
-        self.ops.descend(
-            [local(weight) for weight in stack.weights], rows, self.rates[stack.shape], self.kept
-        )
 
 
 class DistributedMuon(Muon):
@@ -124,6 +118,13 @@ class DistributedMuon(Muon):
         size = -(-len(whole) // distributed.get_world_size())
         own = self.ops.orthogonalised(whole[distributed.get_rank() * size :][:size], self.iteration)
         return own if len(own) == size else F.pad(own, (0, 0, 0, 0, 0, size - len(own)))
+
+    def _descend(self, stack: Stack, directions: Tensor) -> None:
+        unpadded = directions.flatten(0, 1)[: sum(len(weight) for weight in stack.weights)]
+        rows = own_rows(stack.weights, unpadded)
+        self.ops.descend(
+            [local(weight) for weight in stack.weights], rows, self.rates[stack.shape], self.kept
+        )
 
     def _update_around_exchange(self, clip: Tensor) -> None:
         shares = self.before(clip)

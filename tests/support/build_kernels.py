@@ -130,6 +130,7 @@ def run_optimizers():
     fused.adamw_step(*[tensors] * 4, [scalar] * 2, scalar, scalar, torch.zeros(()), **options)
     updates = fused.nesterov(tensors, tensors, scalar, 0.9)
     fused.descend(tensors, fused.orthogonalised(updates[None], "express4")[0], scalar, scalar)
+    fused.descend_orthogonally(tensors, updates.view(3, 128, 128), "express4", scalar, scalar)
     fused.copy_all([each.bfloat16() for each in tensors], tensors)
     fused.norm_and_clip(tensors, 1.0)
 
@@ -213,7 +214,9 @@ def run_pointer():
 
 def run_newton_schulz():
     for shape in ((2, 768, 768), (2, 2048, 768), (2, 768, 2048)):
-        fused.orthogonalised(torch.empty(shape, dtype=torch.bfloat16), "express4")
+        stack, scalar = torch.empty(shape, dtype=torch.bfloat16), torch.ones(())
+        fused.orthogonalised(stack, "express4")
+        fused.descend_orthogonally(list(stack.float()), stack, "express4", scalar, scalar)
 
 
 def count_builds(target):

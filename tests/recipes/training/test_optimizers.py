@@ -100,6 +100,20 @@ def test_newton_schulz_leaves_a_matrix_of_zeros_alone(backend, iteration):
     assert not select(backend).orthogonalised(zeros, iteration).any()
 
 
+@pytest.mark.parametrize("shape", [(24, 136), (19, 7), (16, 16)], ids=str)
+@pytest.mark.parametrize("is_strided", [False, True])
+def test_descent_inside_the_last_product_is_that_of_the_two_ops(shape, is_strided):
+    rows, columns = shape
+    weights = [randn(parts * rows, columns) for parts in (1, 2, 1)]
+    if is_strided:
+        weights[0] = randn(columns, rows).T
+    stack, scalars = randn(4, *shape, dtype=torch.bfloat16), torch.tensor([0.3, 0.9], device=DEVICE)
+    wanted = [weight.clone() for weight in weights]
+    eager.descend(wanted, fused.orthogonalised(stack, "express4").flatten(0, 1), *scalars)
+    fused.descend_orthogonally(weights, stack, "express4", *scalars)
+    assert_close(torch.cat(weights), torch.cat(wanted), 1e-5)
+
+
 def with_singular_values(shape, values):
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     return (left * values @ right).to(DEVICE, torch.bfloat16)
