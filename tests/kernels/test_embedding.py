@@ -7,6 +7,8 @@ from comparison import DEVICE, assert_close, randn
 from gatefuse.kernels import eager, fused, select
 from gatefuse.models import LanguageModel, ModelConfig
 
+FULL = pytest.mark.full
+
 
 def skewed_ids(vocab_size, *shape):
     """The commonest fills several blocks of sorted tokens, and some never occur."""
@@ -24,8 +26,10 @@ def results(backend, ids, weight, classes, eps, dtype, uses=(True, True)):
     return *outputs, *torch.autograd.grad(sum(terms), weight)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("eps", [None, 1e-6])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float32, marks=FULL)], ids=str
+)
+@pytest.mark.parametrize("eps", [pytest.param(None, marks=FULL), 1e-6])
 @pytest.mark.parametrize("head", ["whole", "sampled", "unused", "alone"])
 def test_embed_matches_eager_and_repeats_its_bits(dtype, eps, head):
     ids, weight = skewed_ids(301, 3, 131), randn(301, 139, scale=0.02)

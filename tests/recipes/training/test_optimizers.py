@@ -18,6 +18,10 @@ ITERATIONS = pytest.mark.parametrize("iteration", ["express3", "express4", "jord
 STEPS = [(0.1, 1.0), (0.3, 0.25), (0.05, 0.6)]  # the rate, and the factor that clips
 
 
+def full(value):
+    return pytest.param(value, marks=pytest.mark.full)
+
+
 def take_steps(ours, theirs, pairs):
     """`pairs` holds each of our weights with the parts of it that are theirs."""
     for weight, _ in pairs:
@@ -81,8 +85,7 @@ def test_each_part_takes_the_steps_that_torchs_muon_gives_it_alone(backend, grap
 
 @pytest.mark.parametrize(
     "shape",
-    [(1, 150, 135), (2, 72, 24), (0, 8, 8), (1, 1, 9)]
-    + [pytest.param(each, marks=pytest.mark.full) for each in [(2, 270, 300), (2, 136, 328)]],
+    [(1, 150, 135), (2, 72, 24), (0, 8, 8), (1, 1, 9), full((2, 270, 300)), full((2, 136, 328))],
     ids=str,
 )
 def test_newton_schulz_on_ragged_tiles_is_as_close_to_float64_as_eager(shape):
@@ -100,8 +103,8 @@ def test_newton_schulz_leaves_a_matrix_of_zeros_alone(backend, iteration):
     assert not select(backend).orthogonalised(zeros, iteration).any()
 
 
-@pytest.mark.parametrize("shape", [(24, 136), (19, 7), (16, 16)], ids=str)
-@pytest.mark.parametrize("is_strided", [False, True])
+@pytest.mark.parametrize("shape", [(19, 7), full((24, 136)), full((16, 16))], ids=str)
+@pytest.mark.parametrize("is_strided", [False, full(True)])
 def test_descent_inside_the_last_product_is_that_of_the_two_ops(shape, is_strided):
     rows, columns = shape
     weights = [randn(parts * rows, columns) for parts in (1, 2, 1)]
@@ -121,7 +124,7 @@ def with_singular_values(shape, values):
 
 @pytest.mark.parametrize("shape", [(160, 48), (48, 160), (64, 64)], ids=str)
 @pytest.mark.parametrize("decay", [1, 3])
-@pytest.mark.parametrize("iteration", ["express3", "jordan5"])
+@pytest.mark.parametrize("iteration", ["express3", full("jordan5")])
 def test_newton_schulz_stays_accurate_where_a_few_directions_outweigh_the_rest(
     shape, decay, iteration
 ):
@@ -139,7 +142,7 @@ def test_polar_express_takes_its_range_of_singular_values_near_1(iteration, leas
     assert 0.55 <= values.min() <= values.max() <= 1.251
 
 
-@BACKENDS
+@pytest.mark.parametrize("backend", ["eager", full("fused")])
 @pytest.mark.parametrize("iteration", ["express3", "express4"])
 def test_rounding_makes_no_singular_value_run_away(backend, iteration):
     count = 8 if backend == "fused" and DEVICE == "cpu" else 2000
