@@ -17,7 +17,9 @@ def test_small_bf16_gate_is_not_rounded_away(backend):
     assert final_state.dtype == torch.float32
 
 
-@pytest.mark.parametrize("shape", [(2, 200, 3), (1, 600, 3)], ids=["one split", "three splits"])
+@pytest.mark.parametrize(
+    "shape", [(2, 200, 3), (1, 600, 3)], ids=["one program", "several programs"]
+)
 def test_slow_gates_carry_the_last_gradient_through_every_tile(backend, shape):
     arguments = {
         "gate": torch.full(shape, 0.001, device=DEVICE),
@@ -35,11 +37,44 @@ def test_slow_gates_carry_the_last_gradient_through_every_tile(backend, shape):
 def test_every_tile_matches_the_loop(config, whole, monkeypatch):
     monkeypatch.setattr(ops, "_pick_config", lambda *_: ops.CONFIGS[config])
     tile = ops.CONFIGS[config].segments * ops.STEPS
-    monkeypatch.setattr(ops, "MIN_SPLIT", 2 * tile)
-    length, width = (4 * tile, ops.CONFIGS[config].block_d) if whole else (2 * tile + 5, 16)
+    length, width = (2 * tile, ops.CONFIGS[config].block_d) if whole else (tile + 5, 16)
     arguments = model_scan(torch.bfloat16, 1, length, width)
     functions = (fused.packed_scan, eager.packed_scan, reference.packed_scan)
     assert_as_accurate(*functions, arguments, torch.bfloat16)
+
+
+def test_a_state_passes_through_more_tiles_than_a_program_looks_back_over(monkeypatch):
+    monkeypatch.setattr(ops, "_pick_config", lambda *_: ops.Config(2, 32, 1, look_back=True))
+    shape = (1, 9 * ops.STEPS, 3)
+    arguments = {"a": 1 - randn(*shape).sigmoid() / 50, "b": randn(*shape), "state": randn(1, 3)}
+    functions = (fused.linear_scan, eager.linear_scan, reference.linear_scan)
+    assert_as_accurate(*functions, arguments, torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_long_sequence_matches_float64_and_repeats_its_bits(dtype):
+    arguments = model_scan(dtype, 1, 20001, 208) | {"resets": chance(1e-4, 1, 20001)}
+    arguments["gate_bias"] -= 4  # so that a state lasts for many tiles
+    assert_as_accurate(fused.packed_scan, eager.packed_scan, eager.packed_scan, arguments, dtype)
+    first = evaluate(fused.packed_scan, arguments)
+    for _ in range(10):
+        for name, got in evaluate(fused.packed_scan, arguments).items():
+            assert torch.equal(got, first[name]), name
+
+
+def test_a_nan_with_every_bit_set_passes_from_tile_to_tile():
+    b = randn(1, 300, 2)
+    b.view(torch.int32)[0, 5, 0] = -1
+    y, _ = fused.linear_scan(torch.ones_like(b), b)
+    assert y[0, 5:, 0].isnan().all()
+    assert y[0, :, 1].isfinite().all()
+
+
+def test_resets_may_start_at_any_byte():
+    arguments = {"a": randn(2, 32, 3), "b": randn(2, 32, 3)}
+    arguments["resets"] = chance(0.2, 67)[3:].view(2, 32)
+    assert_close(fused.linear_scan(**arguments)[0], eager.linear_scan(**arguments)[0])
 
 
 def test_final_state_alone_has_gradients(backend):

@@ -25,7 +25,7 @@ from ...fp8 import (
 )
 from .._launch import launch, mutating_op, refuse_second_derivative
 from .._scan.kernels import scan_forward_kernel
-from .._scan.ops import STEPS, as_sequence, launch_backward, packed_scan, prepare, scan_outputs
+from .._scan.ops import as_sequence, launch_backward, packed_scan, prepare, scan_outputs
 from .cast import empty_operand, fp8_cast, fp8_linear
 
 
@@ -41,7 +41,7 @@ def _sequences(operand: Operand, like: Tensor, site: Tensor) -> list[tuple[Any, 
 
 
 def _outputs(packed: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    _y, final_state, checkpoints = scan_outputs([packed], fp8=True)
+    _y, final_state, checkpoints = scan_outputs([packed])
     y = empty_operand(packed, packed.shape[:2].numel(), packed.shape[2] // 3, E4M3)
     return final_state, checkpoints, *y
 
@@ -75,12 +75,10 @@ def _fp8_scan(
     return final_state, checkpoints, *y
 
 
-def _gradients(
-    packed: Tensor, gate_bias: Tensor, *_: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _gradients(packed: Tensor, gate_bias: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     d_packed = empty_operand(packed, packed.shape[:2].numel(), packed.shape[2], E5M2)
-    d_bias = gate_bias.new_empty(gate_bias.shape, dtype=torch.float32)
-    return d_bias, torch.empty_like(d_bias), *d_packed
+    d_vectors = gate_bias.new_empty((2, gate_bias.shape[0]), dtype=torch.float32)  # bias and shift
+    return d_vectors, *d_packed
 
 
 @mutating_op("site")
@@ -93,15 +91,15 @@ def _fp8_scan_backward(
     checkpoints: Tensor,
     d_y: Tensor,
     site: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    d_bias, d_shift, *d_packed_operand = _gradients(packed, gate_bias)
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    d_vectors, *d_packed_operand = _gradients(packed, gate_bias)
     d_packed = Operand(*d_packed_operand)
     inputs = (gate_bias, state_shift, resets)
-    programs, shared = prepare([packed], *inputs, "logits", activation, d_y, fp8=True)
+    programs, shared = prepare([packed], *inputs, "logits", activation, backward=True, fp8=True)
     d_gate, d_value, d_out_gate = _sequences(d_packed, d_y, site)
     launch_backward(
         programs,
-        {"d_bias": d_bias, "d_shift": None if state_shift is None else d_shift},
+        d_vectors,
         checkpoints=checkpoints,
         d_y=as_sequence(d_y),
         d_final_state=None,
@@ -112,7 +110,7 @@ def _fp8_scan_backward(
         unit=d_packed.unit,
         **shared,
     )
-    return d_bias, d_shift, *d_packed
+    return d_vectors, *d_packed
 
 
 _fp8_scan.register_fake(_outputs)
@@ -158,7 +156,7 @@ class _Recurrence(torch.autograd.Function):
 
         g = fp8_cast(d_output.flatten(0, 1), E5M2, ctx.d_output_site)
         d_y = input_gradient(g, out_columns, out_unit, dtype).view(shape)
-        d_bias, d_shift, *d_packed_operand = _fp8_scan_backward(
+        (d_bias, d_shift), *d_packed_operand = _fp8_scan_backward(
             packed, bias, shift, resets, ctx.activation, checkpoints, d_y, ctx.d_packed_site
         )
         d_packed = Operand(*d_packed_operand)
@@ -182,7 +180,7 @@ def fp8_recurrence(
     x_site, *other_sites = sites
     x = written(x, fp8_cast, x_site)
     batch, length, width = x.node.shape
-    needs_padding = length % STEPS or batch * length % MULTIPLE or width % MULTIPLE
+    needs_padding = length % 8 or batch * length % MULTIPLE or width % MULTIPLE
     if needs_padding:
         return _eager_fp8.fp8_recurrence(
             x,

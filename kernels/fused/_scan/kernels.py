@@ -1,9 +1,8 @@
 """The device code of the scan; `ops.py` has the formulas, and `tiles.py` the layout.
 
-A program handles BLOCK_D channels of one sequence, and loops over its split of time in tiles. Each
-segment of a tile is reduced to a single step, only those steps are scanned across threads, and each
-thread then scans its own segment. A `carry` is a block in which every segment holds the state that
-enters the next tile.
+A program handles BLOCK_D channels of one sequence, a tile at a time. Each thread reduces its
+segment of the tile to a single step, learns from `prefix.py` which state enters it, and scans it.
+`keep` is 0 at a reset and 1 elsewhere.
 """
 
 # Tuples grow in loops that Triton unrolls, which mypy cannot type.
@@ -11,27 +10,48 @@ enters the next tile.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
-from .._device_functions import record_peak, sigmoid, silu_and_grad, upcast
-from .tiles import load_resets, load_tile, step_mask, store_tile
+from .._device_functions import INTERPRETED, LOG2_E, record_peak, sigmoid, upcast
+from .prefix import all_segments, scan_segments
+from .tiles import Place, load_keep, load_tile, step_mask, store_tile
+
+TANH_GATE = tl.constexpr(False)
+
+
+@triton.jit
+def _doubled_sigmoid(x: tl.tensor, source: tl.tuple) -> tl.tensor:
+    """`1 + tanh(x/2)`. NVIDIA's tanh is one instruction, whose error of 2⁻¹¹ only bf16 hides."""
+    if not INTERPRETED and cuda_capability_geq(7, 5) and source[0].dtype.element_ty == tl.bfloat16:
+        PTX: tl.constexpr = "tanh.approx.f32 $0, $1;"
+        return 1 + tl.inline_asm_elementwise(PTX, "=r,r", [x / 2], tl.float32, is_pure=True, pack=1)
+    else:
+        return 2 * sigmoid(x)
 
 
 @triton.jit
 def _load_gates(
-    gate: tl.tuple, bias: tl.tensor, coords: tl.tuple, flags: tl.tuple, FORM: tl.constexpr
+    gate: tl.tuple, bias: tl.tensor, place: Place, keep: tl.tuple, FORM: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
     """A tile's `g`, and its `a` with resets applied. Steps past the end leave the state alone."""
-    raw = load_tile(gate, coords, len(flags), bias.dtype)
+    raw = load_tile(gate, place, len(keep), bias.dtype)
     gates, decays = (), ()
-    for step in tl.static_range(len(flags)):
-        mask = step_mask(coords, step)
+    for step in tl.static_range(len(keep)):
+        mask = step_mask(place, step)
         if FORM == "linear":
-            g, a = 1.0, tl.where(mask, raw[step], 1.0)
+            g, a = 1.0, keep[step] * tl.where(mask, raw[step], 1.0)
         else:
-            g = tl.where(mask, sigmoid(raw[step] + bias), 0.0) if FORM == "logits" else raw[step]
-            a = 1 - g
+            g = raw[step]
+            if FORM == "logits":
+                if TANH_GATE:
+                    g = tl.where(mask, _doubled_sigmoid(g + bias, gate) / 2, 0.0)
+                else:
+                    # `sigmoid`, with the bias inside its first multiplication.
+                    root = tl.rsqrt(1 + tl.exp2(g * -LOG2_E + bias * -LOG2_E))
+                    g = tl.where(mask, root * root, 0.0)
+            a = keep[step] - keep[step] * g
         gates += (g,)
-        decays += (tl.where(flags[step] != 0, 0.0, a),)
+        decays += (a,)
     return gates, decays
 
 
@@ -44,211 +64,97 @@ def _multiply(lhs: tl.tuple, rhs: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _activation_and_grad(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    if ACTIVATION == "silu":
-        return silu_and_grad(x)
-    else:
-        half = sigmoid(x)
-        return 2 * half, 2 * half * (1 - half)
+def _product(factors: tl.tuple) -> tl.tensor:
+    product = factors[0]
+    for step in tl.static_range(1, len(factors)):
+        product *= factors[step]
+    return product
 
 
 @triton.jit
-def _gate_output(
-    tile: tl.tuple, out_gate: tl.tuple, coords: tl.tuple, ACTIVATION: tl.constexpr
-) -> tl.tuple:
-    if out_gate is None:
-        return tile
-    else:
-        raw = load_tile(out_gate, coords, len(tile), tile[0].dtype)
-        gated = ()
-        for step in tl.static_range(len(tile)):
-            factor, _ = _activation_and_grad(raw[step], ACTIVATION)
-            gated += (tile[step] * factor,)
-        return gated
+def _load_output_gates(
+    out_gate: tl.tuple,
+    place: Place,
+    STEPS: tl.constexpr,
+    ACC_DTYPE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> tuple[tl.tuple, tl.tuple]:
+    """A tile's `f(o)` and `f'(o)`."""
+    raw = load_tile(out_gate, place, STEPS, ACC_DTYPE)
+    factors, slopes = (), ()
+    for step in tl.static_range(STEPS):
+        factor = _doubled_sigmoid(raw[step], out_gate)
+        half = factor * 0.5
+        if ACTIVATION == "silu":
+            factor = raw[step] * half
+            slope = half + factor * (1 - half)
+        else:
+            slope = factor * (1 - half)
+        factors += (factor,)
+        slopes += (slope,)
+    return factors, slopes
 
 
 @triton.jit
-def _reduce_steps(a: tl.tuple, b: tl.tuple, REVERSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each segment as one step: of `c ← a·c + b`, or in reverse of `p ← a·(p + b)`."""
-    decay, acc = a[0], a[0] * b[0] if REVERSE else b[0]
-    for step in tl.static_range(1, len(a)):
-        decay *= a[step]
-        acc = acc + decay * b[step] if REVERSE else a[step] * acc + b[step]
-    return decay, acc
-
-
-@triton.jit
-def _reduce_gradient(
-    gates: tl.tuple, flags: tl.tuple, d_read: tl.tuple, shift: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each segment as one step in reverse. With a shift, that is `p ← a·p + (a + g·shift)·d`."""
-    g, a = gates
-    if shift is None:
-        return _reduce_steps(a, d_read, True)
-    else:
-        decays, inputs = (), ()
-        for step in tl.static_range(len(a) - 1, -1, -1):
-            share = tl.where(flags[step] != 0, 0.0, a[step] + g[step] * shift)
-            decays += (a[step],)
-            inputs += (share * d_read[step],)
-        return _reduce_steps(decays, inputs, False)
-
-
-@triton.jit
-def _shuffle_xor(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
-    """Row `i` of the result is row `i ^ DISTANCE` of `x`.
-
-    An integer sum over each pair is exact and compiles to one shuffle. `tl.gather` would impose
-    its own layout on the whole tile, and `tl.associative_scan` is too slow to interpret.
-    """
-    bits = x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
-    pairs = bits.reshape(x.shape[0] // (2 * DISTANCE), 2, DISTANCE, x.shape[1], x.shape[2])
-    partners = tl.sum(pairs, axis=1, keep_dims=True) - pairs
-    return partners.reshape(x.shape).to(x.dtype, bitcast=True)
-
-
-@triton.jit
-def _scan_segments(
-    a: tl.tensor, b: tl.tensor, carry: tl.tensor, REVERSE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The state that enters each segment, and the next carry: an up-sweep, then a down-sweep."""
-    SEGMENTS: tl.constexpr = b.shape[0]
-    segment = tl.arange(0, SEGMENTS)[:, None]
-    siblings = ()
-    for level in tl.static_range(5):
-        if (1 << level) < SEGMENTS:
-            later = (segment >> level & 1) != REVERSE
-            other_a, other_b = _shuffle_xor(tl.join(a, b), 1 << level).split()
-            siblings = ((later, other_a, other_b),) + siblings
-            a, b = a * other_a, tl.where(later, a * other_b + b, other_a * b + other_b)
-    prefix = carry
-    for level in tl.static_range(len(siblings)):
-        later, other_a, other_b = siblings[level]
-        prefix = tl.where(later, other_a * prefix + other_b, prefix)
-    return prefix, a * carry + b
+def _scan_gradient(
+    p: tl.tensor, d_read: tl.tuple, g: tl.tuple, a: tl.tuple, keep: tl.tuple, shift: tl.tensor
+) -> tuple[tl.tuple, tl.tensor]:
+    """Each step's `h`, and the `p` that leaves the segment at its start."""
+    tile = ()
+    for step in tl.static_range(len(a) - 1, -1, -1):
+        if shift is None:
+            h = p + d_read[step]
+            p = a[step] * h
+        else:  # without `a`, which need not stay in registers
+            h = p + (1 - shift) * d_read[step]
+            p = keep[step] * (p + d_read[step] - g[step] * h)
+        tile = (h,) + tile
+    return tile, p
 
 
 @triton.jit
 def _program(
-    width: tl.tensor, splits: tl.tensor, SEGMENTS: tl.constexpr, BLOCK_D: tl.constexpr
+    width: tl.tensor, splits: tl.tensor, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's sequence, split, segments `[SEGMENTS, 1]` and channels `[1, BLOCK_D]`."""
+    """This program's sequence, split and first channel, and the number of its column of tiles."""
     blocks = (width + BLOCK_D - 1) // BLOCK_D
-    channel = tl.program_id(0) % blocks * BLOCK_D + tl.arange(0, BLOCK_D)
-    row_split = tl.program_id(0) // blocks
-    segment = tl.arange(0, SEGMENTS)
-    return (
-        (row_split // splits).to(tl.int64),
-        row_split % splits,
-        segment[:, None],
-        channel[None, :],
-    )
+    block, row_split = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    batch = (row_split // splits).to(tl.int64)
+    return batch, row_split % splits, block * BLOCK_D, batch * blocks + block
 
 
 @triton.jit
-def _state_at(
-    states: tl.tensor, index: tl.tensor, segment: tl.tensor, channel: tl.tensor, width: tl.tensor
-) -> tl.tensor:
-    """Row `index` of a contiguous `[..., width]` tensor, as the pointers of a block."""
-    return states + index * width + channel + 0 * segment
+def _threads(
+    SEGMENTS: tl.constexpr, BLOCK_D: tl.constexpr, VECTOR: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each thread's segment, and its channels within the tile."""
+    LANES: tl.constexpr = BLOCK_D // VECTOR
+    thread = tl.arange(0, SEGMENTS * LANES)[None, :]
+    return thread // LANES, thread % LANES * VECTOR + tl.arange(0, VECTOR)[:, None]
 
 
 @triton.jit
-def _load_state(
-    states: tl.tensor,
-    index: tl.tensor,
-    segment: tl.tensor,
-    channel: tl.tensor,
-    width: tl.tensor,
-    ACC_DTYPE: tl.constexpr,
+def _load_row(
+    rows: tl.tensor, index: tl.tensor, channel: tl.tensor, width: tl.tensor, ACC_DTYPE: tl.constexpr
 ) -> tl.tensor:
-    if states is None:
-        return tl.full((segment.shape[0], channel.shape[1]), 0, ACC_DTYPE)
+    """Row `index` of a contiguous `[..., width]` tensor, or zeros for None."""
+    if rows is None:
+        return tl.full(channel.shape, 0, ACC_DTYPE)
     else:
-        pointer = _state_at(states, index, segment, channel, width)
-        return upcast(tl.load(pointer, channel < width, other=0.0), ACC_DTYPE)
+        return upcast(
+            tl.load(rows + index * width + channel, channel < width, other=0.0), ACC_DTYPE
+        )
 
 
 @triton.jit
-def _apply_aggregates(
-    carry: tl.tensor,
-    aggregates: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    segment: tl.tensor,
-    channel: tl.tensor,
-    width: tl.tensor,
-    DIRECTION: tl.constexpr,
+def _checkpoints_of(
+    checkpoints: tl.tensor, place: Place, width: tl.tensor, STEPS: tl.constexpr
 ) -> tl.tensor:
-    """Advance `carry` over `count` splits that other programs handle."""
-    if aggregates is not None:
-        for i in tl.range(count, loop_unroll_factor=4):
-            index = 2 * (first + DIRECTION * i)
-            decay = _load_state(aggregates, index, segment, channel, width, carry.dtype)
-            acc = _load_state(aggregates, index + 1, segment, channel, width, carry.dtype)
-            carry = decay * carry + acc
-    return carry
+    segment = place.batch * ((place.length + STEPS - 1) // STEPS) + place.time // STEPS
+    return checkpoints + segment * width + place.channel
 
 
-@triton.jit(do_not_specialize=["length", "splits", "tiles_per_split"])
-def scan_reduce_kernel(
-    gate: tl.tuple,
-    source: tl.tuple,  # the values, or in reverse the output's gradient
-    out_gate: tl.tuple,
-    gate_bias: tl.tensor,
-    state_shift: tl.tensor,
-    resets: tl.tuple,
-    aggregates: tl.tensor,  # out: [B, splits, 2, D], each split as one step (a, b)
-    length: tl.tensor,
-    width: tl.tensor,
-    splits: tl.tensor,
-    tiles_per_split: tl.tensor,
-    FORM: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    REVERSE: tl.constexpr,
-    ACC_DTYPE: tl.constexpr,
-    SEGMENTS: tl.constexpr,
-    STEPS: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    WHOLE: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-) -> None:
-    COORDS: tl.constexpr = 4 if WHOLE else 5  # only a masked tile needs the width
-    batch, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
-    bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
-    shift = None
-    if state_shift is not None:
-        shift = _load_state(state_shift, 0, segment, channel, width, ACC_DTYPE)
-    STRIDE: tl.constexpr = -SEGMENTS * STEPS if REVERSE else SEGMENTS * STEPS
-    first_tile = (split + 1) * tiles_per_split - 1 if REVERSE else split * tiles_per_split
-    first = (first_tile * SEGMENTS + segment) * STEPS
-    zeros = tl.full((SEGMENTS, BLOCK_D), 0, ACC_DTYPE)
-    carry, decays = zeros, zeros + 1
-    next_flags = load_resets(resets, batch, first, length, STEPS)
-    for tile in tl.range(tiles_per_split, num_stages=NUM_STAGES):
-        coords = (batch, first + tile * STRIDE, channel, length, width)[:COORDS]
-        flags, next_flags = (
-            next_flags,
-            load_resets(resets, batch, coords[1] + STRIDE, length, STEPS),
-        )
-        g, a = _load_gates(gate, bias, coords, flags, FORM)
-        b = load_tile(source, coords, STEPS, ACC_DTYPE)
-        if REVERSE:
-            d_read = _gate_output(b, out_gate, coords, ACTIVATION)
-            decay, acc = _reduce_gradient((g, a), flags, d_read, shift)
-        else:
-            decay, acc = _reduce_steps(a, _multiply(g, b), False)
-        _, carry = _scan_segments(decay, acc, carry, REVERSE)
-        decays *= decay
-
-    _, decays = _scan_segments(decays, zeros, zeros + 1, REVERSE)
-    writer = (segment == 0) & (channel < width)
-    pointer = _state_at(aggregates, 2 * (batch * splits + split), segment, channel, width)
-    tl.store(pointer, decays, writer)
-    tl.store(pointer + width, carry, writer)
-
-
-@triton.jit(do_not_specialize=["length", "splits", "tiles_per_split"])
+@triton.jit(do_not_specialize=["length", "splits"], do_not_specialize_on_alignment=["links"])
 def scan_forward_kernel(
     gate: tl.tuple,
     value: tl.tuple,
@@ -256,171 +162,175 @@ def scan_forward_kernel(
     gate_bias: tl.tensor,  # [D], like state_shift
     state_shift: tl.tensor,
     state: tl.tensor,  # [B, D]
-    resets: tl.tuple,
-    aggregates: tl.tensor,
+    resets: tl.tensor,
+    links: tl.tensor,
     y: tl.tuple,  # out
     unit: tl.tensor,  # out, if y is in fp8
     final_state: tl.tensor,  # out: [B, D]
-    checkpoints: tl.tensor,  # out: [B, tiles, D], the state that enters each tile
+    checkpoints: tl.tensor,  # out: [B, segments, D], the state that enters each segment
     length: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
-    tiles_per_split: tl.tensor,
     FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
     SEGMENTS: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    VECTOR: tl.constexpr,
     WHOLE: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    COORDS: tl.constexpr = 4 if WHOLE else 5  # only a masked tile needs the width
-    batch, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
-    bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
+    BLOCK_T: tl.constexpr = SEGMENTS * STEPS
+    batch, split, first_channel, column = _program(width, splits, BLOCK_D)
+    segment, offset = _threads(SEGMENTS, BLOCK_D, VECTOR)
+    channel, channels = first_channel + offset, first_channel + tl.arange(0, BLOCK_D)
+    writer = (segment == 0) & (channel < width)
+    end = None if WHOLE else width
+    tiles = (length + BLOCK_T - 1) // BLOCK_T
+    if links is not None:
+        links += column * tiles * 3 * BLOCK_D
+    bias = _load_row(gate_bias, 0, channel, width, ACC_DTYPE)
     shift = None
     if state_shift is not None:
-        shift = _load_state(state_shift, 0, segment, channel, width, ACC_DTYPE)
-    carry = _load_state(state, batch, segment, channel, width, ACC_DTYPE)
-    carry = _apply_aggregates(carry, aggregates, batch * splits, split, segment, channel, width, 1)
+        shift = _load_row(state_shift, 0, channel, width, ACC_DTYPE)
+    initial = _load_row(state, batch, channel, width, ACC_DTYPE)
+    scale = None
+    if unit is not None:
+        scale = tl.load(y[6])
 
-    BLOCK_T: tl.constexpr = SEGMENTS * STEPS
-    tiles = (length + BLOCK_T - 1) // BLOCK_T
-    begin = split * tiles_per_split
-    writer, peak = (segment == 0) & (channel < width), tl.full(carry.shape, 0, ACC_DTYPE)
-    next_flags = load_resets(resets, batch, begin * BLOCK_T + segment * STEPS, length, STEPS)
-    for tile in tl.range(begin, tl.minimum(begin + tiles_per_split, tiles), num_stages=NUM_STAGES):
-        coords = (batch, tile * BLOCK_T + segment * STEPS, channel, length, width)[:COORDS]
-        flags = next_flags
-        next_flags = load_resets(resets, batch, coords[1] + BLOCK_T, length, STEPS)
-        tl.store(
-            _state_at(checkpoints, batch * tiles + tile, segment, channel, width), carry, writer
+    carry, peak = initial, tl.full(channel.shape, 0, ACC_DTYPE)
+    for tile in tl.range(split, tiles, 1 if links is None else splits, num_stages=NUM_STAGES):
+        first = tile * BLOCK_T
+        steps, time = first + tl.arange(0, BLOCK_T), first + segment * STEPS
+        place = Place(batch, first, first_channel, steps, channels, time, channel, length, end)
+        keep = load_keep(resets, place, STEPS, ACC_DTYPE)
+        g, a = _load_gates(gate, bias, place, keep, FORM)
+        b = _multiply(g, load_tile(value, place, STEPS, ACC_DTYPE))
+        c = b[0]
+        for step in tl.static_range(1, STEPS):
+            c = a[step] * c + b[step]
+        c, carry = scan_segments(
+            _product(a), c, segment, carry, initial, links, tile, SEGMENTS, False
         )
-        g, a = _load_gates(gate, bias, coords, flags, FORM)
-        b = _multiply(g, load_tile(value, coords, STEPS, ACC_DTYPE))
-        decay, acc = _reduce_steps(a, b, False)
-        c, carry = _scan_segments(decay, acc, carry, False)
+        tl.store(_checkpoints_of(checkpoints, place, width, STEPS), c, step_mask(place, 0))
+
         read = ()
         for step in tl.static_range(STEPS):
-            previous = tl.where(flags[step] != 0, 0.0, c)
-            c = a[step] * c + b[step]
-            read += (c if shift is None else c + shift * (previous - c),)
-        peak = store_tile(y, coords, _gate_output(read, out_gate, coords, ACTIVATION), peak)
+            previous, c = c, a[step] * c + b[step]
+            read += (c if shift is None else c - shift * (c - keep[step] * previous),)
+        if out_gate is not None:
+            factors, _slopes = _load_output_gates(out_gate, place, STEPS, ACC_DTYPE, ACTIVATION)
+            read = _multiply(read, factors)
+        peak = store_tile(y, place, read, scale, peak)
 
     if unit is not None:
         record_peak(y[6], unit, tl.max(peak))
-    if split == splits - 1:
-        tl.store(_state_at(final_state, batch, segment, channel, width), carry, writer)
+    if split == tl.maximum(tiles - 1, 0) % splits:
+        tl.store(final_state + batch * width + channel, carry, writer)
 
 
-@triton.jit(do_not_specialize=["length", "splits", "tiles_per_split"])
+@triton.jit(do_not_specialize=["length", "splits"], do_not_specialize_on_alignment=["links"])
 def scan_backward_kernel(
     gate: tl.tuple,
     value: tl.tuple,
     out_gate: tl.tuple,
     gate_bias: tl.tensor,
     state_shift: tl.tensor,
-    resets: tl.tuple,
+    resets: tl.tensor,
     checkpoints: tl.tensor,
-    aggregates: tl.tensor,
+    links: tl.tensor,
     d_y: tl.tuple,
     d_final_state: tl.tensor,
-    d_gate: tl.tuple,  # out, like the six below; each is None where it is not needed
+    d_gate: tl.tuple,  # out, like the five below; each is None where it is not needed
     d_value: tl.tuple,
     d_out_gate: tl.tuple,
-    d_bias: tl.tensor,  # [B, splits, D], to be summed, like d_shift
-    d_shift: tl.tensor,
+    d_vectors: tl.tensor,  # [B, splits, 2, D], of the bias and the shift, to be summed
     d_state: tl.tensor,
     unit: tl.tensor,
     length: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
-    tiles_per_split: tl.tensor,
     FORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ACC_DTYPE: tl.constexpr,
     SEGMENTS: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    VECTOR: tl.constexpr,
     WHOLE: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    COORDS: tl.constexpr = 4 if WHOLE else 5  # only a masked tile needs the width
-    batch, split, segment, channel = _program(width, splits, SEGMENTS, BLOCK_D)
-    bias = _load_state(gate_bias, 0, segment, channel, width, ACC_DTYPE)
+    BLOCK_T: tl.constexpr = SEGMENTS * STEPS
+    batch, split, first_channel, column = _program(width, splits, BLOCK_D)
+    segment, offset = _threads(SEGMENTS, BLOCK_D, VECTOR)
+    channel, channels = first_channel + offset, first_channel + tl.arange(0, BLOCK_D)
+    writer = (segment == 0) & (channel < width)
+    end = None if WHOLE else width
+    tiles = (length + BLOCK_T - 1) // BLOCK_T
+    if links is not None:
+        links += column * tiles * 3 * BLOCK_D
+    bias = _load_row(gate_bias, 0, channel, width, ACC_DTYPE)
     shift = None
     if state_shift is not None:
-        shift = _load_state(state_shift, 0, segment, channel, width, ACC_DTYPE)
-    carry = _load_state(d_final_state, batch, segment, channel, width, ACC_DTYPE)
-    last_split = batch * splits + splits - 1
-    carry = _apply_aggregates(
-        carry, aggregates, last_split, splits - 1 - split, segment, channel, width, -1
-    )
+        shift = _load_row(state_shift, 0, channel, width, ACC_DTYPE)
+    initial = _load_row(d_final_state, batch, channel, width, ACC_DTYPE)
+    scale = None
+    if unit is not None:
+        scale = tl.load(d_gate[6])
 
-    BLOCK_T: tl.constexpr = SEGMENTS * STEPS
-    tiles = (length + BLOCK_T - 1) // BLOCK_T
-    last = tl.minimum((split + 1) * tiles_per_split, tiles) - 1
-    zeros = tl.full(carry.shape, 0, ACC_DTYPE)
-    d_bias_acc, d_shift_acc, peak = zeros, zeros, zeros
-    next_flags = load_resets(resets, batch, last * BLOCK_T + segment * STEPS, length, STEPS)
-    for iteration in tl.range(last + 1 - split * tiles_per_split, num_stages=NUM_STAGES):
-        tile = last - iteration
-        coords = (batch, tile * BLOCK_T + segment * STEPS, channel, length, width)[:COORDS]
-        flags = next_flags
-        next_flags = load_resets(resets, batch, coords[1] - BLOCK_T, length, STEPS)
+    zeros = tl.full(channel.shape, 0, ACC_DTYPE)
+    carry, d_bias_acc, d_shift_acc, peak = initial, zeros, zeros, zeros
+    for turn in tl.range(split, tiles, 1 if links is None else splits, num_stages=NUM_STAGES):
+        first = (tiles - 1 - turn) * BLOCK_T
+        steps, time = first + tl.arange(0, BLOCK_T), first + segment * STEPS
+        place = Place(batch, first, first_channel, steps, channels, time, channel, length, end)
 
-        # Recompute the tile's forward pass from its checkpoint.
-        g, a = _load_gates(gate, bias, coords, flags, FORM)
-        v = load_tile(value, coords, STEPS, ACC_DTYPE)
-        decay, acc = _reduce_steps(a, _multiply(g, v), False)
-        c = _load_state(checkpoints, batch * tiles + tile, segment, channel, width, ACC_DTYPE)
-        c, _ = _scan_segments(decay, acc, c, False)
+        # Recompute each segment's forward pass from its checkpoint.
+        keep = load_keep(resets, place, STEPS, ACC_DTYPE)
+        g, a = _load_gates(gate, bias, place, keep, FORM)
+        v = load_tile(value, place, STEPS, ACC_DTYPE)
+        c = tl.load(_checkpoints_of(checkpoints, place, width, STEPS), step_mask(place, 0), 0.0)
         read, slopes = (), ()  # of c, by a or by g; or with logits by log g, which is c's change
         for step in tl.static_range(STEPS):
-            previous = tl.where(flags[step] != 0, 0.0, c)
-            slope = previous if FORM == "linear" else v[step] - previous
+            slope = keep[step] * c if FORM == "linear" else v[step] - keep[step] * c
             slopes += (slope * g[step] if FORM == "logits" else slope,)
             c = a[step] * c + g[step] * v[step]
             read += (c if shift is None else c - shift * slopes[step],)
 
-        d_read = load_tile(d_y, coords, STEPS, ACC_DTYPE)
+        d_read = load_tile(d_y, place, STEPS, ACC_DTYPE)
         if out_gate is not None:
-            raw = load_tile(out_gate, coords, STEPS, ACC_DTYPE)
-            factors, out_gate_grads = (), ()
-            for step in tl.static_range(STEPS):
-                factor, grad = _activation_and_grad(raw[step], ACTIVATION)
-                factors += (factor,)
-                out_gate_grads += (grad * read[step],)
-            peak = store_tile(d_out_gate, coords, _multiply(d_read, out_gate_grads), peak)
+            factors, by_gate = _load_output_gates(out_gate, place, STEPS, ACC_DTYPE, ACTIVATION)
+            d_out_gates = _multiply(_multiply(d_read, by_gate), read)
+            peak = store_tile(d_out_gate, place, d_out_gates, scale, peak)
             d_read = _multiply(d_read, factors)
 
         # Scan the gradient in reverse.
-        decay, acc = _reduce_gradient((g, a), flags, d_read, shift)
-        d_prev, carry = _scan_segments(decay, acc, carry, True)
-        h, d_gates = (), ()
-        for step in tl.static_range(STEPS - 1, -1, -1):
-            d_both = d_read[step] + d_prev
-            if shift is None:
-                h = (d_both,) + h
-                d_prev = a[step] * d_both
-            else:
-                h = (d_both - shift * d_read[step],) + h
-                d_prev = tl.where(flags[step] != 0, 0.0, d_both - g[step] * h[0])
+        h, p = _scan_gradient(zeros, d_read, g, a, keep, shift)
+        p, carry = scan_segments(
+            _product(a), p, segment, carry, initial, links, turn, SEGMENTS, True
+        )
+        h, p = _scan_gradient(p, d_read, g, a, keep, shift)
+        d_gates = ()
+        for step in tl.static_range(STEPS):
+            slope = slopes[step] - slopes[step] * g[step] if FORM == "logits" else slopes[step]
+            d_gates += (slope * h[step],)
+            d_bias_acc += d_gates[step]
+            if shift is not None:
                 d_shift_acc -= d_read[step] * slopes[step]
-            slope = slopes[step] * (1 - g[step]) if FORM == "logits" else slopes[step]
-            d_gates = (slope * h[0],) + d_gates
-            d_bias_acc += d_gates[0]
-        peak = store_tile(d_gate, coords, d_gates, peak)
-        peak = store_tile(d_value, coords, _multiply(g, h), peak)
+        peak = store_tile(d_gate, place, d_gates, scale, peak)
+        peak = store_tile(d_value, place, _multiply(g, h), scale, peak)
 
     if unit is not None:
         record_peak(d_gate[6], unit, tl.max(peak))
-    partial = (batch * splits + split) * width + channel
-    if d_bias is not None:
-        tl.store(d_bias + partial, tl.sum(d_bias_acc, axis=0, keep_dims=True), channel < width)
-    if d_shift is not None:
-        tl.store(d_shift + partial, tl.sum(d_shift_acc, axis=0, keep_dims=True), channel < width)
+    if d_vectors is not None:
+        sums = all_segments(d_bias_acc, d_shift_acc, SEGMENTS)
+        d_bias, d_shift = zeros, zeros
+        for i in tl.static_range(SEGMENTS):
+            d_bias, d_shift = d_bias + sums[i][0], d_shift + sums[i][1]
+        pointer = d_vectors + (batch * splits + split) * 2 * width + channel
+        tl.store(pointer, d_bias, writer)
+        tl.store(pointer + width, d_shift, writer)
     if d_state is not None:
-        if split == 0:
-            writer = (segment == 0) & (channel < width)
-            tl.store(_state_at(d_state, batch, segment, channel, width), carry, writer)
+        if split == tl.maximum(tiles - 1, 0) % splits:
+            tl.store(d_state + batch * width + channel, carry, writer)

@@ -7,13 +7,15 @@ Shifted    y reads c[t] - s·Δ, where Δ = c[t] - c[t-1]. With d = dy·f(o) and
            c[t] gets from later steps:  h = p + (1 - s)·d,  p[t-1] = p + d - g·h,  ds = -Σ d·Δ
 
 It moves 3 tensors forward and 5 backward, or 4 and 7 with the output gate. `c` is not saved: the
-backward pass recomputes it from one state per tile. Where sequences and channels are too few to
-fill the GPU, time is split across programs, and a first pass reduces each split (reduce-then-scan).
+backward pass recomputes it from one state in every STEPS. Where sequences and channels are too few
+to fill the GPU, several programs take a sequence's tiles in turn, still in one pass (`prefix.py`).
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton.language as tl
 from torch import Tensor
 
@@ -24,83 +26,99 @@ from .._launch import (
     acc_dtype_of,
     cdiv,
     custom_op,
+    is_hopper,
     launch,
     num_sms,
     register_limit,
-    strided,
 )
-from .kernels import scan_backward_kernel, scan_forward_kernel, scan_reduce_kernel
+from .kernels import scan_backward_kernel, scan_forward_kernel
+from .prefix import UNWRITTEN
 
-STEPS = 8
-MIN_SPLIT = 256  # time steps; a shorter split costs more to start than to run
-PROGRAMS_PER_SM = 4
+STEPS = 16
 
 
 class Config(NamedTuple):
     segments: int
     block_d: int
     num_warps: int
-    forward_stages: int = 3  # for 16-bit values, like the two below
-    backward_stages: int = 3
+    stages: int = 3  # for 16-bit values, like the limit below
     maxnreg: int | None = None  # 168 fits 12 warps on an SM
+    look_back: bool = False  # whether programs share a sequence
+    programs_per_sm: int = 1  # that surely fit on an SM of Hopper, if they do
 
 
-# Tuned on an H100, one for each case of `_pick_config`. Wide tiles coalesce better, and tall ones
-# give more threads to the output gate's arithmetic, as long as all programs fit on the GPU at once.
+# Tuned on an H100, one for each case of `_pick_config`.
 CONFIGS = {
-    "split": Config(2, 128, 4),
-    "plain": Config(2, 32, 1, forward_stages=6, backward_stages=5),
-    "few": Config(16, 16, 4, maxnreg=168),
-    "some": Config(8, 32, 4, maxnreg=168),
+    "split": Config(8, 32, 4, 3, 168, look_back=True, programs_per_sm=2),
+    "plain": Config(2, 32, 1, 4),
+    "few": Config(16, 32, 8),
+    "some": Config(8, 32, 4),
     "many": Config(4, 32, 2),
+    "portable split": Config(8, 32, 4, 2, look_back=True),  # within 64 KiB, like "many"
 }
 
 
-def _pick_config(gate: Tensor, out_gate: Tensor | None, fp8: bool) -> Config:
+def _pick_config(gate: Tensor, out_gate: Tensor | None, fp8: bool, backward: bool) -> Config:
     if INTERPRETED:  # the interpreter's cost is per tile, whatever its size
-        return Config(8, 32, 4)
+        return Config(8, 32, 4, look_back=len(gate) == 1)
     programs, sms = gate.shape[0] * cdiv(gate.shape[2], 32), num_sms(gate.device)
     too_few = programs < sms if out_gate is None else 2 * programs < sms
     if too_few:
-        return CONFIGS["many" if fp8 else "split"]  # the transposed copy wants taller tiles
+        return CONFIGS["split" if is_hopper(gate.device) else "portable split"]
     if out_gate is None:
         return CONFIGS["plain"]
-    if 2 * programs <= 3 * sms:
+    if not is_hopper(gate.device):
+        return CONFIGS["many"]
+    if programs <= sms:
         return CONFIGS["few"]
-    # The casts to fp8 need more registers than "some" allows.
-    return CONFIGS["some" if programs <= 3 * sms and not fp8 else "many"]
+    return CONFIGS["some" if programs <= 2 * sms else "many"]
+
+
+def _splits(
+    config: Config, columns: int, tiles: int, dtype: torch.dtype, device: torch.device
+) -> int:
+    """How many programs share a column of tiles.
+
+    One that stays for several tiles loads the next while it waits. But it then waits for programs
+    of higher numbers too, so all must be on the GPU at once.
+    """
+    if not config.look_back or columns == 0 or tiles == 0:
+        return 1
+    if INTERPRETED or not is_hopper(device) or dtype.itemsize != 2:
+        return tiles
+    return min(tiles, max(config.programs_per_sm * num_sms(device) // columns, 1))
 
 
 def _launch_arguments(
-    gate: Tensor, config: Config, dtype: torch.dtype, form: str, backward: bool
+    gate: Tensor, config: Config, dtype: torch.dtype, form: str
 ) -> tuple[int, dict[str, Any]]:
-    """The number of programs, and the arguments that the three kernels share."""
+    """The number of programs, and the arguments that both kernels share."""
     batch, length, width = gate.shape
     block_t = config.segments * STEPS
-    tiles = max(cdiv(length, block_t), 1)
-    programs = batch * cdiv(width, config.block_d)
-    sms = num_sms(gate.device)
-    tiles_per_split = tiles
-    if 0 < programs < sms:
-        tiles_per_split = max(cdiv(tiles, PROGRAMS_PER_SM * sms // programs), MIN_SPLIT // block_t)
-    splits = cdiv(tiles, tiles_per_split)
-    whole_tiles = length % (tiles_per_split * block_t) == 0 and width % config.block_d == 0
-    stages = config.backward_stages if backward else config.forward_stages
-    return programs * splits, {
+    tiles = cdiv(length, block_t)
+    columns = batch * cdiv(width, config.block_d)
+    splits, links = _splits(config, columns, tiles, dtype, gate.device), None
+    if splits > 1:
+        bits = torch.int64 if dtype == torch.float64 else torch.int32
+        shape = (columns, tiles, 3, config.block_d)
+        links = gate.new_full(shape, UNWRITTEN.value, dtype=bits)
+    return columns * splits, {
         **register_limit(config.maxnreg if dtype.itemsize == 2 else None, gate.device),
         "num_warps": config.num_warps,
+        "links": links,
+        **({"launch_cooperative_grid": True} if 1 < splits < tiles else {}),
         "length": length,
         "width": width,
         "splits": splits,
-        "tiles_per_split": tiles_per_split,
         "FORM": form,
         "ACC_DTYPE": acc_dtype_of(dtype),
         "SEGMENTS": config.segments,
         "STEPS": STEPS,
         "BLOCK_D": config.block_d,
-        "WHOLE": whole_tiles,
+        "VECTOR": config.segments * config.block_d // (32 * config.num_warps),
+        "WHOLE": length % block_t == 0 and width % config.block_d == 0,
         # Stages of wider values outgrow shared memory.
-        "NUM_STAGES": stages if dtype.itemsize == 2 else 1,
+        "NUM_STAGES": config.stages if dtype.itemsize == 2 else 1,
     }
 
 
@@ -128,6 +146,16 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def _in_whole_segments(resets: Tensor | None) -> Tensor | None:
+    """As bytes that the kernels can load 8 at a time."""
+    if resets is None:
+        return None
+    flags, padding = resets.view(torch.int8), -resets.shape[1] % STEPS
+    if padding or flags.data_ptr() % 8:
+        flags = F.pad(flags, (0, padding))
+    return flags.contiguous()
+
+
 def prepare(
     sequences: list[Tensor],
     gate_bias: Tensor | None,
@@ -135,40 +163,33 @@ def prepare(
     resets: Tensor | None,
     form: str,
     activation: str,
-    d_y: Tensor | None = None,
+    *,
+    backward: bool = False,
     fp8: bool = False,
 ) -> tuple[int, dict[str, Any]]:
-    """Run the reduce pass if needed. Returns the forward launch, or given `d_y` the backward."""
+    """The number of programs of a pass, and its arguments that do not depend on the pass."""
     gate, value, out_gate = _unpack(sequences)
-    dtype = contract.promoted(*sequences)
-    config = _pick_config(gate, out_gate, fp8)
-    reverse = d_y is not None
-    programs, shared = _launch_arguments(gate, config, dtype, form, reverse)
-    shared["gate"], shared["out_gate"] = as_sequence(gate), as_sequence(out_gate)
-    shared["ACTIVATION"] = activation
-    shared["gate_bias"], shared["state_shift"] = _contiguous(gate_bias), _contiguous(state_shift)
-    shared["resets"] = None if resets is None else strided(resets.view(torch.int8))
-    shared["aggregates"] = None
-    if shared["splits"] > 1:
-        shape = (gate.shape[0], shared["splits"], 2, gate.shape[2])
-        shared["aggregates"] = gate.new_empty(shape, dtype=contract.accumulator(dtype))
-        source = as_sequence(value if d_y is None else d_y)
-        launch(scan_reduce_kernel, programs, gate.device, source=source, REVERSE=reverse, **shared)
-    return programs, shared | {"value": as_sequence(value)}
+    config = _pick_config(gate, out_gate, fp8, backward)
+    programs, shared = _launch_arguments(gate, config, contract.promoted(*sequences), form)
+    return programs, shared | {
+        "gate": as_sequence(gate),
+        "value": as_sequence(value),
+        "out_gate": as_sequence(out_gate),
+        "gate_bias": _contiguous(gate_bias),
+        "state_shift": _contiguous(state_shift),
+        "resets": _in_whole_segments(resets),
+        "ACTIVATION": activation,
+    }
 
 
-def scan_outputs(
-    sequences: list[Tensor], *_: Any, fp8: bool = False
-) -> tuple[Tensor, Tensor, Tensor]:
-    gate, _value, out_gate = _unpack(sequences)
+def scan_outputs(sequences: list[Tensor], *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    gate, _value, _out_gate = _unpack(sequences)
     batch, length, width = gate.shape
     dtype = contract.promoted(*sequences)
     acc_dtype = contract.accumulator(dtype)
-    block_t = _pick_config(gate, out_gate, fp8).segments * STEPS
-    tiles = (length + block_t - 1) // block_t
     y = gate.new_empty(gate.shape, dtype=dtype)
     final_state = gate.new_empty((batch, width), dtype=acc_dtype)
-    checkpoints = gate.new_empty((batch, tiles, width), dtype=acc_dtype)
+    checkpoints = gate.new_empty((batch, (length + STEPS - 1) // STEPS, width), dtype=acc_dtype)
     return y, final_state, checkpoints
 
 
@@ -201,25 +222,25 @@ def _scan(
 def _gradients(
     sequences: list[Tensor], checkpoints: Tensor, needs_grad: list[bool], *_: Any
 ) -> list[Tensor]:
-    """Buffers for the gradients of the sequences, bias, shift and state; empty where not needed."""
-    batch, _tiles, width = checkpoints.shape
-    shapes = [*(sequence.shape for sequence in sequences), (width,), (width,), (batch, width)]
-    likes = [*sequences, checkpoints, checkpoints, checkpoints]
+    """Buffers for the gradients of the sequences, bias and shift, and state; empty if unwanted."""
+    batch, _segments, width = checkpoints.shape
+    shapes = [*(sequence.shape for sequence in sequences), (2, width), (batch, width)]
+    likes = [*sequences, checkpoints, checkpoints]
     return [
         like.new_empty(shape if needed else (0,))
         for like, shape, needed in zip(likes, shapes, needs_grad, strict=True)
     ]
 
 
-def launch_backward(programs: int, summed: dict[str, Tensor | None], **arguments: Any) -> None:
-    """`summed` holds the gradients `[D]` to which every sequence and split adds, by their names."""
+def launch_backward(programs: int, d_vectors: Tensor | None, **arguments: Any) -> None:
+    """`d_vectors` `[2, D]` gets the gradients of bias and shift, summed over all programs."""
     checkpoints = arguments["checkpoints"]
-    shape = (len(checkpoints) * arguments["splits"], arguments["width"])
-    partials = {name: None if out is None else out.new_empty(shape) for name, out in summed.items()}
-    launch(scan_backward_kernel, programs, checkpoints.device, **partials, **arguments)
-    for out, parts in zip(summed.values(), partials.values(), strict=True):
-        if out is not None and parts is not None:
-            column_sum(parts, out=out)
+    partials = None
+    if d_vectors is not None:
+        partials = d_vectors.new_empty(len(checkpoints) * arguments["splits"], d_vectors.numel())
+    launch(scan_backward_kernel, programs, checkpoints.device, d_vectors=partials, **arguments)
+    if d_vectors is not None and partials is not None:
+        column_sum(partials, out=d_vectors)
 
 
 @custom_op
@@ -236,12 +257,13 @@ def _scan_backward(
     d_final_state: Tensor | None,
 ) -> list[Tensor]:
     gradients = _gradients(sequences, checkpoints, needs_grad)
-    *d_sequences, d_bias, d_shift, d_state = _keep(gradients, needs_grad)
+    *d_sequences, d_vectors, d_state = _keep(gradients, needs_grad)
     d_gate, d_value, d_out_gate = _unpack(d_sequences)
-    programs, shared = prepare(sequences, gate_bias, state_shift, resets, form, activation, d_y)
+    inputs = (gate_bias, state_shift, resets, form, activation)
+    programs, shared = prepare(sequences, *inputs, backward=True)
     launch_backward(
         programs,
-        {"d_bias": d_bias, "d_shift": d_shift},
+        d_vectors,
         checkpoints=checkpoints,
         d_y=as_sequence(d_y),
         d_final_state=_contiguous(d_final_state),
@@ -255,7 +277,7 @@ def _scan_backward(
     return gradients
 
 
-def _keep(gradients: list[Tensor], needs_grad: list[bool]) -> list[Tensor | None]:
+def _keep(gradients: Iterable[Tensor], needs_grad: list[bool]) -> list[Tensor | None]:
     return [
         gradient if needed else None for gradient, needed in zip(gradients, needs_grad, strict=True)
     ]
@@ -279,8 +301,11 @@ def _backward(
         gate, _value, _out_gate = _unpack(sequences)
         d_y = torch.zeros_like(gate)
     inputs = (gate_bias, state_shift, resets, *ctx.options)
-    gradients = _scan_backward(sequences, checkpoints, ctx.needs_grad, *inputs, d_y, d_final_state)
-    *d_sequences, d_bias, d_shift, d_state = _keep(gradients, ctx.needs_grad)
+    *of_sequences, of_bias, of_shift, of_state = ctx.needs_grad
+    needs_grad = [*of_sequences, of_bias or of_shift, of_state]
+    gradients = _scan_backward(sequences, checkpoints, needs_grad, *inputs, d_y, d_final_state)
+    *d_sequences, d_vectors, d_state = _keep(gradients, needs_grad)
+    d_bias, d_shift = (None, None) if d_vectors is None else _keep(d_vectors, [of_bias, of_shift])
     return d_sequences, d_bias, d_shift, d_state, None, None, None
 
 
