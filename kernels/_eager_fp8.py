@@ -41,6 +41,22 @@ def fp8_recurrence(
     return linear(y, w_out, out_sites)
 
 
+def fp8_qk_norm(
+    x: Tensor | Written,
+    weight: Tensor,
+    key_shift: Tensor,
+    resets: Tensor,
+    head_dim: int,
+    rope: bool,
+    sites: Sequence[Tensor],
+    norm: Callable[..., tuple[Tensor, Tensor, Tensor]],
+    linear: Callable[..., Tensor] = fp8_linear,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`norm` is a `qk_norm`, which is given the projection of `x`."""
+    packed = linear(x, weight, sites).unflatten(2, (3, -1, head_dim))
+    return norm(packed, key_shift, resets, rope)
+
+
 def fp8_mlp(
     x: Tensor | Written,
     up_weight: Tensor,

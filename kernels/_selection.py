@@ -18,7 +18,15 @@ COMPOSITES = {
     "loss": ["mixture_loss", "fp8_loss"],
     "softmax": ["dense_attention", "step_attention"],
     "pointer": ["pointer_norm", "step_pointer", "step_mixture"],
-    "norm": ["embed", "qk_norm", "rope_norm", "fp8_norm", "fp8_linear", "step_linear"],
+    "norm": [
+        "embed",
+        "qk_norm",
+        "rope_norm",
+        "fp8_qk_norm",
+        "fp8_norm",
+        "fp8_linear",
+        "step_linear",
+    ],
     "optimizer": [
         "copy_all",
         "norm_and_clip",
@@ -65,6 +73,7 @@ class Ops:
     fp8_norm: Callable[..., tuple[Any, Tensor]]
     fp8_linear: Callable[..., Tensor]
     fp8_recurrence: Callable[..., Tensor]
+    fp8_qk_norm: Callable[..., tuple[Tensor, Tensor, Tensor]]
     fp8_mlp: Callable[..., Tensor]
     fp8_loss: Callable[..., Tensor]
     copy_all: Callable[..., None]

@@ -557,6 +557,18 @@ def fp8_recurrence(
     )
 
 
+def fp8_qk_norm(
+    x: Tensor | Written,
+    weight: Tensor,
+    key_shift: Tensor,
+    resets: Tensor,
+    head_dim: int,
+    rope: bool,
+    sites: Sequence[Tensor],
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _eager_fp8.fp8_qk_norm(x, weight, key_shift, resets, head_dim, rope, sites, qk_norm)
+
+
 def fp8_mlp(
     x: Tensor | Written, up_weight: Tensor, down_weight: Tensor, sites: Sequence[Tensor]
 ) -> Tensor:

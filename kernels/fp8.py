@@ -39,6 +39,10 @@ class Written(NamedTuple):
     def dtype(self) -> torch.dtype:
         return self.node.dtype
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.node.shape
+
 
 class Added(NamedTuple):
     """A layer's output, which a fused kernel has added to the residual stream already."""

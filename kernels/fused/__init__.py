@@ -9,6 +9,7 @@ from ._fp8 import fp8_linear as fp8_linear
 from ._fp8 import fp8_loss as fp8_loss
 from ._fp8 import fp8_mlp as fp8_mlp
 from ._fp8 import fp8_norm as fp8_norm
+from ._fp8 import fp8_qk_norm as fp8_qk_norm
 from ._fp8 import fp8_recurrence as fp8_recurrence
 from ._launch import compile_ahead as compile_ahead
 from ._linear_cross_entropy import linear_cross_entropy

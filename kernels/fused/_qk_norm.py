@@ -18,10 +18,28 @@ from torch import Tensor
 from .. import contract
 from ..tokens import QK_EPS, rope_table
 from ._column_sum import column_sum
-from ._device_functions import block_offsets, load_rows, locate, store_rows, upcast
-from ._launch import acc_dtype_of, cdiv, custom_op, launch, next_power_of_2, rows_per_block, strided
+from ._device_functions import (
+    block_offsets,
+    fp8_for_two_stores,
+    load_rows,
+    locate,
+    record_peak,
+    store_rows,
+    upcast,
+)
+from ._launch import (
+    acc_dtype_of,
+    cdiv,
+    custom_op,
+    launch,
+    next_power_of_2,
+    register_limit,
+    rows_per_block,
+    strided,
+)
 
 BLOCK_SIZE = 2048
+FP8_BLOCK_SIZE, FP8_NUM_WARPS, FP8_MAXNREG = 4096, 8, 128  # the transposed copy wants more tokens
 EPS = tl.constexpr(QK_EPS)
 
 
@@ -54,6 +72,18 @@ def _store(tensor: tl.tuple, place: tl.tuple, time: tl.tensor, block: tl.tensor)
     low, high = block.split()
     store_rows(tensor, batch_head, time, time < length, halves[0], low)
     store_rows(tensor, batch_head, time, time < length, halves[1], high)
+
+
+@triton.jit
+def _store_fp8(
+    by_rows: tl.tuple, by_columns: tl.tuple, place: tl.tuple, time: tl.tensor, scaled: tl.tensor
+) -> None:
+    """Both tensors are given as bytes, and 16 must divide the length."""
+    bits = fp8_for_two_stores(scaled, tl.float8e5).to(tl.uint8, bitcast=True)
+    batch_head, halves, length = place
+    _store(by_rows, place, time, bits)
+    # Rounding tells the compiler that it may store 16 tokens at a time.
+    _store(by_columns, (batch_head, halves, length // 16 * 16), time, bits)
 
 
 @triton.jit
@@ -121,6 +151,9 @@ def qk_norm_backward_kernel(
     grad_out: tl.tuple,  # of q, k and v
     d_packed: tl.tuple,  # out: likewise
     d_key_shift: tl.tuple,  # out: [B, blocks, heads, head_dim], to be summed
+    d_transposed: tl.tuple,  # out: d_packed with tokens contiguous, if that is in fp8
+    site: tl.tensor,
+    unit: tl.tensor,
     length: tl.tensor,
     heads: tl.tensor,
     HEAD_DIM: tl.constexpr,
@@ -141,21 +174,28 @@ def qk_norm_backward_kernel(
     d_k = _norm_backward(k + shift * step, d_k, HEAD_DIM)
     d_next = _norm_backward(after + shift * (k - after), d_next, HEAD_DIM)
     d_next = _unless_reset(d_next, resets, place, time + 1)
-    _store(d_packed[0], place, time, _norm_backward(q, d_q, HEAD_DIM))
-    _store(d_packed[1], place, time, d_k + shift * (d_next - d_k))
-    _store(d_packed[2], place, time, d_v)
+    gradients = _norm_backward(q, d_q, HEAD_DIM), d_k + shift * (d_next - d_k), d_v
+    if site is None:
+        for i in tl.static_range(3):
+            _store(d_packed[i], place, time, gradients[i])
+    else:
+        scale, peak = tl.load(site), tl.full(d_v.shape, 0, ACC_DTYPE)
+        for i in tl.static_range(3):
+            _store_fp8(d_packed[i], d_transposed[i], place, time, gradients[i] * scale)
+            peak = tl.maximum(peak, tl.abs(gradients[i]))
+        record_peak(site, unit, tl.max(peak))
     block = tl.min(time, axis=0, keep_dims=True) // BLOCK_M
     _store(d_key_shift, place, block, tl.sum(d_k * step, axis=0, keep_dims=True))
 
 
 def _launch_arguments(
-    packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None
+    packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None, block_size: int
 ) -> tuple[int, dict[str, Any]]:
     """The number of blocks in a sequence, and the arguments that both kernels share."""
     q, k, _ = packed.unbind(2)
     _, length, heads, head_dim = q.shape
     block_d = next_power_of_2(cdiv(head_dim, 2), 8, 2**30)
-    block_m = rows_per_block(BLOCK_SIZE, 2 * block_d)
+    block_m = rows_per_block(block_size, 2 * block_d)
     return cdiv(length, block_m), {
         "queries": strided(q),
         "keys": strided(k),
@@ -177,11 +217,11 @@ def _outputs(packed: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @custom_op
-def _qk_norm(
+def normed_qk(
     packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     q, k = _outputs(packed)
-    blocks, shared = _launch_arguments(packed, key_shift, resets, rope)
+    blocks, shared = _launch_arguments(packed, key_shift, resets, rope, BLOCK_SIZE)
     outputs = {"out_queries": strided(q), "out_keys": strided(k)}
     launch(qk_norm_forward_kernel, len(q) * blocks * q.shape[2], q.device, **outputs, **shared)
     return q, k
@@ -192,12 +232,25 @@ def _gradients(packed: Tensor, key_shift: Tensor, *_: Any) -> tuple[Tensor, Tens
     return packed.new_empty(packed.shape), key_shift.new_empty(key_shift.shape, dtype=dtype)
 
 
-@custom_op
-def _qk_norm_backward(
-    packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None, grad_out: list[Tensor]
-) -> tuple[Tensor, Tensor]:
-    d_packed, d_key_shift = _gradients(packed, key_shift)
-    blocks, shared = _launch_arguments(packed, key_shift, resets, rope)
+def _parts(packed: Tensor | None) -> tuple[Any, ...] | None:
+    return None if packed is None else tuple(map(strided, packed.unbind(2)))
+
+
+def launch_backward(
+    packed: Tensor,
+    key_shift: Tensor,
+    resets: Tensor,
+    rope: Tensor | None,
+    grad_out: list[Tensor],
+    *,
+    d_packed: Tensor,
+    d_key_shift: Tensor,
+    d_transposed: Tensor | None = None,  # with the two below, for a gradient in fp8
+    site: Tensor | None = None,
+    unit: Tensor | None = None,
+) -> None:
+    block_size, num_warps = (BLOCK_SIZE, 4) if site is None else (FP8_BLOCK_SIZE, FP8_NUM_WARPS)
+    blocks, shared = _launch_arguments(packed, key_shift, resets, rope, block_size)
     batch, _, _, heads, head_dim = packed.shape
     partials = d_key_shift.new_empty(batch, blocks, heads, head_dim)
     launch(
@@ -205,15 +258,29 @@ def _qk_norm_backward(
         batch * blocks * heads,
         packed.device,
         grad_out=tuple(map(strided, grad_out)),
-        d_packed=tuple(map(strided, d_packed.unbind(2))),
+        d_packed=_parts(d_packed),
         d_key_shift=strided(partials),
+        d_transposed=_parts(d_transposed),
+        site=site,
+        unit=unit,
+        num_warps=num_warps,
+        **register_limit(None if site is None else FP8_MAXNREG, packed.device),
         **shared,
     )
     column_sum(partials.view(batch * blocks, heads * head_dim), out=d_key_shift)
+
+
+@custom_op
+def _qk_norm_backward(
+    packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None, grad_out: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    d_packed, d_key_shift = _gradients(packed, key_shift)
+    inputs = (packed, key_shift, resets, rope, grad_out)
+    launch_backward(*inputs, d_packed=d_packed, d_key_shift=d_key_shift)
     return d_packed, d_key_shift
 
 
-_qk_norm.register_fake(_outputs)
+normed_qk.register_fake(_outputs)
 _qk_norm_backward.register_fake(_gradients)
 
 
@@ -225,7 +292,7 @@ class _QKNorm(torch.autograd.Function):
         ctx: Any, packed: Tensor, key_shift: Tensor, resets: Tensor, rope: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(packed, key_shift, resets, rope)
-        q, k = _qk_norm(packed, key_shift, resets, rope)
+        q, k = normed_qk(packed, key_shift, resets, rope)
         return q, k, packed[:, :, 2]
 
     @staticmethod

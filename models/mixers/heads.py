@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...kernels import Ops, eager
 from ..config import ModelConfig
-from ..layers import initialised, linear, output_std
+from ..layers import fp8_sites, initialised, linear, output_std
 from ..promises import only_projects, traceable
 from ..states import zeros_beside
 
@@ -130,14 +130,24 @@ class Heads(CachedHeads):
     def forward(
         self, x: Tensor, resets: Tensor | None = None, state: KVCache | None = None
     ) -> tuple[Tensor, KVCache | None]:
-        packed = self.project(x).unflatten(2, (3, -1, self.head_dim))
         if resets is None:
-            resets = packed.new_zeros(packed.shape[:2], dtype=torch.bool)
+            resets = zeros_beside(self.key_shift, *x.shape[:2], dtype=torch.bool)
         if state is None:
-            y = self.attend(*self.ops.qk_norm(packed, self.key_shift, resets, self.rope), resets)
+            y = self.attend(*self._normed_heads(x, resets), resets)
         else:
-            y, state = self._extend(packed, resets, state)
+            y, state = self._extend(self._packed(x), resets, state)
         return self.out(y.flatten(2)), state
+
+    def _packed(self, x: Tensor) -> Tensor:
+        return self.project(x).unflatten(2, (3, -1, self.head_dim))
+
+    def _normed_heads(self, x: Tensor, resets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        sites = fp8_sites(self.project)
+        if sites:  # the same as below, but the norm writes its gradient in fp8
+            weights = self.project.weight, self.key_shift
+            options = self.head_dim, self.rope
+            return self.ops.fp8_qk_norm(x, *weights, resets, *options, sites.of_matmul())
+        return self.ops.qk_norm(self._packed(x), self.key_shift, resets, self.rope)
 
     def _extend(self, packed: Tensor, resets: Tensor, cache: KVCache) -> tuple[Tensor, KVCache]:
         time = torch.arange(packed.shape[1], device=packed.device)

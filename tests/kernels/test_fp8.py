@@ -13,7 +13,7 @@ from comparison import DEVICE, assert_close, error, evaluate, randn
 from gatefuse.kernels import eager, fp8, fused
 from gatefuse.kernels.fp8 import E4M3, E5M2
 from gatefuse.kernels.fused import _linear_cross_entropy as chunked
-from gatefuse.kernels.fused._fp8 import cast, loss, mlp, recurrence
+from gatefuse.kernels.fused._fp8 import cast, heads, loss, mlp, recurrence
 from gatefuse.kernels.fused._fp8.cast import fp8_cast
 from gatefuse.recipes.base import machine
 
@@ -31,6 +31,9 @@ EXACT = {
     "fp8_mlp": lambda x, up_weight, down_weight, sites: eager.swiglu_mlp(x, up_weight, down_weight),
     "fp8_recurrence": lambda x, w_in, gate_bias, w_out, resets, activation, state_shift, sites: (
         eager.packed_scan(x @ w_in.T, gate_bias, None, resets, activation, state_shift)[0] @ w_out.T
+    ),
+    "fp8_qk_norm": lambda x, weight, key_shift, resets, head_dim, rope, sites: eager.qk_norm(
+        (x @ weight.T).unflatten(2, (3, -1, head_dim)), key_shift, resets, rope
     ),
     "fp8_loss": exact_loss,
 }
@@ -96,13 +99,18 @@ def test_mlp_epilogues_find_the_peaks_of_the_portable_path(monkeypatch):
     torch.testing.assert_close(*peaks, rtol=0.07, atol=0)
 
 
-def test_scan_writes_what_the_casts_would_and_finds_their_peaks(monkeypatch):
-    arguments, results = FP8_CASES["fp8_recurrence"](), []
+@pytest.mark.parametrize(
+    ("op", "module"),
+    [("fp8_recurrence", recurrence), ("fp8_qk_norm", heads)],
+    ids=["scan", "heads"],
+)
+def test_mixers_write_what_the_casts_would_and_find_their_peaks(op, module, monkeypatch):
+    arguments, results = FP8_CASES[op](), []
     for _ in range(2):
-        sites = fp8_sites("fp8_recurrence")
-        results.append(evaluate(fused.fp8_recurrence, arguments | {"sites": sites}))
+        sites = fp8_sites(op)
+        results.append(evaluate(getattr(fused, op), arguments | {"sites": sites}))
         results[-1]["peaks"] = torch.stack(sites)[:, 1].log()
-        monkeypatch.setattr(recurrence, "MULTIPLE", 1000)
+        monkeypatch.setattr(module, "MULTIPLE", 1000)
     for key, wanted in results[1].items():  # which has been rounded to bf16 before each cast
         assert_close(results[0][key], wanted, 1e-2 if key == "peaks" else 3e-2)
 
@@ -274,6 +282,7 @@ def test_loss_survives_logits_far_above_the_targets():
         "fp8_linear",
         "fp8_mlp",
         pytest.param("fp8_recurrence", marks=pytest.mark.full),
+        pytest.param("fp8_qk_norm", marks=pytest.mark.full),
         pytest.param("fp8_loss", marks=pytest.mark.full),
     ],
 )

@@ -96,6 +96,25 @@ def test_norms_do_the_adds_under_dropout_and_on_a_stream_in_fp32(option):
     assert fused_passes(**option)[1] >= 3
 
 
+def test_heads_get_the_same_gradients_when_a_hook_parts_their_projection_from_their_norm():
+    def gradients(hook):
+        torch.manual_seed(0)
+        config = ModelConfig(16, 1, 16, 1, pooled_head_dim=16, zero_init=False)
+        model = LanguageModel(config, 20, ops=select(norm="fused")).to(DEVICE)
+        heads = model.blocks[0].mixer
+        if hook:
+            heads.project.register_forward_hook(hook)
+        Fp8Scales(model, torch.device(DEVICE))
+        (hidden(model) * torch.arange(16, device=DEVICE)).sum().backward()
+        return heads.project.weight.grad, heads.key_shift.grad
+
+    seen = []
+    apart = gradients(lambda layer, inputs, packed: seen.append(packed.shape))
+    assert seen == [(1, 16, 48)]
+    for got, wanted in zip(gradients(None), apart, strict=True):
+        assert_close(got, wanted, 5e-2)
+
+
 def test_layer_can_stay_out_of_fp8():
     _, scales = in_fp8(lambda model: setattr(model.blocks[0].mlp, "fp8", False))
     wanted = ["blocks.0.recurrence.project", "blocks.0.recurrence.out", "cross_entropy"]

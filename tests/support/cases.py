@@ -274,6 +274,18 @@ def _fp8_recurrence(batch, length, width, activation="sigmoid"):
     }
 
 
+def _fp8_heads(batch, length, heads, head_dim, rope):
+    width = heads * head_dim
+    return {
+        "x": randn(batch, length, width, dtype=torch.bfloat16),
+        "weight": randn(3 * width, width, scale=0.2),
+        "key_shift": randn(width).sigmoid(),
+        "resets": chance(0.05, batch, length),
+        "head_dim": head_dim,
+        "rope": rope,
+    }
+
+
 FP8_CASES = {
     "fp8_linear": lambda: {
         "x": randn(3, 45, 2 * 37, dtype=torch.bfloat16)[..., ::2],
@@ -288,6 +300,8 @@ FP8_CASES = {
     "fp8_recurrence-whole-tiles": lambda: _fp8_recurrence(4, 64, 32),
     "fp8_recurrence-silu": lambda: _fp8_recurrence(4, 64, 32, "silu"),
     "fp8_recurrence-odd": lambda: _fp8_recurrence(1, 21, 24),
+    "fp8_qk_norm": lambda: _fp8_heads(2, 80, 2, 24, rope=True),
+    "fp8_qk_norm-odd": lambda: _fp8_heads(1, 21, 2, 12, rope=False),
 }
 
 
