@@ -161,7 +161,7 @@ def layers_around_a_norm(name, between=lambda y: y, norm=fused.fp8_norm):
     return results | {"peaks": torch.stack(sites)[:, 1]}, len(launches)
 
 
-@pytest.mark.parametrize("name", ["fp8_linear", "fp8_mlp"])
+@pytest.mark.parametrize("name", ["fp8_linear", "fp8_mlp", "fp8_recurrence"])
 def test_norm_casts_the_gradient_of_the_layer_before_it_as_that_would(name):
     torch.manual_seed(0)
     got, casts = layers_around_a_norm(name)

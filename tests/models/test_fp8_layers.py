@@ -85,7 +85,7 @@ def test_matmuls_add_to_the_stream_what_the_norms_would_unless_a_hook_looks_on(r
         model.blocks[1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
 
     (got, adds), (wanted, hooked_adds) = fused_passes(prepare), fused_passes(add_hook)
-    assert (adds, hooked_adds) == (2, 3)
+    assert (adds, hooked_adds) == (0, 3)
     assert [type(residual) for residual in seen] == [torch.Tensor]
     for name, each in wanted.items():
         assert_close(got[name], each, 1e-6 if DEVICE == "cpu" else 3e-2)
@@ -129,4 +129,4 @@ def test_any_linear_layer_keeps_its_bias_takes_no_tokens_and_honours_a_region_in
     with torch.autocast(DEVICE, torch.bfloat16):
         assert_close(model.own(x).float(), wanted, 0.1)
         assert not torch.equal(model.own(x), nn.Linear.forward(model.own, x))
-        assert model.own(x[:0]).shape == (2, 3)
+        assert model.own(x[:0]).shape == (0, 3)

@@ -16,8 +16,10 @@ from ...fp8 import (
     E4M3,
     E5M2,
     MULTIPLE,
+    Added,
     Operand,
     Written,
+    cast_gradient,
     input_gradient,
     project,
     weight_gradient,
@@ -26,7 +28,9 @@ from ...fp8 import (
 from .._launch import launch, mutating_op, refuse_second_derivative
 from .._scan.kernels import scan_forward_kernel
 from .._scan.ops import as_sequence, launch_backward, packed_scan, prepare, scan_outputs
-from .cast import empty_operand, fp8_cast, fp8_linear
+from .cast import empty_operand, fp8_cast, fp8_cast_weights, fp8_linear
+from .residual import project_onto, stream_to_add
+from .streams import gradients
 
 
 def _sequences(operand: Operand, like: Tensor, site: Tensor) -> list[tuple[Any, ...]]:
@@ -128,15 +132,17 @@ class _Recurrence(torch.autograd.Function):
         w_out: Tensor,
         resets: Tensor | None,
         activation: str,
+        stream: Tensor | None,
         x_rows: Tensor,
         x_columns: Tensor,
         x_unit: Tensor,
         *sites: Tensor,
     ) -> Tensor:
-        in_site, ctx.d_packed_site, y_site, out_site, ctx.d_output_site = sites
+        in_site, ctx.d_packed_site, y_site, out_site, ctx.gradient_site = sites
+        ctx.cast = fp8_cast
         ctx.activation, dtype = activation, autocast_dtype(x)
         x8 = Operand(x_rows, x_columns, x_unit)
-        in8, out8 = fp8_cast(w_in, E4M3, in_site), fp8_cast(w_out, E4M3, out_site)
+        in8, out8 = fp8_cast_weights(w_in, in_site, w_out, out_site)
         packed = project(x8, in8, dtype).unflatten(0, x.shape[:2])
         _, checkpoints, *y_operand = _fp8_scan(packed, bias, shift, resets, activation, y_site)
         y8 = Operand(*y_operand)
@@ -144,6 +150,8 @@ class _Recurrence(torch.autograd.Function):
         for_in = (x8.columns, x8.unit, in8.columns, in8.unit)
         for_out = (y8.columns, y8.unit, out8.columns, out8.unit)
         ctx.save_for_backward(*for_scan, *for_in, *for_out)
+        if stream is not None:
+            return project_onto(stream, y8, out8)
         return project(y8, out8, dtype).view(x.shape)
 
     @staticmethod
@@ -154,17 +162,21 @@ class _Recurrence(torch.autograd.Function):
         y_columns, y_unit, out_columns, out_unit = for_out
         shape, dtype = d_output.shape, d_output.dtype
 
-        g = fp8_cast(d_output.flatten(0, 1), E5M2, ctx.d_output_site)
+        g = cast_gradient(ctx, d_output)
         d_y = input_gradient(g, out_columns, out_unit, dtype).view(shape)
         (d_bias, d_shift), *d_packed_operand = _fp8_scan_backward(
             packed, bias, shift, resets, ctx.activation, checkpoints, d_y, ctx.d_packed_site
         )
         d_packed = Operand(*d_packed_operand)
-        d_x = input_gradient(d_packed, in_columns, in_unit, dtype).view(shape)
-        d_w_in = weight_gradient(d_packed, x_columns, x_unit)
-        d_w_out = weight_gradient(g, y_columns, y_unit)
-        no_gradients = [None] * 10  # for the resets, the activation, the operand and the sites
-        return d_x, d_w_in, d_bias, None if shift is None else d_shift, d_w_out, *no_gradients
+        d_x, d_w_in, d_w_out = gradients(
+            lambda: input_gradient(d_packed, in_columns, in_unit, dtype).view(shape),
+            lambda: weight_gradient(d_packed, x_columns, x_unit),
+            lambda: weight_gradient(g, y_columns, y_unit),
+        )
+        d_weights = d_w_in, d_bias, None if shift is None else d_shift, d_w_out
+        d_stream = d_output if ctx.needs_input_grad[7] else None
+        no_gradients = [None] * 8  # for the operand and the sites
+        return d_x, *d_weights, None, None, d_stream, *no_gradients
 
 
 def fp8_recurrence(
@@ -176,7 +188,7 @@ def fp8_recurrence(
     activation: str,
     state_shift: Tensor | None,
     sites: Sequence[Tensor],
-) -> Tensor:
+) -> Tensor | Added:
     x_site, *other_sites = sites
     x = written(x, fp8_cast, x_site)
     batch, length, width = x.node.shape
@@ -195,4 +207,6 @@ def fp8_recurrence(
             fp8_linear,
         )
     weights = w_in, gate_bias, state_shift, w_out
-    return _Recurrence.apply(x.node, *weights, resets, activation, *x.operand, *other_sites)
+    stream = stream_to_add(x, w_out)
+    y = _Recurrence.apply(x.node, *weights, resets, activation, stream, *x.operand, *other_sites)
+    return y if stream is None else Added(y)
