@@ -60,7 +60,7 @@ class GraphedReplicas(Replicas):
     def __init__(self, fabric: Fabric, objective: Objective, dtype: torch.dtype | None) -> None:
         super().__init__(fabric, objective)
         self.loss_scale = 1  # these take a sum
-        weights = [weight for weight in objective.parameters() if weight.requires_grad]
+        weights: list[Tensor] = [each for each in objective.parameters() if each.requires_grad]
         self.buckets = Buckets(weights, dtype, objective.model.ops)
 
     def _set_up(self) -> nn.Module:
