@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _eager_fp8, contract, eager
+from . import contract, eager
 from .registry import Registry
 
 BUILT_IN = ("fused", "eager")
@@ -61,12 +61,12 @@ def built_around(own: Functions) -> Functions:
     if "gated_scan" in built:
         built["packed_scan"] = functools.partial(eager.packed_scan, scan=built["gated_scan"])
         scan = built["packed_scan"]
-        built["fp8_recurrence"] = functools.partial(_eager_fp8.fp8_recurrence, scan=scan)
+        built["fp8_recurrence"] = functools.partial(eager.fp8_recurrence, scan=scan)
     if "add_rms_norm" in built:
         built["fp8_norm"] = functools.partial(eager.fp8_norm, norm=own["add_rms_norm"])
     if "swiglu" in built:
         built["swiglu_mlp"] = functools.partial(eager.swiglu_mlp, activation=own["swiglu"])
-        built["fp8_mlp"] = functools.partial(_eager_fp8.fp8_mlp, activation=own["swiglu"])
+        built["fp8_mlp"] = functools.partial(eager.fp8_mlp, activation=own["swiglu"])
     if "linear_cross_entropy" in built:
         built["fp8_loss"] = functools.partial(_without_sites, own["linear_cross_entropy"])
     if "cross_entropy" in built:

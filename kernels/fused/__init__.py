@@ -1,4 +1,4 @@
-"""Every op as Triton kernels, forward and backward. `eager.py` says what each computes."""
+"""Every op as Triton kernels, forward and backward. `eager` says what each computes."""
 
 from ._cross_entropy import cross_entropy
 from ._dense_attention import dense_attention as dense_attention

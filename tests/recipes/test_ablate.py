@@ -57,7 +57,7 @@ def ablation(small):
     """Two tiles of one long document, in bf16, where rounding hides the most."""
     model = ("model.layers=1", "model.pooled_every=0", "precision=bf16")
     rows = ("train.seq_len=128", "train.batch_size=1", "train.validation_tokens=20")
-    data = (f"data.train={ROOT / 'kernels/eager.py'}", "train.steps=4")
+    data = (f"data.train={ROOT / 'kernels/fused/_pointer.py'}", "train.steps=4")
     return (*small, "recipe=ablate", *model, *rows, *data, "ablate.arms=[eager,fused]")
 
 

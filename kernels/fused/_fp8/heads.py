@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _eager_fp8
+from ... import eager
 from ...contract import autocast_dtype
 from ...fp8 import (
     E4M3,
@@ -110,5 +110,5 @@ def fp8_qk_norm(
     inputs = (weight, key_shift, resets, head_dim, rope)
     _batch, length, width = x.node.shape
     if length % MULTIPLE or width % MULTIPLE or len(weight) % MULTIPLE:
-        return _eager_fp8.fp8_qk_norm(x, *inputs, sites, qk_norm, fp8_linear)
+        return eager.fp8_qk_norm(x, *inputs, sites, qk_norm, fp8_linear)
     return _ProjectedHeads.apply(x.node, *inputs, weight_site, gradient_site, *x.operand)

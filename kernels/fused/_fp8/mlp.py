@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ... import _eager_fp8
+from ... import eager
 from ...contract import autocast_dtype
 from ...fp8 import (
     E4M3,
@@ -342,4 +342,4 @@ def fp8_mlp(
         stream = stream_to_add(x, down_weight)
         y = _Mlp.apply(x.node, up_weight, down_weight, stream, *x.operand, *other_sites)
         return y if stream is None else Added(y)
-    return _eager_fp8.fp8_mlp(x, up_weight, down_weight, sites, swiglu, fp8_linear)
+    return eager.fp8_mlp(x, up_weight, down_weight, sites, swiglu, fp8_linear)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _eager_fp8
+from ... import eager
 from ...contract import autocast_dtype
 from ...fp8 import (
     E4M3,
@@ -194,7 +194,7 @@ def fp8_recurrence(
     batch, length, width = x.node.shape
     needs_padding = length % 8 or batch * length % MULTIPLE or width % MULTIPLE
     if needs_padding:
-        return _eager_fp8.fp8_recurrence(
+        return eager.fp8_recurrence(
             x,
             w_in,
             gate_bias,

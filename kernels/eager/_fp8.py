@@ -7,8 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import fp8
-from .fp8 import MULTIPLE, Operand, Written
+from .. import contract, fp8
+from ..fp8 import MULTIPLE, Operand, Written
+from ..tokens import sum_mixture
+from ._loss import cross_entropy
+from ._mlp import swiglu
+from ._norms import add_rms_norm, qk_norm
+from ._scan import packed_scan
 
 
 def fp8_cast(x: Tensor, dtype: torch.dtype, site: Tensor) -> Operand:
@@ -23,6 +28,18 @@ def fp8_linear(x: Tensor | Written, weight: Tensor, sites: Sequence[Tensor]) -> 
     return fp8.linear(x, weight, fp8_cast, sites)
 
 
+def fp8_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    site: Tensor,
+    eps: float = 1e-6,
+    norm: Callable[..., tuple[Tensor, Tensor]] = add_rms_norm,
+) -> tuple[Tensor, Tensor]:
+    """The norm before an fp8 layer. A fused form casts its result, at `site`."""
+    return norm(x, residual, weight, eps)
+
+
 def fp8_recurrence(
     x: Tensor | Written,
     w_in: Tensor,
@@ -32,7 +49,7 @@ def fp8_recurrence(
     activation: str,
     state_shift: Tensor | None,
     sites: Sequence[Tensor],
-    scan: Callable[..., tuple[Tensor, Tensor]],
+    scan: Callable[..., tuple[Tensor, Tensor]] = packed_scan,
     linear: Callable[..., Tensor] = fp8_linear,
 ) -> Tensor:
     """`sites` are three for each linear layer. `scan` is a `packed_scan`."""
@@ -49,7 +66,7 @@ def fp8_qk_norm(
     head_dim: int,
     rope: bool,
     sites: Sequence[Tensor],
-    norm: Callable[..., tuple[Tensor, Tensor, Tensor]],
+    norm: Callable[..., tuple[Tensor, Tensor, Tensor]] = qk_norm,
     linear: Callable[..., Tensor] = fp8_linear,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`norm` is a `qk_norm`, which is given the projection of `x`."""
@@ -62,7 +79,7 @@ def fp8_mlp(
     up_weight: Tensor,
     down_weight: Tensor,
     sites: Sequence[Tensor],
-    activation: Callable[[Tensor], Tensor],
+    activation: Callable[[Tensor], Tensor] = swiglu,
     linear: Callable[..., Tensor] = fp8_linear,
 ) -> Tensor:
     """`sites` are three for each linear layer, and one for what a fused form saves."""
@@ -71,7 +88,23 @@ def fp8_mlp(
     return linear(hidden, down_weight, down_sites)
 
 
-def fp8_logits(x: Tensor, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
+def fp8_loss(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    sites: Sequence[Tensor],
+    other: Tensor | None = None,
+    loss: Callable[..., Tensor] = cross_entropy,
+) -> Tensor:
+    """The sum of `linear_cross_entropy` or, with `other`, `mixture_loss`."""
+    logits = _logits(x, weight, sites)
+    if other is None:
+        return loss(logits, target, reduction="sum")
+    contract.check_other(other, target)
+    return sum_mixture(loss(logits, target, reduction="none"), target, other)
+
+
+def _logits(x: Tensor, weight: Tensor, sites: Sequence[Tensor]) -> Tensor:
     """With classes of `-inf` for padding, which spares the logits a copy in each pass."""
     padding = -len(weight) % MULTIPLE
     logits = fp8_linear(x, F.pad(weight, (0, 0, 0, padding)), sites)

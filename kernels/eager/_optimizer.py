@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ._muon import ITERATIONS, MIN_NORM
+from .._muon import ITERATIONS, MIN_NORM
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
