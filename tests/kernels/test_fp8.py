@@ -294,8 +294,9 @@ def test_compiles_into_one_graph_that_records_the_same_peaks(name, backend):
         sites = fp8_sites(name)
         results.append(evaluate(lambda f=each, s=sites, **a: f(**a, sites=s), arguments))
         results[-1]["sites"] = torch.stack(sites)
+    tolerance = 1e-4 if name == "fp8_qk_norm" else 1e-6  # inductor computes RoPE's table itself
     for key, wanted in results[0].items():  # inductor rounds eager's SwiGLU at other places
-        assert_close(results[1][key], wanted, 1e-6 if backend is fused else 5e-2)
+        assert_close(results[1][key], wanted, tolerance if backend is fused else 5e-2)
 
 
 @pytest.mark.parametrize("case", FP8_CASES)

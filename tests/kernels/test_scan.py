@@ -56,7 +56,12 @@ def test_a_state_passes_through_more_tiles_than_a_program_looks_back_over(monkey
 def test_a_long_sequence_matches_float64_and_repeats_its_bits(dtype):
     arguments = model_scan(dtype, 1, 20001, 208) | {"resets": chance(1e-4, 1, 20001)}
     arguments["gate_bias"] -= 4  # so that a state lasts for many tiles
-    assert_as_accurate(fused.packed_scan, eager.packed_scan, eager.packed_scan, arguments, dtype)
+
+    def rounding_once(packed, **rest):  # in bf16, eager loses the shift's gradient over this length
+        y, final_state = eager.packed_scan(packed.float(), **rest)
+        return y.to(dtype), final_state
+
+    assert_as_accurate(fused.packed_scan, rounding_once, eager.packed_scan, arguments, dtype)
     first = evaluate(fused.packed_scan, arguments)
     for _ in range(10):
         for name, got in evaluate(fused.packed_scan, arguments).items():
