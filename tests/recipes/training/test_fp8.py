@@ -103,9 +103,11 @@ def test_verdict_passes_and_finds_a_wrong_gradient(
     casts_fused, factor, monkeypatch, arms_in_this_process
 ):
     mlp = fused.fp8_mlp
-    monkeypatch.setattr(
-        fused, "fp8_mlp", lambda *a: (y := mlp(*a)) + (factor - 1) * (y - y.detach())
-    )
+
+    def with_scaled_gradient(x, up, *rest):
+        return mlp(x, up + (factor - 1) * (up - up.detach()), *rest)
+
+    monkeypatch.setattr(fused, "fp8_mlp", with_scaled_gradient)
     shared = [each for each in casts_fused if not each.startswith("kernels")]
     parity = gatefuse.run(*shared, "recipe=ablate", "ablate.arms=[eager,fused]", "train.steps=3")[
         "parity"
