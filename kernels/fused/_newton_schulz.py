@@ -33,7 +33,6 @@ NUM_WARPS, NUM_STAGES = 4, 3
 MAX_BLOCK = 128  # without TMA, the addresses of so large a tile outgrow the registers
 TURING_BLOCKS = 32, 16  # with no tensor cores for bf16, the operands lie in registers too
 MAX_WEIGHTS = 128  # in one launch, whose arguments may take 4 KiB
-BY_CUBLAS = False
 
 
 class Descent(NamedTuple):
@@ -148,8 +147,6 @@ def _matmul(
     descent: Descent | None = None,
 ) -> Tensor:
     """With a `descent`, the product is spent on that, and the result is empty."""
-    if BY_CUBLAS and is_hopper(a.device) and not symmetric and trace is None and descent is None:
-        return torch.bmm(a, b)
     count, rows, depth = a.shape
     columns = b.shape[2]
     by_tma = is_hopper(a.device) and rows % 8 == 0 and columns % 8 == 0 and depth % 8 == 0

@@ -19,7 +19,6 @@ from .._matmul import Tiling
 
 BLOCK_M, BLOCK_N, NUM_WARPS = (256, 256, 4) if INTERPRETED else (128, 64, 4)
 WEIGHT_BLOCK = (256, 256) if INTERPRETED else (64, 64)
-IN_PAIRS = True
 SUBTILE = tl.constexpr(64)  # columns that a matmul's epilogue casts at once
 
 
@@ -193,8 +192,6 @@ def fp8_cast_weights(
     first: Tensor, first_site: Tensor, second: Tensor, second_site: Tensor
 ) -> tuple[Operand, Operand]:
     """A layer's two weights in one launch, which takes about as long as a small weight's cast."""
-    if not IN_PAIRS:
-        return fp8_cast(first, E4M3, first_site), fp8_cast(second, E4M3, second_site)
     parts = _fp8_cast_weights(first, second, first_site, second_site)
     return Operand(*parts[:3]), Operand(*parts[3:])
 

@@ -53,12 +53,10 @@ from .cast import (
     subtiles_of,
 )
 from .residual import project_onto, stream_to_add
-from .streams import gradients
 
 BLOCK_M = 128  # the same in both kernels, for the factors' layout
 UP_TILING = Tiling(BLOCK_M, 128, 128, num_warps=4, num_stages=3, programs_per_sm=2)
 DOWN_TILING = Tiling(BLOCK_M, 128, 128, num_warps=4, num_stages=3, programs_per_sm=2)
-TANH, PREFETCH, AT_ONCE = True, True, True
 
 
 @triton.jit
@@ -108,16 +106,13 @@ def _raised(peak: tl.tensor, block: tl.tensor) -> tl.tensor:
 def _swiglu(
     packed: tl.tensor, off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple, peaks: tl.tuple
 ) -> tl.tuple:
-    factors, h, h_columns, unit, h_scale, factor_scale, tanh = arguments
+    factors, h, h_columns, unit, h_scale, factor_scale = arguments
     h_peak, factor_peak = peaks
     SUBTILES: tl.constexpr = packed.shape[1] // 2 // SUBTILE
     subtiles = split_columns(packed, 2 * SUBTILES)
     for i in tl.static_range(SUBTILES):
         column, up = off_n // 2 + i * SUBTILE, subtiles[SUBTILES + i] * (unit * factor_scale)
-        if tanh is None:
-            silu, silu_grad = silu_and_grad(subtiles[i] * unit)
-        else:
-            silu, silu_grad = _silu_and_grad(subtiles[i], unit)
+        silu, silu_grad = _silu_and_grad(subtiles[i], unit)
         for_gate, for_up, product = silu_grad * up, silu * factor_scale, silu * up
         pointer, mask = _factor_pointers(factors, off_m, column, h.shape[1], up.shape)
         tl.store(pointer, _by_thread(downcast(for_gate, h.dtype)), mask)
@@ -137,12 +132,11 @@ def fp8_mlp_up_kernel(
     h_columns: tl.tensor_descriptor,  # [hidden, rows]
     units: tl.tuple,  # of x and U; out: of h and the factors
     sites: tl.tuple,  # of h and the factors
-    tanh: tl.tensor,
 ) -> None:
     BLOCK_M: tl.constexpr = a.block_shape[0]
     unit = tl.load(units[0]) * tl.load(units[1])
     factor_scale = tl.load(sites[1])  # which both peaks carry too
-    arguments = (factors, h, h_columns, unit, tl.load(sites[0]), factor_scale, tanh)
+    arguments = (factors, h, h_columns, unit, tl.load(sites[0]), factor_scale)
     zeros = tl.zeros((BLOCK_M,), tl.float32)
     h_peak, factor_peak = matmul(a, b, _swiglu, arguments, (zeros, zeros))
     record_peak(sites[0], units[2], tl.max(h_peak) / factor_scale)
@@ -174,19 +168,13 @@ def _prefetch_factors(
 def _swiglu_backward(
     d_h: tl.tensor, off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple, peak: tl.tensor
 ) -> tl.tensor:
-    factors, d_gate, d_up, d_gate_columns, d_up_columns, gain, late = arguments
+    factors, d_gate, d_up, d_gate_columns, d_up_columns, gain = arguments
     subtiles, saved = split_columns(d_h, d_h.shape[1] // SUBTILE), ()
-    if late is None:
-        for i in tl.static_range(len(subtiles)):  # all at once, so that their latencies overlap
-            pair = _load_factors(
-                factors, off_m, off_n + i * SUBTILE, d_up.shape[1], subtiles[0].shape
-            )
-            saved += (pair,)  # type: ignore[assignment]
+    for i in tl.static_range(len(subtiles)):  # all at once, so that their latencies overlap
+        pair = _load_factors(factors, off_m, off_n + i * SUBTILE, d_up.shape[1], subtiles[0].shape)
+        saved += (pair,)  # type: ignore[assignment]
     for i in tl.static_range(len(subtiles)):
         column, scaled = off_n + i * SUBTILE, subtiles[i] * gain
-        if late is not None:
-            pair = _load_factors(factors, off_m, column, d_up.shape[1], scaled.shape)
-            saved += (pair,)  # type: ignore[assignment]
         for_gate = scaled * upcast(saved[i][0], tl.float32)
         peak = _raised(peak, for_gate)
         store_both(d_gate, d_gate_columns, off_m, column, for_gate)
@@ -207,18 +195,13 @@ def fp8_mlp_down_backward_kernel(
     d_up_columns: tl.tensor_descriptor,
     units: tl.tuple,  # of dy, D and the factors; out: of dpacked
     site: tl.tensor,  # of dpacked
-    late: tl.tensor,
-    PREFETCH: tl.constexpr,
 ) -> None:
     BLOCK_M: tl.constexpr = a.block_shape[0]
     scale = tl.load(site)
     gain = scale * tl.load(units[0]) * tl.load(units[1]) * tl.load(units[2])
-    arguments = (factors, d_gate, d_up, d_gate_columns, d_up_columns, gain, late)
+    arguments = (factors, d_gate, d_up, d_gate_columns, d_up_columns, gain)
     peak = tl.zeros((BLOCK_M,), tl.float32)
-    if PREFETCH:
-        peak = matmul(a, b, _swiglu_backward, arguments, peak, PROLOGUE=_prefetch_factors)
-    else:
-        peak = matmul(a, b, _swiglu_backward, arguments, peak)
+    peak = matmul(a, b, _swiglu_backward, arguments, peak, PROLOGUE=_prefetch_factors)
     record_peak(site, units[3], tl.max(peak) / scale)
 
 
@@ -247,7 +230,6 @@ def _fp8_mlp_up(
         factors=factors,
         units=(*units, h_unit, factor_unit),
         sites=(h_site, factor_site),
-        tanh=h_site if TANH else None,
     )
     return factors, factor_unit, h, h_columns, h_unit
 
@@ -274,8 +256,6 @@ def _fp8_mlp_down_backward(
         **subtiles_of("d_up", DOWN_TILING, d_up, d_up_columns),
         units=(*units, unit),
         site=site,
-        late=None if AT_ONCE else site,
-        PREFETCH=PREFETCH,
     )
     return by_rows, by_columns, unit
 
@@ -323,11 +303,9 @@ class _Mlp(torch.autograd.Function):
         d_packed = Operand(
             *_fp8_mlp_down_backward(g.rows, down_columns, factors, units, ctx.d_packed_site)
         )
-        d_x, d_up, d_down = gradients(
-            lambda: cropped(input_gradient(d_packed, up_columns, up_unit, d_y.dtype), ctx.x_shape),
-            lambda: cropped(weight_gradient(d_packed, x_columns, x_unit), ctx.up_shape),
-            lambda: cropped(weight_gradient(g, h_columns, h_unit), ctx.down_shape),
-        )
+        d_x = cropped(input_gradient(d_packed, up_columns, up_unit, d_y.dtype), ctx.x_shape)
+        d_up = cropped(weight_gradient(d_packed, x_columns, x_unit), ctx.up_shape)
+        d_down = cropped(weight_gradient(g, h_columns, h_unit), ctx.down_shape)
         d_stream = d_y if ctx.needs_input_grad[3] else None
         no_gradients = [None] * 9  # for the operand and the sites
         return d_x, d_up, d_down, d_stream, *no_gradients

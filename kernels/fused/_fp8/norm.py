@@ -35,7 +35,6 @@ from .._launch import (
     next_power_of_2,
     num_sms,
     refuse_second_derivative,
-    register_limit,
     rows_per_block,
     strided,
 )
@@ -44,8 +43,7 @@ from .cast import empty_operand, fp8_cast
 BLOCK_M = 256 if INTERPRETED else 32
 MAX_ROW_BYTES = 4096  # of the residual stream; more would not fit in registers
 ELEMENTS_PER_WARP, WARPS_PER_SM = 1024, 8  # of the backward pass
-GROUP, STRIP, STRIP_STAGES, STAGES, EVICTION = BLOCK_M, 128, 3, 3, ""
-CASTS_GRADIENT, REVERSED, FORWARD_REGISTERS, WARPS, ROWS = True, True, None, None, None
+STRIP = tl.constexpr(128)  # columns that it transposes at once
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -65,11 +63,10 @@ def fp8_norm_kernel(
     EPS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    REVERSED: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     # From the end, where L2 still holds what the matmul before has written.
-    number = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSED else tl.program_id(0)
+    number = tl.num_programs(0) - 1 - tl.program_id(0)
     row, sums = block_offsets(number, BLOCK_M), ()
     squares = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
     for block in tl.static_range(BLOCKS):
@@ -115,17 +112,13 @@ def fp8_norm_backward_kernel(
     GROUP: tl.constexpr,  # rows, which are read back from L2 to be transposed
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    STRIP: tl.constexpr,  # columns that are transposed at once
-    STRIP_STAGES: tl.constexpr,
-    STAGES: tl.constexpr,
-    EVICTION: tl.constexpr,
 ) -> None:
     column, padded_width = block_offsets(0, BLOCK_N), by_rows[1]
     w = upcast(tl.load(weight + column[None, :], column[None, :] < width, other=0.0), tl.float32)
     d_weight_acc = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
     scale, peak = tl.load(site), tl.full((BLOCK_M,), 0, tl.float32)
     for group in range(tl.program_id(0), tl.cdiv(padded_rows, GROUP), tl.num_programs(0)):
-        for block in tl.range(GROUP // BLOCK_M, num_stages=STAGES):
+        for block in tl.range(GROUP // BLOCK_M, num_stages=3):
             row = block_offsets(group * (GROUP // BLOCK_M) + block, BLOCK_M)
             d_s, d_w = _rms_norm.norm_gradients(inputs, w, row, column, rows, width, EPS)
             d_weight_acc += d_w
@@ -135,15 +128,10 @@ def fp8_norm_backward_kernel(
             peak = tl.maximum(peak, tl.max(tl.abs(d_s), axis=1))
             mask = (row < padded_rows)[:, None] & (column < padded_width)[None, :]
             pointers = by_rows[0] + row[:, None] * padded_width + column[None, :]
-            tl.store(
-                pointers,
-                downcast(d_s * scale, by_columns.dtype.element_ty),
-                mask,
-                eviction_policy=EVICTION,
-            )
+            tl.store(pointers, downcast(d_s * scale, by_columns.dtype.element_ty), mask)
         tl.debug_barrier()
         members = block_offsets(group, GROUP)[:, None]
-        for strip in tl.range(tl.cdiv(padded_width, STRIP), num_stages=STRIP_STAGES):
+        for strip in tl.range(tl.cdiv(padded_width, STRIP), num_stages=3):
             channels = block_offsets(strip, STRIP)[None, :]
             inside = (members < padded_rows) & (channels < padded_width)
             cast = tl.load(by_rows[0] + members * padded_width + channels, inside)
@@ -183,9 +171,7 @@ def _fp8_norm(
         EPS=eps,
         BLOCK_M=BLOCK_M,
         BLOCK_N=block_n,
-        REVERSED=REVERSED,
         num_warps=block_n // 16,
-        **register_limit(FORWARD_REGISTERS, x.device),
     )
     return summed, by_rows, by_columns, unit
 
@@ -200,8 +186,8 @@ def _casting_backward(
     rows, width = as_rows(summed).shape
     d_x, cast = summed.new_empty(summed.shape), empty_operand(summed, rows, width, E5M2)
     block_n = next_power_of_2(width, 16, MAX_ROW_BYTES)
-    warps = WARPS or cdiv(block_n, ELEMENTS_PER_WARP)
-    programs = min(cdiv(len(cast.rows), GROUP), WARPS_PER_SM // warps * num_sms(summed.device))
+    warps = cdiv(block_n, ELEMENTS_PER_WARP)
+    programs = min(cdiv(len(cast.rows), BLOCK_M), WARPS_PER_SM // warps * num_sms(summed.device))
     partials = weight.new_empty((programs, width), dtype=torch.float32)
     launch(
         fp8_norm_backward_kernel,
@@ -219,13 +205,9 @@ def _casting_backward(
         padded_rows=len(cast.rows),
         width=width,
         EPS=eps,
-        GROUP=GROUP,
-        BLOCK_M=ROWS or min(rows_per_block(ELEMENTS_PER_WARP, block_n), GROUP),
+        GROUP=BLOCK_M,
+        BLOCK_M=min(rows_per_block(ELEMENTS_PER_WARP, block_n), BLOCK_M),
         BLOCK_N=block_n,
-        STRIP=STRIP,
-        STRIP_STAGES=STRIP_STAGES,
-        STAGES=STAGES,
-        EVICTION=EVICTION,
         num_warps=warps,
     )
     d_weight = partials.new_empty(width)
@@ -266,7 +248,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_normed: Tensor, d_summed: Tensor, *d_operand: Any) -> tuple[Any, ...]:
-        if ctx.layer is None or d_normed is None or d_summed is None or not CASTS_GRADIENT:
+        if ctx.layer is None or d_normed is None or d_summed is None:
             return *_rms_norm.backward(ctx, d_normed, d_summed), None
         refuse_second_derivative()
         summed, weight = ctx.saved_tensors

@@ -30,7 +30,6 @@ from .._scan.kernels import scan_forward_kernel
 from .._scan.ops import as_sequence, launch_backward, packed_scan, prepare, scan_outputs
 from .cast import empty_operand, fp8_cast, fp8_cast_weights, fp8_linear
 from .residual import project_onto, stream_to_add
-from .streams import gradients
 
 
 def _sequences(operand: Operand, like: Tensor, site: Tensor) -> list[tuple[Any, ...]]:
@@ -64,7 +63,7 @@ def _fp8_scan(
     gate, _value, _out_gate = packed.chunk(3, dim=2)
     (y_sequence,) = _sequences(y, gate, site)
     inputs = (gate_bias, state_shift, resets)
-    programs, shared = prepare([packed], *inputs, "logits", activation, fp8=True)
+    programs, shared = prepare([packed], *inputs, "logits", activation)
     launch(
         scan_forward_kernel,
         programs,
@@ -99,7 +98,7 @@ def _fp8_scan_backward(
     d_vectors, *d_packed_operand = _gradients(packed, gate_bias)
     d_packed = Operand(*d_packed_operand)
     inputs = (gate_bias, state_shift, resets)
-    programs, shared = prepare([packed], *inputs, "logits", activation, backward=True, fp8=True)
+    programs, shared = prepare([packed], *inputs, "logits", activation)
     d_gate, d_value, d_out_gate = _sequences(d_packed, d_y, site)
     launch_backward(
         programs,
@@ -168,11 +167,9 @@ class _Recurrence(torch.autograd.Function):
             packed, bias, shift, resets, ctx.activation, checkpoints, d_y, ctx.d_packed_site
         )
         d_packed = Operand(*d_packed_operand)
-        d_x, d_w_in, d_w_out = gradients(
-            lambda: input_gradient(d_packed, in_columns, in_unit, dtype).view(shape),
-            lambda: weight_gradient(d_packed, x_columns, x_unit),
-            lambda: weight_gradient(g, y_columns, y_unit),
-        )
+        d_x = input_gradient(d_packed, in_columns, in_unit, dtype).view(shape)
+        d_w_in = weight_gradient(d_packed, x_columns, x_unit)
+        d_w_out = weight_gradient(g, y_columns, y_unit)
         d_weights = d_w_in, d_bias, None if shift is None else d_shift, d_w_out
         d_stream = d_output if ctx.needs_input_grad[7] else None
         no_gradients = [None] * 8  # for the operand and the sites

@@ -4,8 +4,6 @@ The layer's output is never stored, and the norm after it only reads the sum: to
 bytes an element of the stream, for 10. The product is rounded before the add, as it is when stored.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -15,10 +13,9 @@ from ...fp8 import MULTIPLE, Operand, Written
 from .._device_functions import downcast, split_columns, upcast
 from .._launch import as_rows, is_hopper
 from .._matmul import Tiling, launch_matmul, matmul, prefetch, tma_aligned
+from .cast import SUBTILE
 
 TILING = Tiling(128, 256, 128, num_warps=8, num_stages=4, programs_per_sm=1)
-SUBTILE = 64
-BY_TMA, PREFETCH, FLATTEN = False, True, True
 MAX_DEPTH = 4096  # in a longer sum, cuBLAS gains more than the bytes cost
 LINE = tl.constexpr(64)  # elements in a line of L2
 
@@ -27,7 +24,7 @@ LINE = tl.constexpr(64)  # elements in a line of L2
 def _prefetch_stream(
     off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple, SHAPE: tl.constexpr
 ) -> None:
-    stream, rows, width = arguments[0]
+    stream, rows, width, _summed, _unit = arguments
     line, LINES = tl.arange(0, SHAPE[0] * SHAPE[1] // LINE), SHAPE[1] // LINE
     row = tl.minimum(off_m + line // LINES, rows - 1)
     column = tl.minimum(off_n + line % LINES * LINE, width - 1)
@@ -36,20 +33,15 @@ def _prefetch_stream(
 
 @triton.jit
 def _add(product: tl.tensor, off_m: tl.tensor, off_n: tl.tensor, arguments: tl.tuple) -> None:
-    stream, rows, width = arguments[0]
-    summed, unit = arguments[2], arguments[3]
-    SUBTILE: tl.constexpr = summed.block_shape[1]
+    stream, rows, width, summed, unit = arguments
     subtiles, parts = split_columns(product, product.shape[1] // SUBTILE), ()
     row = off_m + tl.arange(0, product.shape[0])[:, None]
-    if arguments[1] is None:
-        for i in tl.static_range(len(subtiles)):  # all at once, so that their latencies overlap
-            column = off_n + i * SUBTILE + tl.arange(0, SUBTILE)[None, :]
-            mask = (row < rows) & (column < width)
-            part = tl.load(stream + row.to(tl.int64) * width + column, mask, other=0.0)
-            parts += (part,)  # type: ignore[assignment]
+    for i in tl.static_range(len(subtiles)):  # all at once, so that their latencies overlap
+        column = off_n + i * SUBTILE + tl.arange(0, SUBTILE)[None, :]
+        mask = (row < rows) & (column < width)
+        part = tl.load(stream + row.to(tl.int64) * width + column, mask, other=0.0)
+        parts += (part,)  # type: ignore[assignment]
     for i in tl.static_range(len(subtiles)):
-        if arguments[1] is not None:
-            parts += (arguments[1].load([off_m, off_n + i * SUBTILE]),)  # type: ignore[assignment]
         y = upcast(downcast(subtiles[i] * unit, summed.dtype), tl.float32)
         total = downcast(y + upcast(parts[i], tl.float32), summed.dtype)
         summed.store([off_m, off_n + i * SUBTILE], total)
@@ -60,20 +52,13 @@ def fp8_residual_kernel(
     a: tl.tensor_descriptor,
     b: tl.tensor_descriptor,
     residual: tl.tensor,  # [rows, width]
-    stream_tiles: tl.tensor_descriptor,
     summed: tl.tensor_descriptor,  # out
     units: tl.tuple,  # of a and b
     rows: tl.tensor,
     width: tl.tensor,
-    PREFETCH: tl.constexpr,
-    FLATTEN: tl.constexpr,
 ) -> None:
     unit = tl.load(units[0]) * tl.load(units[1])
-    arguments = ((residual, rows, width), stream_tiles, summed, unit)
-    if PREFETCH:
-        matmul(a, b, _add, arguments, PROLOGUE=_prefetch_stream, FLATTEN=FLATTEN)
-    else:
-        matmul(a, b, _add, arguments, FLATTEN=FLATTEN)
+    matmul(a, b, _add, (residual, rows, width, summed, unit), PROLOGUE=_prefetch_stream)
 
 
 def stream_to_add(x: Written, last_weight: Tensor) -> Tensor | None:
@@ -88,19 +73,15 @@ def stream_to_add(x: Written, last_weight: Tensor) -> Tensor | None:
 def project_onto(stream: Tensor, x: Operand, weight: Operand) -> Tensor:
     summed = stream.new_empty(stream.shape)
     matrix = tma_aligned(as_rows(stream).contiguous())
-    tiles: Any = TILING.tiles_of(matrix, SUBTILE) if BY_TMA else None
     launch_matmul(
         fp8_residual_kernel,
         x.rows,
         weight.rows,
         TILING,
         residual=matrix,
-        stream_tiles=tiles,
-        summed=TILING.tiles_of(as_rows(summed), SUBTILE),
+        summed=TILING.tiles_of(as_rows(summed), SUBTILE.value),
         units=(x.unit, weight.unit),
         rows=matrix.shape[0],
         width=matrix.shape[1],
-        PREFETCH=PREFETCH,
-        FLATTEN=FLATTEN,
     )
     return summed

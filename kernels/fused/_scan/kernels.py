@@ -16,8 +16,6 @@ from .._device_functions import INTERPRETED, LOG2_E, record_peak, sigmoid, upcas
 from .prefix import all_segments, scan_segments
 from .tiles import Place, load_keep, load_tile, step_mask, store_tile
 
-TANH_GATE = tl.constexpr(False)
-
 
 @triton.jit
 def _doubled_sigmoid(x: tl.tensor, source: tl.tuple) -> tl.tensor:
@@ -43,12 +41,9 @@ def _load_gates(
         else:
             g = raw[step]
             if FORM == "logits":
-                if TANH_GATE:
-                    g = tl.where(mask, _doubled_sigmoid(g + bias, gate) / 2, 0.0)
-                else:
-                    # `sigmoid`, with the bias inside its first multiplication.
-                    root = tl.rsqrt(1 + tl.exp2(g * -LOG2_E + bias * -LOG2_E))
-                    g = tl.where(mask, root * root, 0.0)
+                # `sigmoid`, with the bias inside its first multiplication.
+                root = tl.rsqrt(1 + tl.exp2(g * -LOG2_E + bias * -LOG2_E))
+                g = tl.where(mask, root * root, 0.0)
             a = keep[step] - keep[step] * g
         gates += (g,)
         decays += (a,)

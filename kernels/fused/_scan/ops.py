@@ -47,7 +47,7 @@ class Config(NamedTuple):
     programs_per_sm: int = 1  # that surely fit on an SM of Hopper, if they do
 
 
-# Tuned on an H100, one for each case of `_pick_config`.
+# One for each case of `_pick_config`.
 CONFIGS = {
     "split": Config(8, 32, 4, 3, 168, look_back=True, programs_per_sm=2),
     "plain": Config(2, 32, 1, 4),
@@ -58,7 +58,7 @@ CONFIGS = {
 }
 
 
-def _pick_config(gate: Tensor, out_gate: Tensor | None, fp8: bool, backward: bool) -> Config:
+def _pick_config(gate: Tensor, out_gate: Tensor | None) -> Config:
     if INTERPRETED:  # the interpreter's cost is per tile, whatever its size
         return Config(8, 32, 4, look_back=len(gate) == 1)
     programs, sms = gate.shape[0] * cdiv(gate.shape[2], 32), num_sms(gate.device)
@@ -163,13 +163,10 @@ def prepare(
     resets: Tensor | None,
     form: str,
     activation: str,
-    *,
-    backward: bool = False,
-    fp8: bool = False,
 ) -> tuple[int, dict[str, Any]]:
     """The number of programs of a pass, and its arguments that do not depend on the pass."""
     gate, value, out_gate = _unpack(sequences)
-    config = _pick_config(gate, out_gate, fp8, backward)
+    config = _pick_config(gate, out_gate)
     programs, shared = _launch_arguments(gate, config, contract.promoted(*sequences), form)
     return programs, shared | {
         "gate": as_sequence(gate),
@@ -260,7 +257,7 @@ def _scan_backward(
     *d_sequences, d_vectors, d_state = _keep(gradients, needs_grad)
     d_gate, d_value, d_out_gate = _unpack(d_sequences)
     inputs = (gate_bias, state_shift, resets, form, activation)
-    programs, shared = prepare(sequences, *inputs, backward=True)
+    programs, shared = prepare(sequences, *inputs)
     launch_backward(
         programs,
         d_vectors,

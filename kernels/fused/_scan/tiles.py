@@ -19,9 +19,6 @@ import triton.language as tl
 
 from .._device_functions import downcast, fp8_for_two_stores, upcast
 
-FLAT_T = tl.constexpr(True)
-TWO_CASTS = tl.constexpr(True)
-
 
 class Place(NamedTuple):
     """Where a tile lies."""
@@ -106,13 +103,9 @@ def _store_transposed(sequence: tl.tuple, place: Place, cast: tl.tensor) -> None
     """8 must divide the length."""
     VECTOR: tl.constexpr = cast.shape[0]
     STEPS: tl.constexpr = cast.shape[2]
-    if FLAT_T:
-        time, channel = place.steps[None, :], place.channels[:, None]
-        cast = cast.reshape(VECTOR, time.shape[1] // STEPS, channel.shape[0] // VECTOR, STEPS)
-        cast = cast.permute(2, 0, 1, 3).reshape(channel.shape[0], time.shape[1])
-    else:
-        time = place.time[:, :, None] + tl.arange(0, STEPS)
-        channel = place.channel[:, :, None]
+    time, channel = place.steps[None, :], place.channels[:, None]
+    cast = cast.reshape(VECTOR, time.shape[1] // STEPS, channel.shape[0] // VECTOR, STEPS)
+    cast = cast.permute(2, 0, 1, 3).reshape(channel.shape[0], time.shape[1])
     # Rounding changes nothing, but tells the compiler how many bytes it may store at a time.
     MULTIPLE: tl.constexpr = STEPS if place.width is None else 8
     length = place.length // MULTIPLE * MULTIPLE
@@ -150,11 +143,10 @@ def store_tile(
                 peak = tl.maximum(peak, tl.where(step_mask(place, step), tl.abs(tile[step]), 0.0))
             cast = fp8_for_two_stores(blocks * scale, sequence[0].dtype.element_ty)
             _store_transposed(sequence, place, cast)
-            if TWO_CASTS:
-                casts = ()
-                for i in tl.static_range(len(tile)):
-                    casts += (downcast(tile[i] * scale, cast.dtype),)
-                cast = _joined(casts).reshape(cast.shape)
+            casts = ()  # each layout is cast from fp32, in the order in which it is packed
+            for i in tl.static_range(len(tile)):
+                casts += (downcast(tile[i] * scale, cast.dtype),)
+            cast = _joined(casts).reshape(cast.shape)
         _store_rows(sequence, place, cast)
     return peak
 
