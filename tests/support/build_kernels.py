@@ -173,10 +173,18 @@ def shared_memory(target, run):
     return {name: list(builds[name].values()) for name in names}
 
 
+def padded_permutes(ptx):
+    """How many byte permutes read a register that the PTX names nowhere else."""
+    uses = collections.Counter(re.findall(r"%r\d+", ptx))
+    sources = re.findall(r"prmt\.b32\s+%r\d+, (.*);", ptx)
+    return sum(any(uses[name] == 1 for name in each.split(", ")) for each in sources)
+
+
 def undefined_reads(target):
     """ptxas reads the stack pointer, R1, in place of a value that it has dropped.
 
-    A conversion's own inputs do not count: Triton pads a pack of four with undefined values.
+    Triton pads packs of four with undefined values itself. So a conversion's own inputs do not
+    count, and nor do as many permutes as have such padding in the PTX.
     """
     found = collections.defaultdict(list)
 
@@ -184,7 +192,11 @@ def undefined_reads(target):
         compiled = kernel.warmup(**arguments, enable_fp_fusion=True, grid=(1,))
         if "satfinite" in compiled.asm["ptx"]:
             code = re.sub(r"(F2FP\S* \S+), \S+, \S+,", r"\1,", compiled.asm["sass"])
-            found[kernel.__name__] += re.findall(r"^.*(?<! R1), R1\b.*$", code, re.MULTILINE)
+            code = re.sub(r"\t\S+ R1, .*", "", code)  # these move the stack pointer
+            reads = re.findall(r"^.*, R1\b.*$", code, re.MULTILINE)
+            if sum("PRMT" in line for line in reads) <= padded_permutes(compiled.asm["ptx"]):
+                reads = [line for line in reads if "PRMT" not in line]
+            found[kernel.__name__] += reads
 
     replace_launches(target, build)
     run_fp8(FP8_CASES)
