@@ -12,7 +12,7 @@ from torch import Tensor
 from ...fp8 import MULTIPLE, Operand, Written
 from .._device_functions import downcast, split_columns, upcast
 from .._launch import as_rows, is_hopper
-from .._matmul import Tiling, launch_matmul, matmul, prefetch, tma_aligned
+from .._matmul import Tiling, launch_matmul, matmul, prefetch
 from .cast import SUBTILE
 
 TILING = Tiling(128, 256, 128, num_warps=8, num_stages=4, programs_per_sm=1)
@@ -72,7 +72,7 @@ def stream_to_add(x: Written, last_weight: Tensor) -> Tensor | None:
 
 def project_onto(stream: Tensor, x: Operand, weight: Operand) -> Tensor:
     summed = stream.new_empty(stream.shape)
-    matrix = tma_aligned(as_rows(stream).contiguous())
+    matrix = as_rows(stream).contiguous()
     launch_matmul(
         fp8_residual_kernel,
         x.rows,
