@@ -18,6 +18,7 @@ from .folders.run import RunFolder
 from .inference.loading import load_for
 from .reporting.scores import report_benchmarks, scores_table
 from .reporting.tables import show
+from .tasks.drawing import with_drawn_documents
 from .tasks.mixing import by_source, held_out_of
 from .tasks.task import Task
 
@@ -30,7 +31,10 @@ def run(settings: Settings) -> Record:
     if options.tasks and model.task.has_head:
         raise UserError(f"evaluate.tasks are for language models, and {model.path} has a head")
     task, data = _task_and_data(settings, model)
-    validation = held_out_of(task, data, model.seq_len, options.max_tokens)
+    scored = data
+    if settings.train.validation_part == "drawn":
+        scored = with_drawn_documents(data, options.max_tokens, "tokens")
+    validation = held_out_of(task, scored, model.seq_len, options.max_tokens)
     for corpus in corpora_of(data):
         part = "the held-out part of " if len(corpus.train.tokens) else ""
         say(f"Data: {len(corpus.valid.tokens):,} tokens, {part}{corpus.name}")

@@ -64,6 +64,7 @@ ABSENT_SETTINGS: dict[str, Record] = {
         "keep_best": False,
         "final_model": "last",
         "validation_unit": "tokens",
+        "validation_part": "start",
         "sampled_classes": None,
         "reduce_in_fp32": True,
     },

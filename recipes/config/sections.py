@@ -181,6 +181,8 @@ class TrainSettings:
     validation_tokens: Positive[int | None] = MISSING  # caps validation per source; null for all
     # the unit of validation_tokens; bytes give every tokenizer the same text
     validation_unit: Annotated[str, one_of("bytes", "tokens")] = "bytes"
+    # the text that a cap keeps: documents drawn from all of it, or its start
+    validation_part: Annotated[str, one_of("drawn", "start"), EVALUATE] = "drawn"
 
     @property
     def rows_per_pass(self) -> int | None:

@@ -45,12 +45,13 @@ class Costs(NamedTuple):
     """Of a run on its devices. The times are in seconds."""
 
     step: float  # the mean over the run
-    validation: float
+    validation: float  # with its sample of text
     save: float
     start: float  # from now until the steps run at their pace
     peak_memory_bytes: int | None  # of one GPU
     checkpoint_bytes: int
     is_measured: bool
+    saves_best: bool = False  # after each validation; known once the steps are
 
     @property
     def ending(self) -> float:

@@ -21,6 +21,7 @@ from ..folders.run import SETTINGS_FILES, RunFolder
 from ..folders.start import starting_model
 from ..tasks import sampling
 from ..tasks.demand import needed_for, tokens_of_budget
+from ..tasks.drawing import with_drawn_documents
 from ..tasks.mixing import MixedRows, batches_of, by_source, held_out_of
 from ..tasks.next_token import with_cap_unit
 from ..tasks.task import IGNORED, Batches, Rows, Task
@@ -38,6 +39,7 @@ class Job:
     task: Task
     batches: Batches
     validation: Rows | MixedRows
+    scored_text: str  # runs that share this, and the size of `validation`, have the same targets
     plugins: dict[str, str]  # the hash of each one's file
     costs: Costs | None = None  # once a trial has measured them, or a plan has estimated them
 
@@ -51,8 +53,12 @@ class Job:
         corpus = _read(settings, start, tokens_of_budget(train))
         task = with_cap_unit(kind.of(corpus, settings.data), train.validation_unit)
         batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
-        validation = held_out_of(task, corpus, train.seq_len, train.validation_tokens)
-        job = cls(settings, start, corpus, task, batches, validation, source_digests(settings))
+        scored = corpus
+        if train.validation_part == "drawn":
+            scored = with_drawn_documents(corpus, train.validation_tokens, train.validation_unit)
+        validation = held_out_of(task, scored, train.seq_len, train.validation_tokens)
+        plugins = source_digests(settings)
+        job = cls(settings, start, corpus, task, batches, validation, scored.scored_text, plugins)
         if settings.undecided:
             job = job.reading(job.planner.tokens_that_decide(settings))
             job = job.with_settings(job.planner.with_autos(settings)).reading(0)
@@ -67,7 +73,8 @@ class Job:
 
     def with_steps(self, steps: int) -> "Job":
         every = self.settings.train.validation_interval(steps)
-        return self.with_train(steps=steps, validate_every=every).reading(steps * self.step_tokens)
+        job = self.with_train(steps=steps, validate_every=every).reading(steps * self.step_tokens)
+        return replace(job, costs=job.costs and job.costs._replace(saves_best=job.keeps_best))
 
     def with_train(self, **keys: Any) -> "Job":
         train = replace(self.settings.train, **keys)

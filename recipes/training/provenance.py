@@ -65,7 +65,7 @@ def _as_one(digests: list[str]) -> str:
 def _scored_on(job: Job) -> Record:
     """What tells a comparison whether two runs had the same targets."""
     return {
-        "text": job.corpus.scored_text,
+        "text": job.scored_text,
         "tokenizer": digest(job.corpus.tokenizer.to_json()),
         "size": job.validation.size,
         "targets": job.validation_targets,

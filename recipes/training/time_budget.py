@@ -47,11 +47,10 @@ def with_steps_in_time(job: Job, taken: int, now: Callable[[], float]) -> Job:
     share = FIRST_READ if job.settings.train.hours else 1.0
     while True:
         began = now()
-        steps = max(
-            _within_epochs(job, _steps_in_time(job.settings, job.costs, taken, began)), taken
-        )
+        steps = _affordable_steps(job, taken, began)
         if job.has_read(steps * job.step_tokens):
-            return job.with_steps(steps)
+            job = job.with_steps(steps)  # which shows whether saving `best/` will take time too
+            return job.with_steps(min(_affordable_steps(job, taken, began), steps))
         more = math.ceil(share * (steps - covered))
         covered += more
         if not job.has_read(covered * job.step_tokens):
@@ -67,6 +66,11 @@ def _with_affordable_validations(job: Job) -> Job:
         return job
     affordable = int(VALIDATING_SHARE * 3600 * train.hours / job.costs.validation)
     return job.with_train(validations=min(train.validations, max(affordable, 1)))
+
+
+def _affordable_steps(job: Job, taken: int, now: float) -> int:
+    assert job.costs
+    return max(_within_epochs(job, _steps_in_time(job.settings, job.costs, taken, now)), taken)
 
 
 def _steps_in_time(settings: Settings, costs: Costs, taken: int, now: float) -> int:
@@ -113,5 +117,6 @@ def seconds_to(train: TrainSettings, costs: Costs, step: int, end: int) -> float
         return len(range(step // every * every + every, end, every)) if every else 0
 
     validations = pauses(train.validation_interval(end))
-    saves = pauses(train.checkpoint_every) + pauses(train.keep_every) / 2  # a model is smaller
+    models = pauses(train.keep_every) + (validations if costs.saves_best else 0)
+    saves = pauses(train.checkpoint_every) + models / 2  # a model is smaller
     return (end - step) * costs.step + validations * costs.validation + saves * costs.save

@@ -1,5 +1,6 @@
 """The part of the plan that needs the devices: steps that are timed, and then discarded."""
 
+import contextlib
 import math
 import os
 import tempfile
@@ -18,6 +19,7 @@ from .metrics import Metrics
 from .micro_batch import with_largest_micro_batch
 from .parallel import require_agreement
 from .plan_report import plan_of
+from .samples import can_sample, sample_of
 from .state import TrainState, initial_model
 from .step_kinds import Inputs
 from .time_budget import progress_of, with_steps_in_time
@@ -70,10 +72,8 @@ def _measured(job: Job, fabric: Fabric) -> Costs:
     validation, save, checkpoint_bytes = 0.0, 0.0, 0
     if not train.seconds or job.settings.recipe == "plan":
         if fabric.device.type == "cuda":
-            state.validate()  # the first compiles kernels of its own
-        began = clock.now()
-        state.validate()
-        validation = clock.now() - began
+            _timed_validation(state)  # the first compiles kernels of its own
+        validation = _timed_validation(state)
         save, checkpoint_bytes = _timed_save(state)
     memory = hardware.peak_memory(fabric.device)
     costs = Costs(step, validation, save, start, memory, checkpoint_bytes, is_measured=True)
@@ -107,6 +107,19 @@ def _seconds_a_step(state: TrainState, full_softmax_share: float) -> float:
         return usual
     full = timed(math.ceil(full_softmax_share * steps), full_softmax=True)
     return (1 - full_softmax_share) * usual + full_softmax_share * full
+
+
+def _timed_validation(state: TrainState) -> float:
+    began = clock.now()
+    state.validate()
+    if (
+        state.fabric.is_global_zero
+        and can_sample(state)
+        and state.settings.wandb.mode != "disabled"
+    ):
+        with contextlib.suppress(Exception):  # the run says why it goes on without samples
+            sample_of(state)
+    return clock.now() - began
 
 
 def _timed_save(state: TrainState) -> tuple[float, int]:

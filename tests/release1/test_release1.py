@@ -21,6 +21,7 @@ STOPPED = ["adamw", "muon", "finetune-adamw"]
 RELEASE_1_DEFAULTS = [
     *("architecture=means", "model.pooled_window=4", "optimizer=adamw"),
     *("data.split=position", "train.validation_unit=tokens", "optimizer.newton_schulz=jordan5"),
+    "train.validation_part=start",
     *("train.steps=16", "train.final_model=last", "train.validations=null"),
     *("finetune.label_smoothing=0", "finetune.token_dropout=0", "finetune.adversarial=0"),
 ]

@@ -25,6 +25,7 @@ CPU = "trainer.accelerator=cpu"
 RELEASE_2_DEFAULTS = [
     "data.split=position",
     "train.validation_unit=tokens",
+    "train.validation_part=start",
     "model.pointer_reach=0",
     "model.pooled_recency=0",
     "model.output_gate=silu",

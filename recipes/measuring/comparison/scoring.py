@@ -95,6 +95,7 @@ def _inputs_of_validation(run: Run) -> list[object]:
     if run.task == "pretrain":
         a_token_is_a_byte = settings["tokenizer.kind"] == "bytes" and not settings["checkpoint"]
         inputs.append(None if a_token_is_a_byte else _byte_cap(run))
+        inputs.append(cap and settings["train.validation_part"])
     elif cap or run.task not in OF_HEADS:
         inputs.append(settings["train.seq_len"])
     return inputs

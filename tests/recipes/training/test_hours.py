@@ -12,8 +12,10 @@ from gatefuse.recipes import pretrain
 from gatefuse.recipes.data.splitting import text
 from gatefuse.recipes.data.tokenising import writing
 from gatefuse.recipes.folders import checkpoints
+from gatefuse.recipes.folders.model import StoredModel
+from gatefuse.recipes.reporting.tracking import Tracker
 from gatefuse.recipes.tasks import shuffle
-from gatefuse.recipes.training import job
+from gatefuse.recipes.training import job, samples
 from gatefuse.recipes.training.state import TrainState
 from running import (
     ROOT,
@@ -78,6 +80,22 @@ def test_slow_validations_of_a_preset_leave_the_time_to_the_steps(small, clock, 
     cheap = ("tokenizer=bytes", "train.seq_len=32", "trainer.accelerator=cpu")
     run_dir = train("experiment=auto", *data, *cheap, *given, f"train.hours={SECONDS / 3600}")
     assert len(metric(run_dir, "val/loss")) == validations
+
+
+@pytest.mark.parametrize("pause", ["best", "sample"])
+def test_what_follows_each_validation_is_in_the_plan(timed, clock, monkeypatch, pause):
+    timed = (*timed, "train.validate_every=8", f"train.keep_best={pause == 'best'}")
+    if pause == "best":
+        clock.charge(checkpoints, "write", lambda *_: 20)
+        clock.charge(StoredModel, "save", lambda *_: 10)
+    else:
+        monkeypatch.setattr(Tracker, "_attempt", lambda *_: None)  # wandb itself is not needed
+        monkeypatch.setattr(Tracker, "is_recording", True)
+        timed = (*timed, "wandb.mode=offline")
+        clock.charge(samples, "_eager_view", lambda *_: 10)
+    run_dir = train(*timed)
+    assert 0.9 * SECONDS < clock.elapsed < SECONDS
+    assert not (run_dir / "resumes.jsonl").exists()  # which would record a moved end
 
 
 def test_run_that_falls_behind_ends_sooner_and_at_the_floor(timed, clock, capsys):
