@@ -15,7 +15,7 @@ from ..config.plugins import patching, require_registered, source_digests
 from ..config.settings import Settings
 from ..data.corpus import Origin
 from ..data.loading import load
-from ..data.mixture import Data, corpora_of
+from ..data.mixture import Data, corpora_of, is_whole
 from ..folders.model import StoredModel
 from ..folders.run import SETTINGS_FILES, RunFolder
 from ..folders.start import starting_model
@@ -136,6 +136,8 @@ class Job:
             return train.keep_best
         if self.folder.holds("best") and (self.folder / "best/config.json").exists():
             return True  # or an earlier end, before the data repeats, would leave it out of date
+        if self.settings.planned_gpu and not is_whole(self.corpus):
+            return False  # it has read the start of a hub source, and assumes that there is enough
         return self.batches.epochs(train.steps) > 1 and train.final_model != "best"
 
     def model_folder(self, name: str) -> StoredModel:

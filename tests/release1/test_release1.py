@@ -140,7 +140,8 @@ def test_its_runs_are_compared_with_new_ones():
     shutil.copy("results/summary.json", old)
     shutil.copy(STORED / "adamw/config.yaml", old)
     (old / "command.json").unlink()
-    new = train(*COMMANDS["adamw"], "experiment=cpu", "data.split=position", CPU)
+    same_text = ("data.split=position", "train.validation_part=start")
+    new = train(*COMMANDS["adamw"], "experiment=cpu", *same_text, CPU)
     groups = gatefuse.run("recipe=compare", f"compare.runs=[{old},{new}]")["groups"]
     assert [(group["rank"], group["runs"]) for group in groups] == [
         (1, [str(new)]),

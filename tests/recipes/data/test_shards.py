@@ -259,15 +259,15 @@ def test_the_memory_of_batches_does_not_grow_with_the_shards():
 
 
 def test_the_tokens_of_a_text_give_its_losses_and_go_on_under_another_layout(
-    small, short_documents, finished
+    small, short_documents
 ):
-    corpus = corpus_of(short_documents)
+    corpus, on_text = corpus_of(short_documents), train(*small, "train.validation_part=start")
     Path("shards").mkdir()
     llmc("shards/web_train_1", corpus.train.tokens)
     npy("shards/val", corpus.valid.tokens)
     run_dir = train(*small, "data=tokens", "data.train=shards")
     for name in ("train/loss", "val/loss", "val/bits_per_byte"):
-        assert metric(run_dir, name) == metric(finished, name)
+        assert metric(run_dir, name) == metric(on_text, name)
 
     megatron("shards/web_train_1", np.array(corpus.train.tokens))
     assert gatefuse.run(f"run_dir={run_dir}", "train.steps=7")["steps"] == 7
