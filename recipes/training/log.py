@@ -19,7 +19,7 @@ from ..reporting.tables import show
 from ..reporting.tracking import Tracker
 from ..tasks.mixing import MixedBatches, by_source
 from .job import Job
-from .plan_report import announce_plan, plan_of
+from .plan_report import announce_plan, note_a_slow_start, plan_of
 from .provenance import metadata_of, require_unchanged, running_code, stored_summary
 from .samples import can_sample, sample_of
 from .state import TrainState
@@ -144,6 +144,7 @@ def _announce(job: Job, known: Record) -> None:
         f" kernels: {kernels}{', compiled' if known['compile'] else ''}"
     )
     announce_plan(job.settings.train, plan_of(job, known["parameters"]))
+    note_a_slow_start(job)
     train = job.settings.train
     if train.sampled_classes:
         say(

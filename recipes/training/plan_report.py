@@ -2,6 +2,7 @@
 
 import math
 
+from ..base import clock
 from ..base.formats import VERSIONS, Record
 from ..base.terminal import say, warn
 from ..config.sections import TrainSettings
@@ -89,6 +90,20 @@ def _note_too_little_data(train: TrainSettings, plan: Record) -> None:
         warn(
             f"the budget is more than this data can use: past {limit:g} epochs, repeated text "
             "teaches little. Add data, or lower the budget"
+        )
+
+
+def note_a_slow_start(job: Job) -> None:
+    """No `auto` follows the clock, so the size is that for the whole of `train.hours`."""
+    settings = job.settings
+    if not settings.train.hours or "model.width" not in settings.derived:
+        return
+    spent, budget = clock.now() - (settings.started_at or 0), 3600 * settings.train.hours
+    if spent > budget / 2 and not job.folder.checkpoints():
+        warn(
+            f"starting took {_duration(spent)} of the {_duration(budget)} for which model=auto "
+            "chose its size. The tokens and the kernels are now in their caches, so the same "
+            "command with another run_dir will train for longer"
         )
 
 

@@ -82,6 +82,16 @@ def test_slow_validations_of_a_preset_leave_the_time_to_the_steps(small, clock, 
     assert len(metric(run_dir, "val/loss")) == validations
 
 
+@pytest.mark.parametrize(("tokenising", "warns"), [(100, False), (600, True)])
+def test_start_that_leaves_an_auto_model_too_little_time_is_named(
+    timed, clock, capsys, tokenising, warns
+):
+    clock.charge(job, "load", lambda *_: tokenising)
+    train(*timed, "model=auto")
+    printed = capsys.readouterr()
+    assert ("for which model=auto chose its size" in printed.out + printed.err) == warns
+
+
 @pytest.mark.parametrize("pause", ["best", "sample"])
 def test_what_follows_each_validation_is_in_the_plan(timed, clock, monkeypatch, pause):
     timed = (*timed, "train.validate_every=8", f"train.keep_best={pause == 'best'}")
