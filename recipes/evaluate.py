@@ -7,7 +7,7 @@ from .base import atomic, machine
 from .base.errors import UserError
 from .base.formats import VERSIONS, Record
 from .base.terminal import say
-from .config.arguments import by_key, listed
+from .config.arguments import given_for, listed
 from .config.settings import Settings
 from .config.task import TaskSpec
 from .data.loading import is_plain_text, note_doubts
@@ -18,7 +18,7 @@ from .folders.run import RunFolder
 from .inference.loading import load_for
 from .reporting.scores import report_benchmarks, scores_table
 from .reporting.tables import show
-from .tasks.drawing import with_drawn_documents
+from .tasks.drawing import with_part_to_score
 from .tasks.mixing import by_source, held_out_of
 from .tasks.task import Task
 
@@ -31,9 +31,7 @@ def run(settings: Settings) -> Record:
     if options.tasks and model.task.has_head:
         raise UserError(f"evaluate.tasks are for language models, and {model.path} has a head")
     task, data = _task_and_data(settings, model)
-    scored = data
-    if settings.train.validation_part == "drawn":
-        scored = with_drawn_documents(data, options.max_tokens, "tokens")
+    scored = with_part_to_score(data, settings.train.validation_part, options.max_tokens, "tokens")
     validation = held_out_of(task, scored, model.seq_len, options.max_tokens)
     for corpus in corpora_of(data):
         part = "the held-out part of " if len(corpus.train.tokens) else ""
@@ -79,6 +77,5 @@ def _task_and_data(settings: Settings, model: StoredModel) -> tuple[Task, Data]:
         task = tasks.stored_task(TaskSpec())
     wanted = task.columns(settings.data)
     if not (model.origins or model.open_weights):
-        given = [*settings.from_file, *by_key(settings.command)]
-        wanted = as_in_run(wanted, model.run_settings(), given)
+        wanted = as_in_run(wanted, model.run_settings(), given_for(settings))
     return task, load_held_out(wanted, model.tokenizer, cache, model.origins)

@@ -12,9 +12,9 @@ from ..data.corpus import Corpus, Split
 from ..data.mixture import Data, Mixture
 
 
-def with_drawn_documents(data: Data, cap: int | None, unit: str) -> Data:
-    """The validation text of each source that `cap` cuts becomes its first documents, shuffled."""
-    if cap is None:
+def with_part_to_score(data: Data, part: str, cap: int | None, unit: str) -> Data:
+    """Puts the `part` that `cap` should keep at the start of each source's validation text."""
+    if cap is None or part == "start":
         return data
     if isinstance(data, Mixture):
         corpora = {name: _capped(corpus, cap, unit) for name, corpus in data.corpora.items()}

@@ -21,7 +21,7 @@ from ..folders.run import SETTINGS_FILES, RunFolder
 from ..folders.start import starting_model
 from ..tasks import sampling
 from ..tasks.demand import needed_for, tokens_of_budget
-from ..tasks.drawing import with_drawn_documents
+from ..tasks.drawing import with_part_to_score
 from ..tasks.mixing import MixedRows, batches_of, by_source, held_out_of
 from ..tasks.next_token import with_cap_unit
 from ..tasks.task import IGNORED, Batches, Rows, Task
@@ -53,10 +53,9 @@ class Job:
         corpus = _read(settings, start, tokens_of_budget(train))
         task = with_cap_unit(kind.of(corpus, settings.data), train.validation_unit)
         batches = batches_of(task, corpus, train.seq_len, train.batch_size, settings.seed)
-        scored = corpus
-        if train.validation_part == "drawn":
-            scored = with_drawn_documents(corpus, train.validation_tokens, train.validation_unit)
-        validation = held_out_of(task, scored, train.seq_len, train.validation_tokens)
+        cap = train.validation_tokens
+        scored = with_part_to_score(corpus, train.validation_part, cap, train.validation_unit)
+        validation = held_out_of(task, scored, train.seq_len, cap)
         plugins = source_digests(settings)
         job = cls(settings, start, corpus, task, batches, validation, scored.scored_text, plugins)
         if settings.undecided:

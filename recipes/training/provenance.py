@@ -5,7 +5,7 @@ import functools
 from ..base import machine
 from ..base.errors import UserError
 from ..base.formats import Record, digest, read_json
-from ..config.arguments import by_key, within
+from ..config.arguments import given_for, within
 from ..config.marks import MACHINE
 from ..config.settings import BUDGETS, Settings, marked
 from ..folders.run import RunFolder
@@ -78,10 +78,10 @@ def stored_summary(folder: RunFolder) -> Record | None:
 
 def require_unchanged(settings: Settings, changes: Record) -> None:
     """For a run with no step left, whose old result would pass for that of the new settings."""
-    typed = [*by_key(settings.command), *settings.from_file]
+    given = given_for(settings)
 
     def matters(key: str) -> bool:
-        follows_the_machine = within(key, *marked(MACHINE)) and not within(key, *typed)
+        follows_the_machine = within(key, *marked(MACHINE)) and not within(key, *given)
         follows_the_budget = key == "train.validate_every" and "train.steps" in changes
         return not (follows_the_machine or follows_the_budget or within(key, *HARMLESS))
 

@@ -8,7 +8,7 @@ import pytest
 
 import gatefuse
 from gatefuse.recipes.config.sections import TokenizerSettings
-from gatefuse.recipes.tasks.drawing import with_drawn_documents
+from gatefuse.recipes.tasks.drawing import with_part_to_score
 from gatefuse.recipes.tasks.next_token import NextToken
 from gatefuse.recipes.tasks.task import IGNORED
 from preparing import corpus_of
@@ -27,7 +27,8 @@ def prose_and_then_code(in_an_empty_folder):
 
 def scored_documents(kind, cap, unit="bytes"):
     corpus = corpus_of("seen.txt", TokenizerSettings(kind, vocab_size=270), valid="held.jsonl")
-    rows = NextToken(cap_unit=unit).held_out(with_drawn_documents(corpus, cap, unit), 16, cap)
+    drawn = with_part_to_score(corpus, "drawn", cap, unit)
+    rows = NextToken(cap_unit=unit).held_out(drawn, 16, cap)
     targets = np.concatenate([batch[:, 1].ravel() for batch in rows.batches(4)])
     targets = targets[targets != IGNORED]
     documents = np.split(targets, np.flatnonzero(targets == corpus.tokenizer.end_of_text))
@@ -49,7 +50,7 @@ def test_a_cap_that_holds_all_of_the_text_changes_nothing(unit):
     assert scored_documents("bytes", size - 1, unit)[:5] != PROSE[:5]
 
 
-def test_run_and_its_evaluation_draw_alike_and_are_not_ranked_against_the_start(small, capsys):
+def test_run_and_its_evaluation_draw_alike_and_are_not_ranked_against_the_start(small):
     data = ("data=files", "data.train=seen.txt", "data.valid=held.jsonl")
     given = (*small, *data, "train.validation_tokens=300")
     drawn = train(*given, "run_dir=runs/drawn")
